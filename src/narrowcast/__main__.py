@@ -1,0 +1,3 @@
+from narrowcast.cli.app import main
+
+main()

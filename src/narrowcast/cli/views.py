@@ -1,0 +1,80 @@
+"""What each command prints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from narrowcast.report.terminal import console, say, show_passes, show_report, size_text, table
+from narrowcast.targets.registry import TARGETS
+
+
+def _console() -> Console:
+    # A pipe or a log has no width to keep to, and folded names cannot be searched for.
+    return console() if console().is_terminal else console(width=200)
+
+
+def show_result(report: Mapping[str, Any], folder: Path) -> None:
+    out = _console()
+    if trace := report.get("trace"):
+        say(out, f"The passes of {trace['trial']} on {trace['target']}:", "bold")
+        show_passes(out, trace["passes"])
+    show_report(out, report)
+    plain = TARGETS[report["target"]].plain_code(
+        str(folder / report["file"]), report["runtime_options"], report["threads"]
+    )
+    ours = ["import narrowcast", f"run = narrowcast.load({str(folder)!r})", "outputs = run(feeds)"]
+    for title, lines in (
+        (f"Saved in {folder}. To run it:", ours),
+        ("Or, without narrowcast and its check of the CPU:", plain),
+    ):
+        out.print()
+        say(out, title, "bold")
+        for line in lines:
+            say(out, f"  {line}")
+
+
+def show_model(contents: Mapping[str, Any]) -> None:
+    out = _console()
+    say(
+        out,
+        f"Opset {contents['opset']}, {size_text(contents['size_bytes'])}, {sum(contents['ops'].values())} nodes",
+        "bold",
+    )
+    say(out, ", ".join(f"{op} {count}" for op, count in contents["ops"].items()))
+    out.print()
+    rows = [
+        (
+            side[:-1],
+            spec["name"],
+            spec["type"],
+            "unknown" if spec["shape"] is None else f"[{', '.join(map(str, spec['shape']))}]",
+        )
+        for side in ("inputs", "outputs")
+        for spec in contents[side]
+    ]
+    out.print(table(("", "Name", "Type", "Shape"), rows))
+    out.print()
+    if not contents["layers"]:
+        say(out, "No layer can be lowered to integers.")
+        return
+    layers = [
+        (layer["name"], layer["kind"], f"{layer['weights']:,}" if layer["weights"] else "")
+        for layer in contents["layers"]
+    ]
+    out.print(table(("Layer that can be lowered", "Kind", "Weights"), layers, right=("Weights",)))
+
+
+def show_host(host: Mapping[str, Any]) -> None:
+    out = _console()
+    say(out, f"{host['cpu']}, {host['cores']} cores, {host['system']}", "bold")
+    rows = [
+        (name, target["version"], ", ".join(target["features"]) or "none", ", ".join(target["recipes"]))
+        if target["available"]
+        else (name, "", "", f"unavailable: {target['reason']}")
+        for name, target in host["targets"].items()
+    ]
+    out.print(table(("Target", "Version", "CPU features", "Recipes"), rows))

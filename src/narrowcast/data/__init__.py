@@ -1,0 +1,1 @@
+"""Users' samples, turned into feeds."""

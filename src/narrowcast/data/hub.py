@@ -1,0 +1,66 @@
+"""Finding a model, and the tokenizer that goes with it, on disk or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from narrowcast.errors import InputError, brief
+
+SCHEME = "hf://"
+_USUAL_FILES = ("onnx/model.onnx", "model.onnx")
+_TOKENIZER = "tokenizer.json"
+
+
+def model_file(name: str) -> Path:
+    if not name.startswith(SCHEME):
+        return Path(name)
+    repository, file = _parts(name)
+    found = _download(repository, [file] if file else _USUAL_FILES)
+    if found is None:
+        wanted = file or " or ".join(_USUAL_FILES)
+        raise InputError(f"{repository} has no {wanted}. Name its ONNX file: {SCHEME}{repository}/path/to/file.onnx.")
+    return found
+
+
+def tokenizer_file(name: str | None, beside_model: bool) -> Path:
+    """`name` is the user's own choice of file, folder or repository or, with `beside_model`, the model."""
+    found = None
+    if name and name.startswith(SCHEME):
+        found = _download(_parts(name)[0], [_TOKENIZER])
+    elif name:
+        path = Path(name).absolute()
+        # Exports keep the tokenizer beside the model, or beside the folder `onnx` that holds it.
+        folders = [path.parent, *([path.parent.parent] if path.parent.name == "onnx" else [])]
+        places = [folder / _TOKENIZER for folder in folders] if beside_model else [path, path / _TOKENIZER]
+        found = next((place for place in places if place.is_file()), None)
+    if found is None:
+        raise InputError(
+            f"Text needs the model's tokenizer, and there is no {_TOKENIZER} {'beside' if beside_model else 'at'} "
+            f"{name or 'the model'}. Give it with --tokenizer, as a path or {SCHEME}owner/name."
+        )
+    return found
+
+
+def _parts(name: str) -> tuple[str, str]:
+    parts = name.removeprefix(SCHEME).strip("/").split("/", 2)
+    if len(parts) < 2:
+        raise InputError(f"{name} is not a hub name. Write {SCHEME}owner/name or {SCHEME}owner/name/file.onnx.")
+    return f"{parts[0]}/{parts[1]}", parts[2] if len(parts) > 2 else ""
+
+
+def _download(repository: str, files: Sequence[str]) -> Path | None:
+    """The first of `files` that the repository has."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for file in files:
+        try:
+            return Path(hf_hub_download(repository, file))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # the client lets its HTTP library's errors through
+            raise InputError(
+                f"Cannot download {file} from {repository}: {brief(error, 240)} Check the name and the connection, "
+                "or give the path of a local copy."
+            ) from error
+    return None

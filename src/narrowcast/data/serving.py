@@ -1,0 +1,41 @@
+"""The feed that candidates are timed on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from narrowcast.data.signature import TensorSpec
+from narrowcast.errors import InputError, require_one_of
+
+
+def serving_feed(
+    sample: Mapping[str, np.ndarray],
+    inputs: Sequence[TensorSpec],
+    batch: int | None,
+    shapes: Mapping[str, Sequence[int]],
+) -> dict[str, np.ndarray]:
+    """`sample`, cut or repeated to the serving shape. A named dimension that is set for one input is set for all."""
+    specs = {spec.name: spec for spec in inputs}
+    named: dict[int | str, int] = {}
+    for name, shape in shapes.items():
+        require_one_of("input", name, specs)
+        if len(shape) != sample[name].ndim or not all(isinstance(size, int) and size > 0 for size in shape):
+            raise InputError(f"The serving shape {list(shape)} does not fit {specs[name]}. Give a size for each axis.")
+        named |= {label: size for label, size in zip(specs[name].shape or (), shape, strict=False) if label != "?"}
+    if batch and not any(spec.fixed(0) in (None, batch) and sample[spec.name].ndim for spec in inputs):
+        raise InputError(f"The model's batch size is fixed, so it cannot be timed at {batch}. Leave out the batch.")
+    feed = {}
+    for name, array in sample.items():
+        labels = specs[name].shape or ("?",) * array.ndim
+        sizes = [
+            named.get(label, n) if isinstance(label, str) else n for label, n in zip(labels, array.shape, strict=True)
+        ]
+        if batch and sizes and specs[name].fixed(0) is None:
+            sizes[0] = batch
+        for axis, size in enumerate(shapes.get(name, sizes)):
+            if size != array.shape[axis]:
+                array = array.take(np.arange(size), axis, mode="wrap")
+        feed[name] = specs[name].conform(array, "The serving shape")
+    return feed

@@ -1,0 +1,28 @@
+"""Errors that are the user's to fix, kept apart from those that cost one trial. Anything else is a bug."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+class EvaluatorError(InputError):
+    """The user's `evaluate` raised, or did not return a finite number."""
+
+
+class TrialError(RuntimeError):
+    """One candidate could not be built or run."""
+
+
+def brief(error: BaseException, limit: int = 400) -> str:
+    """A library's message, flattened and cut to fit inside one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def require_one_of(what: str, given: object, known: Collection[str]) -> None:
+    if not isinstance(given, str) or given not in known:
+        raise InputError(f"Unknown {what} {given!r}. Choose from: {', '.join(known)}.")

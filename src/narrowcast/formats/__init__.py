@@ -1,0 +1,1 @@
+"""Number formats: rounding and scales. NumPy only."""

@@ -1,0 +1,45 @@
+"""GPTQ rounding: each weight absorbs the rounding error of those whose inputs move with its own."""
+
+from __future__ import annotations
+
+import numpy as np
+
+_BLOCK = 64
+_DAMPING = 0.01
+
+
+class ErrorFeedback:
+    """Rounds the weights of a layer whose inputs have a known variance, of which `factors` [inputs, k] is shared.
+
+    The covariance is taken as a diagonal plus factors factorsᵀ. All that earlier rows' errors mean for later ones is
+    then k numbers for each output, so time and memory grow with the inputs and not with their square.
+    """
+
+    def __init__(self, variance: np.ndarray, factors: np.ndarray) -> None:
+        # The most active inputs go first, so that the others can make up for them.
+        self._order = np.argsort(-variance, kind="stable")
+        variance, factors = variance[self._order].astype(np.float64), factors[self._order].astype(np.float64)
+        own = np.maximum(variance - np.sum(factors**2, axis=1), 0) + _DAMPING * (variance + variance.mean()) + 1e-300
+        # `cost` prices an error in the shared directions, once the rows still to come have done what they can about it.
+        cost, gains = np.eye(factors.shape[1]), np.empty_like(factors)
+        for row in reversed(range(len(factors))):
+            pull = cost @ factors[row]
+            gains[row] = pull / (own[row] + pull @ factors[row])
+            cost -= np.outer(gains[row], pull)
+        self._factors, self._gains = factors.astype(np.float32), gains.astype(np.float32)
+
+    def round(self, steps: np.ndarray, least: int, greatest: int) -> np.ndarray:
+        """Whole numbers for weights [inputs, outputs] that are measured in steps of their grid."""
+        codes = np.empty_like(steps)
+        shared_error = np.zeros((self._factors.shape[1], steps.shape[1]), np.float32)
+        for start in range(0, len(steps), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            residue = steps[self._order[block]]  # a row holds its weights until it is rounded, and its error afterwards
+            wanted = residue + self._gains[block] @ shared_error
+            within = self._gains[block] @ self._factors[block].T
+            for row, destination in enumerate(self._order[block]):
+                code = np.rint(wanted[row] + within[row, :row] @ residue[:row])
+                codes[destination] = code.clip(least, greatest, out=code)
+                residue[row] -= code
+            shared_error += self._factors[block].T @ residue
+        return codes

@@ -1,0 +1,1 @@
+"""Load, save, clean up and rewrite graphs; the pass pipeline."""

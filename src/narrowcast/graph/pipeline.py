@@ -1,0 +1,59 @@
+"""The pass pipeline and its trace."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from narrowcast.errors import TrialError, brief
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Callable[[ir.Model], object]
+    """Edits the model in place. It may leave new nodes out of order, and dead ones behind."""
+
+    @classmethod
+    def of(cls, run: Callable[[ir.Model], object]) -> Pass:
+        return cls(run.__name__, run)
+
+
+@dataclass(frozen=True)
+class PassRecord:
+    name: str
+    seconds: float
+    nodes: int
+    changes: dict[str, int]
+    """How many nodes of each op type the pass added, or took away."""
+
+
+Tracer = Callable[[PassRecord, ir.Model], None]
+
+
+def run_passes(model: ir.Model, passes: Iterable[Pass], tracer: Tracer | None = None) -> None:
+    for step in passes:
+        before, started = _census(model), time.perf_counter()
+        try:
+            step.run(model)
+            tidy(model)
+        except Exception as error:
+            raise TrialError(f"pass {step.name} failed: {brief(error)}") from error
+        if tracer:
+            seconds, after = time.perf_counter() - started, _census(model)
+            changes = {op: after[op] - before[op] for op in sorted(before | after) if after[op] != before[op]}
+            tracer(PassRecord(step.name, seconds, after.total(), changes), model)
+
+
+def tidy(model: ir.Model) -> None:
+    model.graph.sort()
+    RemoveUnusedNodesPass()(model)
+
+
+def _census(model: ir.Model) -> Counter[str]:
+    return Counter(node.op_type for node in model.graph.all_nodes())

@@ -1,0 +1,25 @@
+"""The float passes that every target's list starts with. Layers and statistics refer to the graph that they leave."""
+
+from __future__ import annotations
+
+from narrowcast.graph.activations import fuse_gelu, fuse_layer_norm
+from narrowcast.graph.cleanup import clean_up, fold_constants, upgrade_opset
+from narrowcast.graph.pipeline import Pass
+from narrowcast.graph.reshapes import fix_reshapes, split_gemms, unflatten_matmuls
+from narrowcast.graph.scales import fold_scales
+from narrowcast.graph.shapes import infer_shapes
+from narrowcast.graph.slices import slice_early
+
+PREPARATION = (
+    Pass.of(clean_up),
+    Pass.of(upgrade_opset),
+    Pass.of(fold_constants),
+    Pass.of(split_gemms),
+    Pass.of(fix_reshapes),
+    Pass.of(unflatten_matmuls),
+    Pass.of(fuse_gelu),
+    Pass.of(fuse_layer_norm),
+    Pass.of(fold_scales),
+    Pass.of(slice_early),
+    Pass.of(infer_shapes),
+)

@@ -1,0 +1,95 @@
+"""The report of a search, with the checks that only the winner needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from narrowcast.errors import TrialError
+from narrowcast.measure.kernels import layers_run_in_float
+from narrowcast.measure.quality import Judge
+from narrowcast.plan.layer import Layer
+from narrowcast.progress import OutOfTime
+from narrowcast.report.summary import host_json, nearest_miss, quality_json, relied_on, verdict
+from narrowcast.search.bench import Bench
+from narrowcast.search.strategy import Outcome
+from narrowcast.store.folder import FORMAT, MODEL
+from narrowcast.store.trial import estimate_json
+from narrowcast.targets.target import Target
+from narrowcast.workers.remote import profile
+
+
+def describe(
+    outcome: Outcome, bench: Bench, judge: Judge, targets: Sequence[Target], objective: str, method: str
+) -> dict[str, Any]:
+    winner, baseline, layers = outcome.winner, outcome.baseline, outcome.layers
+    kernels, miss = _kernels(outcome, bench, layers), nearest_miss(bench.trials)
+    batch = next((len(array) for array in bench.feeds.values() if array.ndim), 1)
+    return {
+        "format": FORMAT,
+        "verdict": verdict(outcome, bench.trials, layers),
+        "target": winner.target,
+        "file": MODEL,
+        "runtime_options": dict(winner.plan.options),
+        "threads": bench.threads,
+        "cpu_features": relied_on(winner.plan, layers),
+        "objective": objective,
+        "budget": str(judge.budget),
+        "quality": quality_json(outcome, judge, method),
+        "speedup": estimate_json(outcome.speedup),
+        "latency_ms": estimate_json(winner.latency),
+        "float_latency_ms": estimate_json(baseline.latency),
+        "samples_per_second": winner.latency and 1000 * batch / winner.latency.value,
+        "timed_shapes": {name: list(array.shape) for name, array in bench.feeds.items()},
+        "size_bytes": winner.size,
+        "float_size_bytes": baseline.size,
+        "outputs": [spec.name for spec in bench.network.outputs],
+        "kernels": kernels,
+        "nearest_miss": miss and miss.to_json(),
+        "warnings": [*outcome.warnings, *_warnings(outcome, bench, kernels)],
+        "trials": [trial.to_json() for trial in bench.trials],
+        "host": host_json(targets),
+    }
+
+
+def _kernels(outcome: Outcome, bench: Bench, layers: Sequence[Layer]) -> dict[str, Any] | None:
+    """From the runtime's own profile. None if nothing was lowered to integers, or the profile could not be had."""
+    products = {layer.name for layer in layers if layer.kind not in ("embedding", "glue")}
+    if lowered := sorted(products & outcome.winner.plan.integer_layers):
+        with suppress(TrialError, OutOfTime), bench.progress.stage("Reading the runtime's profile"):
+            runs = profile(bench.launches[outcome.winner], bench.feeds, bench.clock)
+            total = sum(run.milliseconds for run in runs) or 1.0
+            return {
+                "lowered_layers": len(lowered),
+                "not_on_integer_kernels": layers_run_in_float(runs, products, lowered),
+                "integer_share_of_time": sum(run.milliseconds for run in runs if run.integer and run.multiplies)
+                / total,
+            }
+    return None
+
+
+def _warnings(outcome: Outcome, bench: Bench, kernels: dict[str, Any] | None) -> list[str]:
+    def some(names: Sequence[str]) -> str:
+        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+    warnings = []
+    if outcome.timed_out:
+        warnings.append("The time limit cut the search short. A longer one may find a better result.")
+    tensors = dict.fromkeys(tensor for layer in outcome.layers for tensor in layer.activations.values())
+    if outcome.calibration_samples and (unusable := [tensor for tensor in tensors if tensor not in outcome.statistics]):
+        warnings.append(f"Layers stayed in float where a tensor held inf or NaN, or was empty: {some(unusable)}.")
+    if any(choice.format.dynamic for _, choice in outcome.winner.plan.choices):
+        warnings.append(
+            "Dynamic int8 takes its scales from the whole batch, so a row's result depends on its batch mates."
+        )
+    if kernels and (floats := kernels["not_on_integer_kernels"]):
+        warnings.append(f"The runtime's profile shows no integer kernel for these lowered layers: {some(floats)}.")
+    if outcome.speedup.value < 1:
+        warnings.append("The smallest model in budget is slower than the original.")
+    if failed := [trial for trial in bench.trials if trial.status == "failed" and trial.note not in outcome.warnings]:
+        first = failed[0]
+        warnings.append(
+            f"{len(failed)} of the candidates failed. The first, {first.name} on {first.target}: {first.note}"
+        )
+    return warnings

@@ -1,0 +1,48 @@
+"""What is in a model, and what can run here."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from narrowcast.data import hub
+from narrowcast.data.signature import TensorSpec
+from narrowcast.errors import InputError, TrialError
+from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.report.summary import host_json
+from narrowcast.targets.registry import TARGETS
+
+
+def inspect(model: str) -> dict[str, Any]:
+    network = OnnxNetwork(hub.model_file(model), Path())
+    try:
+        layers = network.layers()
+    except TrialError as error:
+        raise InputError(f"{model} is not a valid model: {error} Check it with onnx.checker.") from error
+    return {
+        "opset": network.opset,
+        "size_bytes": network.size(network.source),
+        "inputs": [_spec_json(spec) for spec in network.inputs],
+        "outputs": [_spec_json(spec) for spec in network.outputs],
+        "ops": dict(Counter(network.op_types).most_common()),
+        "layers": [
+            {"name": layer.name, "kind": layer.kind, "weights": layer.weights, "activations": dict(layer.activations)}
+            for layer in layers
+        ],
+    }
+
+
+def _spec_json(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "type": str(spec.dtype), "shape": None if spec.shape is None else list(spec.shape)}
+
+
+def targets() -> dict[str, Any]:
+    host = host_json([target for target in TARGETS.values() if not target.absence()])
+    for name, target in TARGETS.items():
+        if reason := target.absence():
+            host["targets"][name] = {"available": False, "reason": reason}
+        else:
+            families = dict.fromkeys(recipe.family for recipe in target.recipes(target.features))
+            host["targets"][name] |= {"available": True, "recipes": list(families)}
+    return host

@@ -1,0 +1,38 @@
+"""Opening a saved result, on this machine or another."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+
+from narrowcast.errors import InputError, brief
+from narrowcast.store.folder import read_report
+from narrowcast.targets.registry import find_target
+from narrowcast.targets.runner import Runner
+
+
+def load(folder: str | os.PathLike[str], threads: int | None = None) -> Runner:
+    """A Runner on the chosen target, with the chosen options and, unless `threads` says otherwise, thread count.
+
+    On a CPU that lacks a feature which the file relies on, it warns and takes a slower path that is right, or raises
+    InputError if the runtime has none.
+    """
+    report = read_report(Path(folder))
+    target, file, options = find_target(report["target"]), Path(folder) / report["file"], report["runtime_options"]
+    if not file.is_file():
+        raise InputError(f"{file} is missing. Copy the whole folder, or run `narrowcast optimize` again.")
+    for feature in report["cpu_features"]:
+        if feature not in target.features:
+            problem = f"{file} relies on the CPU feature {feature}, which {target.name} does not have here"
+            if (options := target.options_without(feature, options)) is None:
+                raise InputError(
+                    f"{problem}, so its results would be wrong. Optimize on this machine, or with --portable."
+                )
+            warnings.warn(f"{problem}. It runs on a slower path; optimize on this machine for speed.", stacklevel=2)
+    try:
+        return target.open(file, options, threads or report.get("threads"))
+    except Exception as error:  # the runtimes share no base class for their errors
+        raise InputError(
+            f"{target.name} cannot open {file}: {brief(error)} Run `narrowcast optimize` again."
+        ) from error

@@ -1,0 +1,41 @@
+"""What `optimize` returns."""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from narrowcast.report.terminal import console, show_report
+from narrowcast.store.folder import check_destination, write_folder
+
+
+class Result:
+    """The chosen model and the evidence for it. Made by `optimize`."""
+
+    def __init__(
+        self,
+        report: dict[str, Any],
+        plan: dict[str, Any],
+        files: list[Path],
+        source: Path,
+        scratch: TemporaryDirectory[str],
+    ) -> None:
+        self.report = report
+        """The content of report.json."""
+        self._plan, self._files, self._source = plan, files, source
+        # The model waits in this folder, which lasts as long as the result does.
+        weakref.finalize(self, scratch.cleanup)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write model.onnx, plan.json and report.json. An earlier result there is replaced, and nothing else is."""
+        check_destination(Path(folder), self._source)
+        write_folder(Path(folder), self._files, self._plan, self.report)
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        show_report(console(file=text, width=120), self.report)
+        return text.getvalue()

@@ -1,0 +1,53 @@
+"""Running a saved result on a data file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.data import hub
+from narrowcast.data.arrays import write_npz
+from narrowcast.data.samples import SampleReader
+from narrowcast.errors import InputError, brief
+from narrowcast.jobs.load import load
+from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.store.folder import PLAN, REPORT, read_report, staged
+
+
+def run(folder: Path, data: Path, destination: Path, tokenizer: str | None, threads: int | None) -> int:
+    """Write the outputs to an .npz file, and return the number of feeds."""
+    runner, report = load(folder, threads), read_report(folder)
+    model = folder / report["file"]
+    inputs = [file for file in (data, model, folder / REPORT, folder / PLAN) if file.exists()]
+    if destination.is_dir() or (destination.exists() and any(map(destination.samefile, inputs))):
+        raise InputError(f"{destination} is a folder, or one of the inputs. Give a new .npz file for the outputs.")
+    network = OnnxNetwork(model, folder)
+    origin = report.get("model") or ""
+    find_tokenizer = partial(
+        hub.tokenizer_file, tokenizer or (origin if origin.startswith(hub.SCHEME) else str(model)), not tokenizer
+    )
+    results = []
+    for number, sample in enumerate(SampleReader(data, network.inputs, find_tokenizer), 1):
+        try:
+            results.append(runner(sample.feeds))
+        except Exception as error:  # the runtimes share no base class for their errors
+            raise InputError(
+                f"The model fails on sample {number} of {data}: {brief(error)} Check that sample."
+            ) from error
+    with staged(destination.absolute().parent) as stage:
+        with stage.open("wb") as stream:
+            write_npz(stream, _by_output([spec.name for spec in network.outputs], results))
+        stage.replace(destination)
+    return len(results)
+
+
+def _by_output(names: Sequence[str], results: Sequence[Sequence[np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+    """Joined along axis 0. An output whose other axes vary is kept feed by feed, as `name/0`, `name/1`, ..."""
+    for name, arrays in zip(names, zip(*results, strict=True), strict=True):
+        if len({array.shape[1:] for array in arrays}) == 1:
+            yield name, np.concatenate([np.atleast_1d(array) for array in arrays])
+        else:
+            yield from ((f"{name}/{index}", array) for index, array in enumerate(arrays))

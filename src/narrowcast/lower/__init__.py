@@ -1,0 +1,1 @@
+"""(graph, plan, statistics) to a lowered graph. Nothing here decides."""

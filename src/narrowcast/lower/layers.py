@@ -1,0 +1,129 @@
+"""Finding the layers of a prepared graph that can be lowered."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.graph.edit import attribute, constant, is_op, made_by, only_reader, operand, required
+from narrowcast.graph.weights import matmul_bias
+from narrowcast.plan.layer import INPUT, OUTPUT, Layer, LayerKind
+
+# Below this size a table's scales and extra ops outweigh what int8 saves.
+_SMALLEST_TABLE = 2048
+
+
+@dataclass(frozen=True)
+class GraphLayer:
+    layer: Layer
+    nodes: tuple[ir.Node, ...]
+    """The layer's op, then whatever a kernel takes in with it: a bias, an activation, a max-pool."""
+
+    @property
+    def node(self) -> ir.Node:
+        return self.nodes[0]
+
+    @property
+    def result(self) -> ir.Value:
+        return self.nodes[-1].outputs[0]
+
+    @property
+    def weight(self) -> np.ndarray:
+        array = constant(self.node.inputs[0 if self.layer.kind == "embedding" else 1])
+        assert array is not None
+        return array
+
+
+def find_layers(graph: ir.Graph) -> list[GraphLayer]:
+    layers: list[GraphLayer] = []
+    by_result: dict[ir.Value, GraphLayer] = {}
+    for node in graph:
+        found = (
+            _embedding(node) or _matmul(node) or _attention(node) or _conv(node, by_result) or _glue(node, by_result)
+        )
+        if found:
+            layers.append(found)
+            if OUTPUT in found.layer.activations:
+                by_result[found.result] = found
+    return layers
+
+
+def _layer(
+    kind: LayerKind, nodes: list[ir.Node], inputs: int, weight: np.ndarray | None = None, equalizable: bool = False
+) -> GraphLayer:
+    node = nodes[0]
+    activations = {f"{INPUT}{index or ''}": str(required(node, index).name) for index in range(inputs)}
+    if kind in ("conv", "glue"):
+        activations[OUTPUT] = str(nodes[-1].outputs[0].name)
+    weights = 0 if weight is None else weight.size
+    stride = math.prod(attribute(node, "strides", ()))
+    return GraphLayer(
+        Layer(str(node.name), node.op_type, kind, activations, weights, stride, equalizable), tuple(nodes)
+    )
+
+
+def _float_weight(value: ir.Value | None) -> np.ndarray | None:
+    array = constant(value)
+    usable = array is not None and array.dtype == np.float32 and array.size
+    return array if usable and array is not None and np.isfinite(array.sum(dtype=np.float32)) else None
+
+
+def _embedding(node: ir.Node) -> GraphLayer | None:
+    table = _float_weight(node.inputs[0]) if is_op(node, "Gather") and attribute(node, "axis", 0) == 0 else None
+    if table is None or table.ndim != 2 or table.size < _SMALLEST_TABLE or table.shape[1] < 8:
+        return None
+    return _layer("embedding", [node], 0, table)
+
+
+def _matmul(node: ir.Node) -> GraphLayer | None:
+    weight = _float_weight(node.inputs[1]) if is_op(node, "MatMul") else None
+    if weight is None or weight.ndim != 2 or constant(node.inputs[0]) is not None:
+        return None
+    bias = matmul_bias(node, weight.shape[1])
+    return _layer("matmul", [node, bias[0]] if bias else [node], 1, weight)
+
+
+def _attention(node: ir.Node) -> GraphLayer | None:
+    """The product of queries and keys, or of probabilities and values. The mask and the Softmax stay in float."""
+    if not is_op(node, "MatMul") or any(
+        v is None or v.dtype != ir.DataType.FLOAT or v.is_initializer() for v in node.inputs
+    ):
+        return None
+    scores = node.outputs[0]
+    while step := only_reader(scores, "Mul", "Div", "Add", "Where"):
+        scores = step.outputs[0]
+    if made_by(node.inputs[0], "Softmax"):
+        return _layer("mixing", [node], 2)
+    return _layer("scoring", [node], 2) if only_reader(scores, "Softmax") else None
+
+
+def _with_followers(node: ir.Node) -> list[ir.Node]:
+    nodes = [node]
+    for ops in (("Relu", "Clip"), ("MaxPool",)):
+        follower = only_reader(nodes[-1].outputs[0], *ops)
+        if follower and len(follower.outputs) == 1 and follower.inputs[0] is nodes[-1].outputs[0]:
+            nodes.append(follower)
+    return nodes
+
+
+def _conv(node: ir.Node, by_result: dict[ir.Value, GraphLayer]) -> GraphLayer | None:
+    weight = _float_weight(node.inputs[1]) if is_op(node, "Conv") else None
+    if weight is None or constant(node.inputs[0]) is not None:
+        return None
+    if operand(node, 2) is not None and _float_weight(node.inputs[2]) is None:
+        return None
+    before = by_result.get(required(node, 0))
+    folds = before is not None and before.layer.kind == "conv" and all(is_op(n, "Conv", "Relu") for n in before.nodes)
+    return _layer("conv", _with_followers(node), 1, weight, folds and only_reader(required(node, 0), "Conv") is node)
+
+
+def _glue(node: ir.Node, by_result: dict[ir.Value, GraphLayer]) -> GraphLayer | None:
+    if not is_op(node, "Add", "Concat", "AveragePool", "GlobalAveragePool") or any(
+        v not in by_result for v in node.inputs
+    ):
+        return None
+    nodes = _with_followers(node)
+    return None if nodes[-1].outputs[0].is_graph_output() else _layer("glue", nodes, len(node.inputs))

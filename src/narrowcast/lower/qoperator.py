@@ -1,0 +1,104 @@
+"""The QOperator form: Q/DQ patterns written as the integer ops that ONNX Runtime has kernels for."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.graph.edit import MICROSOFT, Editor, constant, is_op, made_by, only_reader, operand, rank, scalar
+from narrowcast.graph.weights import Weight, matmul_bias
+from narrowcast.lower.weights import integer_bias
+
+Codes = tuple[ir.Value | None, ...]
+"""An integer tensor, its scale and its zero point."""
+
+
+def fuse_integer_ops(model: ir.Model) -> None:
+    editor = Editor(model)
+    for node in tuple(model.graph):
+        if is_op(node, "MatMul"):
+            _matmul(editor, node)
+        elif is_op(node, "Conv", "Add", "GlobalAveragePool"):
+            _between_grids(editor, node)
+
+
+def bias_gemms(model: ir.Model) -> None:
+    """In the Q/DQ form, write a two-axis MatMul and its bias as a Gemm with an int32 bias.
+
+    ONNX Runtime would otherwise make that Gemm itself, with a float bias, and then run it in float.
+    """
+    editor = Editor(model)
+    for node in tuple(model.graph):
+        codes = activation_codes(node.inputs[0]) if is_op(node, "MatMul") and rank(node.outputs[0]) == 2 else None
+        weight, scale = (Weight.read(node.inputs[1], 1), scalar(codes[1])) if codes else (None, None)
+        if weight and weight.scale is not None and scale and (add := matmul_bias(node, weight.channels)):
+            bias = integer_bias(add[1], scale * weight.scale).emit(editor, f"{node.name}_bias")
+            editor.replace(add[0].outputs[0], editor.succeed(node, "Gemm", *node.inputs, bias))
+
+
+def activation_codes(value: ir.Value | None) -> Codes | None:
+    """What a per-tensor DequantizeLinear of 8-bit codes makes `value` from."""
+    node = made_by(value, "DequantizeLinear")
+    if node is None or len(node.inputs) != 3:
+        return None
+    zero_point = constant(node.inputs[2])
+    static = zero_point is not None and zero_point.ndim == 0 and zero_point.dtype in (np.uint8, np.int8)
+    return tuple(node.inputs) if static or made_by(node.inputs[0], "DynamicQuantizeLinear") else None
+
+
+def _weight_codes(value: ir.Value | None, axis: int) -> Codes | None:
+    weight, node = Weight.read(value, axis), made_by(value, "DequantizeLinear")
+    return tuple(node.inputs) if node and weight and weight.values.dtype == np.int8 and len(node.inputs) == 3 else None
+
+
+def _matmul(editor: Editor, node: ir.Node) -> None:
+    left, weight = activation_codes(node.inputs[0]), _weight_codes(node.inputs[1], 1)
+    right = weight or activation_codes(node.inputs[1])
+    if left is None or right is None or (weight and rank(weight[0]) != 2):
+        return
+    scales = constant(right[1])
+    add = matmul_bias(node, scales.size) if weight and scales is not None else None
+    bias = [editor.constant(f"{node.name}_bias", add[1])] if add else []
+    if weight and (dynamic := made_by(left[0], "DynamicQuantizeLinear")):
+        fused = editor.succeed(node, "DynamicQuantizeMatMul", dynamic.inputs[0], *right, *bias, domain=MICROSOFT)
+    else:
+        interleaved = [value for pair in zip(left, right, strict=True) for value in pair]
+        fused = editor.succeed(node, "MatMulIntegerToFloat", *interleaved, *bias, domain=MICROSOFT)
+    editor.replace((add[0] if add else node).outputs[0], fused)
+
+
+def _between_grids(editor: Editor, node: ir.Node) -> None:
+    """Ops whose integer kernel rounds its own result."""
+    quantize, first = _rounding_after(node), activation_codes(node.inputs[0])
+    if quantize is None or first is None:
+        return
+    grid = quantize.inputs[1:]
+    if is_op(node, "Conv"):
+        weight, bias = _weight_codes(node.inputs[1], 0), made_by(operand(node, 2), "DequantizeLinear")
+        if weight is None or bias is None:
+            return
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        fused = editor.succeed(node, "QLinearConv", *first, *weight, *grid, bias.inputs[0], **attributes)
+    elif is_op(node, "GlobalAveragePool"):
+        fused = editor.succeed(node, "QLinearGlobalAveragePool", *first, *grid, domain=MICROSOFT, channels_last=0)
+    elif second := activation_codes(node.inputs[1]):
+        fused = editor.succeed(node, "QLinearAdd", *first, *second, *grid, domain=MICROSOFT)
+    else:
+        return
+    editor.replace(quantize.outputs[0], fused)
+
+
+def _rounding_after(node: ir.Node) -> ir.Node | None:
+    """The uint8 QuantizeLinear of `node`'s result, looking through an activation that its saturation makes idle."""
+    activation = only_reader(node.outputs[0], "Relu", "Clip")
+    quantize = only_reader((activation or node).outputs[0], "QuantizeLinear")
+    scale, zero_point = (constant(operand(quantize, index)) if quantize else None for index in (1, 2))
+    if scale is None or zero_point is None or scale.ndim or zero_point.dtype != np.uint8:
+        return None
+    if activation is None:
+        return quantize
+    bounds = [0.0, np.inf] if is_op(activation, "Relu") else [scalar(operand(activation, index)) for index in (1, 2)]
+    if bounds[0] is None or bounds[1] is None:
+        return None
+    low, high = np.rint(np.array(bounds) / scale) + zero_point
+    return quantize if low <= 0 and high >= 255 else None

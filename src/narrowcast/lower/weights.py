@@ -1,0 +1,111 @@
+"""A layer's float weights and bias, turned into integer codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from narrowcast.formats.gptq import ErrorFeedback
+from narrowcast.formats.integer import Grid
+from narrowcast.graph.weights import Weight
+from narrowcast.plan.encoding import Encoding
+from narrowcast.plan.plan import CORRECT_BIAS, GPTQ, Choice
+from narrowcast.plan.statistics import TensorStatistics
+
+# Half of int32, which leaves the other half for the sum of products.
+_LARGEST_BIAS_CODE = 2**30
+# Columns are rounded a slab at a time, so a vocabulary-wide layer needs no float copies of its own size.
+_SLAB_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """MatMul and Conv weights seen alike, as [input channels of one group, taps, output channels]."""
+
+    values: np.ndarray
+    groups: int = 1
+
+    @classmethod
+    def of(cls, weight: np.ndarray, groups: int | None) -> Kernel:
+        """`groups` is a Conv's attribute, and None for a MatMul."""
+        if groups is None:
+            return cls(weight[:, None, :])
+        return cls(weight.reshape(*weight.shape[:2], -1).transpose(1, 2, 0), groups)
+
+    def spread(self, per_input: np.ndarray) -> np.ndarray:
+        """A value for each input channel, shaped to multiply `values`."""
+        by_group = per_input.reshape(self.groups, -1).T[:, None, :]
+        return by_group if self.groups == 1 else np.repeat(by_group, self.values.shape[2] // self.groups, axis=2)
+
+    def by_input(self) -> np.ndarray:
+        """[all input channels, the weights that read each]."""
+        channels, taps, _ = self.values.shape
+        return (
+            self.values.reshape(channels, taps, self.groups, -1)
+            .transpose(2, 0, 1, 3)
+            .reshape(self.groups * channels, -1)
+        )
+
+    def reach(self) -> np.ndarray:
+        """For each input channel, its largest weight as a share of the largest in that weight's output channel."""
+        sizes = np.abs(self.values)
+        sizes /= np.maximum(sizes.max(axis=(0, 1)), np.finfo(np.float32).tiny)
+        return np.asarray(replace(self, values=sizes).by_input().max(axis=1))
+
+
+def quantize_table(table: np.ndarray, choice: Choice) -> Weight:
+    grid = Grid.covering(choice.format, table.min(axis=1, keepdims=True), table.max(axis=1, keepdims=True))
+    return Weight(grid.quantize(table), 0, grid.scale.ravel())
+
+
+def quantize_layer(
+    weight: np.ndarray,
+    groups: int | None,
+    bias: np.ndarray | None,
+    choice: Choice,
+    encoding: Encoding,
+    seen: TensorStatistics,
+) -> tuple[Weight, np.ndarray]:
+    """The codes, and the float bias that goes with them once the input is encoded."""
+    kernel = Kernel.of(weight, groups)
+    channels, taps, outputs = kernel.values.shape
+    new_bias = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
+    if encoding.shift.any():
+        new_bias += _through(kernel.spread(encoding.shift), kernel.values)
+    divisor, mean = kernel.spread(encoding.divisor), kernel.spread(encoding.transformed(seen.mean))
+    feedback = None
+    if choice.method(GPTQ) and kernel.groups == 1:
+        deviation = seen.deviation / encoding.divisor
+        feedback = ErrorFeedback(deviation**2, (seen.components * deviation).T)
+
+    codes, scale = np.empty(kernel.values.shape, np.int8), np.empty(outputs, np.float32)
+    width = outputs if kernel.groups > 1 else max(_SLAB_ELEMENTS // (channels * taps), 1)
+    for slab in (slice(start, start + width) for start in range(0, outputs, width)):
+        values = np.multiply(kernel.values[:, :, slab], divisor, order="C")
+        reach = np.maximum(values.max(axis=(0, 1)), -values.min(axis=(0, 1)))
+        # Kernels may add the bias in int32, in steps of the two scales' product: tiny weights must not overflow it.
+        least_scale = np.abs(new_bias[slab]) / (encoding.grid.scale * _LARGEST_BIAS_CODE)
+        reach = np.maximum(reach, least_scale * choice.format.limits[1])
+        grid = Grid.covering(choice.format, -reach, reach)
+        if feedback is None:
+            codes[:, :, slab] = grid.quantize(values)
+        else:
+            steps = (values / grid.scale).reshape(channels, -1)
+            codes[:, :, slab] = feedback.round(steps, *choice.format.limits).reshape(values.shape)
+        scale[slab] = grid.scale
+        if choice.method(CORRECT_BIAS):
+            new_bias[slab] += _through(mean, values - codes[:, :, slab] * grid.scale)
+    if groups is None:
+        return Weight(codes[:, 0, :], 1, scale), new_bias
+    return Weight(np.ascontiguousarray(codes.transpose(2, 0, 1)).reshape(weight.shape), 0, scale), new_bias
+
+
+def integer_bias(bias: np.ndarray, step: np.ndarray) -> Weight:
+    """`step` is the product of the input's and the weights' scales."""
+    return Weight(np.rint(bias.astype(np.float64) / step).astype(np.int32), 0, step)
+
+
+def _through(per_input: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """What each output channel makes of an input that is the same at every position."""
+    return np.asarray(np.einsum("cto,cto->o", np.broadcast_to(per_input, values.shape), values))

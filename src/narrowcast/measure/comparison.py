@@ -1,0 +1,98 @@
+"""Running a model on samples beside the float model, whose outputs are computed once and kept on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.data.samples import Sample, Samples
+from narrowcast.data.signature import TensorSpec
+from narrowcast.data.spool import Spool
+from narrowcast.errors import InputError, TrialError
+from narrowcast.measure.distances import Gauge
+from narrowcast.measure.metrics import Metric
+from narrowcast.progress import Progress
+from narrowcast.targets.runner import Feeds, Runner
+
+_EXAMPLES = 8
+# A language model's logits run to tens of megabytes a sample. Past this, only some of their positions are compared.
+_MOST_LOGITS = 2**20
+_WIDEST_HIDDEN_STATE = 16384
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One sample, through one model."""
+
+    terms: np.ndarray
+    """The gauges' terms, with the parts of all outputs side by side."""
+    tallies: np.ndarray | None
+    """The named metric's counts for the float model and for this one."""
+
+
+class Comparison:
+    def __init__(
+        self,
+        samples: Samples,
+        outputs: Sequence[TensorSpec],
+        open_float: Callable[[], Runner],
+        kinds: Mapping[str, str],
+        metric: Metric | None,
+        file: Path,
+        progress: Progress,
+    ) -> None:
+        self.samples, self.outputs = samples, outputs
+        self._open_float, self._kinds, self._metric, self._progress = open_float, kinds, metric, progress
+        self._spool: Spool[tuple[list[np.ndarray], np.ndarray | None]] = Spool(file)
+        self._places: dict[int, int] = {}
+        self.gauges: list[Gauge] = []
+
+    def prepare(self, indices: Sequence[int]) -> None:
+        """Run the float model on those of these samples that it has not seen."""
+        if not (missing := [index for index in indices if index not in self._places]):
+            return
+        with self._progress.stage("Running the float model", len(missing)) as advance, self._open_float() as runner:
+            for index in missing:
+                sample = self.samples[index]
+                try:
+                    outputs = runner(sample.feeds)
+                except TrialError as error:
+                    raise InputError(
+                        f"The float model fails on sample {index + 1}: {error} Check that sample."
+                    ) from error
+                self._places[index] = self._spool.append((_thinned(outputs, index), self._tally(outputs, sample)))
+                advance()
+
+    def fit_gauges(self) -> None:
+        """Settle how each output is compared, from the float model's first few."""
+        indices = self.samples.search[:_EXAMPLES]
+        self.prepare(indices)
+        examples = zip(*(self._spool[self._places[index]][0] for index in indices), strict=True)
+        self.gauges = [
+            Gauge.fitting(spec, e, self._kinds.get(spec.name)) for spec, e in zip(self.outputs, examples, strict=True)
+        ]
+
+    def read(self, run: Callable[[Feeds], list[np.ndarray]], index: int) -> Reading:
+        self.prepare([index])
+        sample, (references, float_tally) = self.samples[index], self._spool[self._places[index]]
+        outputs = run(sample.feeds)
+        pairs = zip(self.gauges, references, _thinned(outputs, index), strict=True)
+        terms = np.concatenate([gauge.terms(reference, output) for gauge, reference, output in pairs], axis=1)
+        tally = self._tally(outputs, sample)
+        return Reading(terms, None if float_tally is None or tally is None else np.stack([float_tally, tally]))
+
+    def _tally(self, outputs: list[np.ndarray], sample: Sample) -> np.ndarray | None:
+        return self._metric.tally(outputs[0], sample.label) if self._metric and sample.label is not None else None
+
+
+def _thinned(outputs: list[np.ndarray], index: int) -> list[np.ndarray]:
+    """Evenly spaced positions, starting elsewhere for each sample. An output with NaN or inf in it is kept whole."""
+    kept = []
+    for output in outputs:
+        is_logits = output.ndim == 3 and output.shape[-1] > _WIDEST_HIDDEN_STATE and output.dtype.kind == "f"
+        stride = min(-(output.size // -_MOST_LOGITS), output.shape[1]) if is_logits else 1
+        kept.append(output[:, index % stride :: stride].copy() if stride > 1 and np.isfinite(output).all() else output)
+    return kept

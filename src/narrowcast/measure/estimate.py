@@ -1,0 +1,39 @@
+"""A measured figure and how far it can be trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+_RESAMPLES = 400
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None = None
+    """95%. None where there is a single observation."""
+    samples: int | None = None
+
+    def times(self, factor: float) -> Estimate:
+        interval = self.interval and (self.interval[0] * factor, self.interval[1] * factor)
+        return Estimate(self.value * factor, interval, self.samples)
+
+
+def bootstrap(observations: np.ndarray, statistic: Callable[[np.ndarray], float], unseen: float = 0.0) -> Estimate:
+    """`statistic` of the rows, with its interval.
+
+    A resample can only repeat what was seen, so the interval of a rare event would collapse when it never happened.
+    `unseen` is how far one such event would move the figure, and widens the interval by about two of them.
+    """
+    value, count = float(statistic(observations)), len(observations)
+    if count < 2 or not np.isfinite(value):
+        return Estimate(value, None, count)
+    random = np.random.default_rng(0)
+    values = np.sort([statistic(observations[random.integers(count, size=count)]) for _ in range(_RESAMPLES)])
+    low, high = values[int(0.025 * _RESAMPLES)], values[int(0.975 * _RESAMPLES)]
+    small_sample = np.sqrt(count / (count - 1)) * (1 + 1.25 / (count - 1))  # about Student's t over the normal's 1.96
+    below, above = max(value - low, 0) * small_sample, np.hypot(max(high - value, 0) * small_sample, 1.96 * unseen)
+    return Estimate(value, (float(value - below), float(value + above)), count)

@@ -1,0 +1,1 @@
+"""The thing being lowered: its layers, its statistics, and a Plan applied to it."""

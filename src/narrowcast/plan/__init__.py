@@ -1,0 +1,1 @@
+"""What was decided, and the calibration statistics that complete it."""

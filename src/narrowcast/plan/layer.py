@@ -1,0 +1,42 @@
+"""Layers and their sites: how a Network shows itself to the search."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+LayerKind = Literal["matmul", "conv", "embedding", "scoring", "mixing", "glue"]
+"""`scoring` and `mixing` are attention's two products. `glue` joins or pools the results of convolutions."""
+
+INPUT, WEIGHT, OUTPUT = "input", "weight", "output"
+
+
+class Site(NamedTuple):
+    """An operand or the result of a layer. The role is `input` (then `input1`, ...), `weight` or `output`."""
+
+    layer: str
+    role: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    """The node's name in the user's model."""
+    op: str
+    kind: LayerKind
+    activations: Mapping[str, str]
+    """The tensor at each role except `weight`."""
+    weights: int = 0
+    stride: int = 1
+    """Input positions for each output position."""
+    equalizable: bool = False
+    """A scale on each input channel would fold into the convolution before it."""
+
+    @property
+    def input_roles(self) -> list[str]:
+        return [role for role in self.activations if role != OUTPUT]
+
+    @property
+    def sites(self) -> list[Site]:
+        return [Site(self.name, role) for role in (*self.activations, *([WEIGHT] if self.weights else []))]

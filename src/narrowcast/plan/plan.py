@@ -1,0 +1,87 @@
+"""The Plan: everything that was decided about one candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from narrowcast.formats.format import F32, Format
+from narrowcast.plan.layer import Site
+
+Form = Literal["original", "float", "qdq", "qoperator"]
+"""`original` is the user's file, untouched. `float` has been through the passes, with no site in integers."""
+
+SMOOTH, EQUALIZE, CENTRE, CLIP = "smooth", "equalize", "centre", "clip"
+GPTQ, CORRECT_BIAS = "gptq", "correct_bias"
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to lose less at a site, written `centre`, `smooth=0.7` or `clip=0.8:1`."""
+
+    name: str
+    values: tuple[float, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Method:
+        name, _, values = text.partition("=")
+        return cls(name, tuple(float(value) for value in values.split(":")) if values else ())
+
+    def __str__(self) -> str:
+        return f"{self.name}={':'.join(map(repr, self.values))}" if self.values else self.name
+
+
+@dataclass(frozen=True)
+class Choice:
+    format: Format
+    methods: tuple[Method, ...] = ()
+    reason: str = field(default="", compare=False)
+
+    def method(self, *names: str) -> Method | None:
+        return next((method for method in self.methods if method.name in names), None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    form: Form
+    rewrites: tuple[str, ...] = ()
+    options: tuple[tuple[str, str], ...] = ()
+    """The runtime's options."""
+    choices: tuple[tuple[Site, Choice], ...] = ()
+
+    @cached_property
+    def _by_site(self) -> dict[Site, Choice]:
+        return dict(self.choices)
+
+    def at(self, layer: str, role: str) -> Choice:
+        return self._by_site.get(Site(layer, role), Choice(F32))
+
+    @property
+    def integer_layers(self) -> set[str]:
+        return {site.layer for site, choice in self.choices if choice.format.is_integer}
+
+    def raised(self, reasons: Mapping[str, str], format: Format) -> Plan:
+        """This plan with every site of the layers in `reasons` in a float format."""
+        wider = {layer: Choice(format, reason=reason) for layer, reason in reasons.items()}
+        return replace(self, choices=tuple((site, wider.get(site.layer, choice)) for site, choice in self.choices))
+
+    def to_json(self) -> dict[str, Any]:
+        layers: dict[str, dict[str, Any]] = {}
+        for site, choice in self.choices:
+            layers.setdefault(site.layer, {})[site.role] = {
+                "format": str(choice.format),
+                "methods": [str(method) for method in choice.methods],
+                "reason": choice.reason,
+            }
+        return {"form": self.form, "rewrites": list(self.rewrites), "options": dict(self.options), "layers": layers}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Plan:
+        choices = tuple(
+            (Site(layer, role), Choice(Format.parse(c["format"]), tuple(map(Method.parse, c["methods"])), c["reason"]))
+            for layer, roles in stored["layers"].items()
+            for role, c in roles.items()
+        )
+        return cls(stored["form"], tuple(stored["rewrites"]), tuple(stored["options"].items()), choices)

@@ -1,0 +1,107 @@
+"""report.json: what the search found, with the evidence. Every other view is drawn from it."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import archspec.cpu
+import psutil
+
+from narrowcast.formats import format as formats
+from narrowcast.measure.quality import Judge
+from narrowcast.plan.layer import INPUT, OUTPUT, Layer
+from narrowcast.plan.plan import Plan
+from narrowcast.search.strategy import Outcome
+from narrowcast.store.trial import Trial, estimate_json
+from narrowcast.targets.target import BF16, VNNI, Target
+from narrowcast.version import __version__
+
+
+def host_json(targets: Sequence[Target]) -> dict[str, Any]:
+    cpu = archspec.cpu.host()
+    return {
+        "cpu": f"{cpu.vendor} {cpu.name}",
+        "cores": psutil.cpu_count(logical=False),
+        "system": f"{platform.system()} {platform.machine()}",
+        "narrowcast": __version__,
+        "targets": {
+            target.name: {"version": target.version(), "features": sorted(target.features)} for target in targets
+        },
+    }
+
+
+def relied_on(plan: Plan, layers: Sequence[Layer]) -> list[str]:
+    """The CPU features without which this plan would not compute what was measured."""
+    tables = {layer.name for layer in layers if layer.kind == "embedding"}
+    features = set()
+    for site, choice in plan.choices:
+        right_operand = site.role not in (INPUT, OUTPUT) and site.layer not in tables
+        if choice.format == formats.BF16:
+            features.add(BF16)
+        elif right_operand and choice.format.element == "int8" and not choice.format.used_bits:
+            features.add(VNNI)
+    return sorted(features | ({BF16} if "bf16" in dict(plan.options).values() else set()))
+
+
+def nearest_miss(trials: Sequence[Trial]) -> Trial | None:
+    """The lowered trial that came closest, if none was chosen."""
+    scored = [trial for trial in trials if trial.lowered and trial.loss]
+    if any(trial.status == "chosen" for trial in scored):
+        return None
+    return min(scored, key=lambda trial: trial.loss.value if trial.loss else 0.0, default=None)
+
+
+def verdict(outcome: Outcome, trials: Sequence[Trial], layers: Sequence[Layer]) -> str:
+    winner, miss = outcome.winner, nearest_miss(trials)
+    if winner.lowered:
+        return f"Chose {winner.name} on {winner.target}."
+    if miss:
+        cause = (
+            "No lower precision was both in budget and better"
+            if miss.status == "no faster"
+            else "No lower precision fits the budget"
+        )
+    elif outcome.timed_out:
+        cause = "The time limit came before any lower precision was checked"
+    elif any(trial.lowered for trial in trials) or outcome.warnings:
+        cause = "No lower precision could be run and scored"
+    else:
+        cause = "The recipes found no layer to lower" if layers else "The model has no layer that can be lowered"
+    kept = "the original model" if winner.plan.form == "original" else "the float model, with exact rewrites,"
+    return f"{cause}, so the result is {kept} on {winner.target}."
+
+
+def quality_json(outcome: Outcome, judge: Judge, method: str) -> dict[str, Any]:
+    final, samples = outcome.final, judge.comparison.samples
+    if final is None:
+        conclusion = "This is the original model, so nothing is lost."
+    elif judge.evaluate:
+        conclusion = (
+            "evaluate gives one number, so the loss has no interval; the distance from the float model has one."
+        )
+    elif not samples.held_out:
+        conclusion = "Too few samples to tell: the only one was also used for calibration."
+    elif judge.tells(final.loss):
+        conclusion = "The whole interval is within the budget."
+    else:
+        conclusion = f"Too few samples to tell: in budget on these {final.loss.samples}, but more could show otherwise."
+    return {
+        "method": method,
+        "output_kinds": {
+            spec.name: gauge.kind
+            for spec, gauge in zip(judge.comparison.outputs, judge.comparison.gauges, strict=False)
+        },
+        "float_score": judge.baseline,
+        "score": final.score if final else judge.baseline,
+        "loss": estimate_json(final.loss if final else outcome.baseline.loss),
+        "distance": estimate_json(final.distance if final else None),
+        "certain": final is None or (bool(samples.held_out) and judge.tells(final.loss)),
+        "conclusion": conclusion,
+        "samples": {
+            "calibration": outcome.calibration_samples,
+            "search": len(samples.search),
+            "held_out": len(samples.held_out),
+        },
+    }

@@ -1,0 +1,155 @@
+"""A report, and the work towards it, as the terminal shows them. Users' text is never read as markup."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from narrowcast.progress import Progress
+
+_MOST_ROWS = 12
+
+
+def console(stderr: bool = False, **settings: Any) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, **settings)
+
+
+def printable(text: object) -> str:
+    """Control characters in a name must not reach the terminal as commands."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def say(out: Console, text: str, style: str = "") -> None:
+    out.print(Text(printable(text), style), soft_wrap=True)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = (), bold: int = -1) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for name in columns:
+        result.add_column(name, justify="right" if name in right else "left", overflow="fold", no_wrap=name in right)
+    for number, row in enumerate(rows):
+        result.add_row(*(Text(printable(cell)) for cell in row), style="bold" if number == bold else None)
+    return result
+
+
+class Bars(Progress):
+    """On standard error. Where that is a log and not a terminal, each stage is one line."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TimeElapsedColumn(),
+        )
+        # Redrawn rarely, since it shares the cores with the models that are being timed.
+        self._bars = progress.Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
+
+    @contextmanager
+    def stage(self, description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+        if not self._console.is_terminal:
+            if total != 0:
+                say(self._console, description)
+            yield lambda: None
+            return
+        self._bars.start()
+        task = self._bars.add_task(description, total=total)
+        try:
+            yield lambda: self._bars.advance(task)
+        finally:
+            self._bars.remove_task(task)
+            if not self._bars.tasks:
+                self._bars.stop()
+
+
+def size_text(size: int | None) -> str:
+    return "" if size is None else f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+
+
+def _loss_text(loss: float | None, as_share: bool) -> str:
+    return "unbounded" if loss is None else f"{loss:.2%}" if as_share else f"{loss:.3g}"
+
+
+def _estimate_text(estimate: Mapping[str, Any], as_share: bool) -> str:
+    text = _loss_text(estimate["value"], as_share)
+    if estimate["low"] is None:
+        return text
+    span = " to ".join(_loss_text(estimate[end], as_share) for end in ("low", "high"))
+    return f"{text} (95% interval {span}, {estimate['samples']} samples)"
+
+
+def show_report(out: Console, report: Mapping[str, Any]) -> None:
+    quality, as_share = report["quality"], report["budget"].endswith("%")
+    _show_trials(out, report, as_share)
+    say(out, report["verdict"], "bold")
+    lines = {}
+    if miss := report["nearest_miss"]:
+        loss = _loss_text(miss["loss"]["value"], as_share)
+        lines["Nearest miss"] = f"{miss['name']} on {miss['target']}, loss {loss}: {miss['note'] or miss['status']}"
+    if report["latency_ms"] and report["float_latency_ms"]:
+        speedup, before, after = report["speedup"], report["float_latency_ms"]["value"], report["latency_ms"]["value"]
+        span = f" (95% interval {speedup['low']:.2f} to {speedup['high']:.2f})" if speedup["low"] else ""
+        rate = f", {report['samples_per_second']:.0f} samples/s" if report["objective"] == "throughput" else ""
+        lines["Speed-up"] = f"{speedup['value']:.2f}x{span}: {before:.3g} ms to {after:.3g} ms{rate}"
+    lines["Loss"] = (
+        f"{_estimate_text(quality['loss'], as_share)} by {quality['method']}; the budget is {report['budget']}"
+    )
+    lines[""] = quality["conclusion"]
+    if quality["distance"] and quality["method"] != "distance":
+        lines["Distance"] = _estimate_text(quality["distance"], True)
+    if quality["output_kinds"]:
+        lines["Compared"] = ", ".join(f"{name} as {kind}" for name, kind in quality["output_kinds"].items())
+    lines["Size"] = f"{size_text(report['float_size_bytes'])} to {size_text(report['size_bytes'])}"
+    lines["CPU"] = f"{report['host']['cpu']}; relies on {', '.join(report['cpu_features']) or 'no special feature'}"
+    for label, text in lines.items():
+        say(out, f"  {label:<13}{text}")
+    for warning in report["warnings"]:
+        say(out, f"Warning: {warning}", "yellow")
+
+
+def _show_trials(out: Console, report: Mapping[str, Any], as_share: bool) -> None:
+    def milliseconds(trial: Mapping[str, Any]) -> float:
+        return float(trial["latency_ms"]["value"]) if trial["latency_ms"] else float("inf")
+
+    by_interest = sorted(
+        report["trials"], key=lambda t: (t["status"] != "chosen", t["form"] != "original", milliseconds(t))
+    )
+    trials = sorted(by_interest[:_MOST_ROWS], key=milliseconds)
+    original = (report["float_latency_ms"] or {}).get("value")
+    rows = [
+        (
+            trial["name"],
+            trial["target"],
+            f"{milliseconds(trial):.3g}" if trial["latency_ms"] else "",
+            f"{original / milliseconds(trial):.2f}x" if trial["latency_ms"] and original else "",
+            _loss_text(trial["loss"]["value"], as_share) if trial["loss"] else "",
+            size_text(trial["size_bytes"]),
+            trial["status"],
+        )
+        for trial in trials
+    ]
+    columns = ("Candidate", "Target", "ms", "Speed", "Loss", "Size", "Status")
+    out.print(table(columns, rows, right=columns[2:6], bold=[trial["status"] for trial in trials].index("chosen")))
+    if len(by_interest) > len(trials):
+        say(out, f"{len(by_interest) - len(trials)} more are in report.json.")
+    out.print()
+
+
+def show_passes(out: Console, passes: Sequence[Mapping[str, Any]]) -> None:
+    rows = [
+        (
+            step["name"],
+            f"{1000 * step['seconds']:.0f}",
+            step["nodes"],
+            ", ".join(f"{op} {n:+}" for op, n in step["changes"].items()),
+        )
+        for step in passes
+    ]
+    out.print(table(("Pass", "ms", "Nodes", "Changes"), rows, right=("ms", "Nodes")))
+    out.print()

@@ -1,0 +1,1 @@
+"""Choosing a Plan. Nothing here edits a graph."""

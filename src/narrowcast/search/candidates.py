@@ -1,0 +1,105 @@
+"""The first trials: the user's model as it is, and each target's whole-model recipes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from narrowcast.errors import InputError, TrialError
+from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS
+from narrowcast.measure.comparison import Comparison
+from narrowcast.plan.plan import Plan
+from narrowcast.plan.recipe import Recipe
+from narrowcast.plan.statistics import Observation
+from narrowcast.search.bench import Bench
+from narrowcast.search.planner import Planner
+from narrowcast.search.repair import Lineage
+from narrowcast.store.trial import Trial
+from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.targets.target import VNNI, Target
+
+_FEWEST_CALIBRATION_SAMPLES, _MOST_CALIBRATION_SAMPLES = 16, 256
+
+
+def usable_features(target: Target, portable: bool) -> frozenset[str]:
+    return frozenset() if portable else target.features
+
+
+def offered(targets: Sequence[Target], families: Collection[str] | None, portable: bool) -> list[tuple[Target, Recipe]]:
+    """Every target's likeliest recipe comes before any target's second, in case time runs short."""
+    pairs = [
+        (place, target, recipe)
+        for target in targets
+        for place, recipe in enumerate(dict.fromkeys(target.recipes(usable_features(target, portable))))
+    ]
+    if absent := set(families or ()) - {recipe.family for _, _, recipe in pairs}:
+        here = ", ".join(dict.fromkeys(recipe.family for _, _, recipe in pairs))
+        where = " or ".join(target.name for target in targets) + (" when portable" if portable else " on this CPU")
+        raise InputError(f"There is no {absent.pop()} recipe for {where}. Choose from: {here}.")
+    pairs.sort(key=lambda pair: pair[0])
+    return [(target, recipe) for _, target, recipe in pairs if families is None or recipe.family in families]
+
+
+def add_original(bench: Bench, target: Target) -> Trial | None:
+    return bench.add("original", target, Plan("original", options=tuple(target.float_options.items())), {})
+
+
+def open_baseline(bench: Bench, targets: Sequence[Target], sample: Feeds) -> tuple[Trial, float]:
+    """The user's model on the first target that loads it, and the seconds that one sample takes."""
+    for target in targets:
+        if trial := add_original(bench, target):
+            try:
+                runner = bench.open(trial)
+            except TrialError as error:
+                bench.fail(trial, str(error))
+                continue
+            with runner:
+                seconds = _seconds(runner, sample, "the data")
+                _seconds(runner, bench.feeds, "the serving shape")
+            return trial, seconds
+    reasons = " ".join(f"{trial.target}: {trial.note}" for trial in bench.trials)
+    raise InputError(f"No target can load the model. {reasons} Check it with onnx.checker, or export it again.")
+
+
+def _seconds(runner: Runner, feeds: Feeds, what: str) -> float:
+    try:
+        return min(runner._time(feeds, 0.0))
+    except TrialError as error:
+        raise InputError(f"The float model fails on {what}: {error} Check the inputs' shapes and values.") from error
+
+
+def calibrate(
+    bench: Bench, target: Target, comparison: Comparison, affordable: float
+) -> tuple[dict[str, Observation], int]:
+    """The observations, and how many samples they come from."""
+    samples = comparison.samples
+    indices = samples.search[: int(np.clip(affordable, _FEWEST_CALIBRATION_SAMPLES, _MOST_CALIBRATION_SAMPLES))]
+    with bench.progress.stage("Calibrating", len(indices)) as advance:
+
+        def feeds() -> Iterator[Feeds]:
+            for index in indices:
+                yield samples[index].feeds
+                advance()
+
+        try:
+            return bench.network.observe(feeds(), len(indices), partial(bench.open_file, target)), len(indices)
+        except TrialError:
+            comparison.prepare(indices)  # if a sample is at fault, this says which
+            raise
+
+
+def add_recipe(
+    bench: Bench, planner: Planner, target: Target, recipe: Recipe, portable: bool
+) -> tuple[Trial, Lineage] | None:
+    weight_format = INT8_WEIGHTS if VNNI in usable_features(target, portable) else INT7_WEIGHTS
+    with bench.progress.stage(f"Choosing methods for {recipe}"):
+        plan = planner.plan(recipe, weight_format)
+    if recipe.activations is not None and not plan.integer_layers:
+        return None
+    has_attention = any(layer.kind in ("scoring", "mixing") for layer in planner.layers)
+    recipe = recipe if has_attention else replace(recipe, note="")
+    trial = bench.add(str(recipe), target, plan, planner.statistics)
+    return (trial, Lineage(recipe, plan)) if trial else None

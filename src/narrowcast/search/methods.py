@@ -1,0 +1,103 @@
+"""Choosing each tensor's methods by the error that they leave in its layers' results, on a sample of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from narrowcast.formats.format import Format
+from narrowcast.plan.clipping import kept_shares
+from narrowcast.plan.encoding import Encoding
+from narrowcast.plan.plan import CENTRE, CLIP, Choice, Method
+from narrowcast.plan.rules import MethodRules
+from narrowcast.plan.statistics import Observation
+
+_EXPONENTS = (0.35, 0.5, 0.65, 0.8)
+# Above 1 is headroom, for a tensor whose range the samples had not yet shown in full.
+_CLIPS = (1.6, 1.25, 0.85, 0.7, 0.55, 0.4)
+_MOST_ELEMENTS = 2**20
+_ROWS_AT_ONCE = 32
+# A method must remove this share of the error to be worth its op, or the risk that the rows misled.
+_WORTHWHILE = 0.1
+# The sample can miss a rare row that matters, such as a first token's.
+# So each channel's extreme counts once in this many calls.
+_CALLS_PER_EXTREME = 16
+
+
+class ErrorModel:
+    """The error energy that a choice adds to the results of the layers that read one tensor."""
+
+    def __init__(self, seen: Observation, weights: Sequence[np.ndarray], weight_format: Format) -> None:
+        channels = len(seen.statistics.low)
+        self._rows = seen.rows[:: -(seen.rows.size // -_MOST_ELEMENTS)]
+        self._statistics = replace(seen.statistics, low=seen.unseen_range[0], high=seen.unseen_range[1])
+        self._extremes = np.stack(seen.unseen_range)
+        self._extreme_share = 1 / (seen.rows_per_call * _CALLS_PER_EXTREME)
+        # Every column counts: one with huge weights is often all that an outlier channel feeds.
+        self._weights, self._levels = weights, weight_format.limits[1]
+        self._gain = (
+            sum(np.einsum("kn,kn->k", w, w, dtype=np.float64) for w in weights) if weights else np.ones(channels)
+        )
+        self._weight_errors: dict[bytes, float] = {}
+
+    def __call__(self, choice: Choice) -> float:
+        encoding = Encoding.of(choice, self._statistics)
+        error = self._squared_error(encoding, self._rows) + self._extreme_share * self._squared_error(
+            encoding, self._extremes
+        )
+        return float(error @ (self._gain * encoding.divisor.astype(np.float64) ** 2)) + self._weight_error(
+            encoding.divisor
+        )
+
+    @staticmethod
+    def _squared_error(encoding: Encoding, rows: np.ndarray) -> np.ndarray:
+        error = encoding.transformed(rows)
+        error -= encoding.grid.rounded(error)
+        return np.asarray(np.einsum("rk,rk->k", error, error) / len(rows))
+
+    def _weight_error(self, divisor: np.ndarray) -> float:
+        if (key := divisor.tobytes()) not in self._weight_errors:
+            squared_steps = 0.0
+            for matrix in self._weights:
+                reach = np.zeros(matrix.shape[1], np.float32)
+                for rows in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(matrix), _ROWS_AT_ONCE)):
+                    np.maximum(reach, np.abs(matrix[rows] * divisor[rows, None]).max(axis=0), out=reach)
+                squared_steps += np.sum(np.square(reach / self._levels, dtype=np.float64))
+            # Bias correction takes out the inputs' mean, so only their variance meets the weights' rounding error.
+            variance = np.sum(np.square(self._statistics.deviation / divisor, dtype=np.float64))
+            self._weight_errors[key] = float(squared_steps / 12 * variance)
+        return self._weight_errors[key]
+
+
+def choose_methods(
+    seen: Observation, error: ErrorModel, format: Format, scaling: str | None, may_centre: bool, rules: MethodRules
+) -> Choice:
+    """`scaling` names the method that may scale this tensor's channels, if any may."""
+
+    def best(options: Iterable[tuple[Method, ...]], unless_as_good: tuple[Method, ...] | None) -> tuple[Method, ...]:
+        errors = {methods: error(Choice(format, methods)) for methods in options}
+        if unless_as_good is not None:
+            errors = {unless_as_good: (1 - _WORTHWHILE) * error(Choice(format, unless_as_good)), **errors}
+        return min(errors, key=errors.__getitem__)
+
+    scalings: list[tuple[Method, ...]] = [()]
+    methods: tuple[Method, ...] = ()
+    if scaling and rules.allows(scaling):
+        fixed, optional = rules.value(scaling), not rules.demands(scaling)
+        scalings = [(Method(scaling, (exponent,)),) for exponent in (_EXPONENTS if fixed is None else [fixed])]
+        methods = best(scalings, () if optional else None)
+        scalings += [()] if optional else []
+    if may_centre and rules.allows(CENTRE):
+        methods = best(((*scaled, Method(CENTRE)) for scaled in scalings), None if rules.demands(CENTRE) else methods)
+    if not rules.allows(CLIP):
+        return Choice(format, methods)
+    if rules.calibration == "auto":
+        share = rules.value(CLIP)
+        clips = ((*methods, Method(CLIP, (share, share))) for share in (_CLIPS if share is None else [share]))
+        return Choice(format, best(clips, None if rules.demands(CLIP) else methods))
+    encoding = Encoding.of(Choice(format, methods), seen.statistics)
+    low, high = encoding.transformed(seen.statistics.low).min(), encoding.transformed(seen.statistics.high).max()
+    shares = kept_shares(rules.calibration, encoding.transformed(seen.rows), float(low), float(high))
+    return Choice(format, methods if shares == (1, 1) else (*methods, Method(CLIP, shares)))

@@ -1,0 +1,91 @@
+"""Turning a whole-model recipe into a Plan with a choice at every site."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from narrowcast.formats.format import INT8_WEIGHTS, UINT8, Format
+from narrowcast.networks.network import Network
+from narrowcast.plan.layer import INPUT, OUTPUT, WEIGHT, Layer
+from narrowcast.plan.plan import CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH, Choice, Method, Plan
+from narrowcast.plan.recipe import Recipe
+from narrowcast.plan.rules import MethodRules
+from narrowcast.plan.statistics import Observation
+from narrowcast.search.methods import ErrorModel, choose_methods
+
+_INT8 = Format.parse("int8")
+
+
+class Planner:
+    def __init__(self, network: Network, observations: Mapping[str, Observation], rules: MethodRules) -> None:
+        self._network, self.observations, self._rules = network, observations, rules
+        self.layers = network.layers()
+        self.statistics = {tensor: seen.statistics for tensor, seen in observations.items()}
+        self._readers: dict[str, list[Layer]] = defaultdict(list)
+        for layer in self.layers:
+            for role in layer.input_roles:
+                self._readers[layer.activations[role]].append(layer)
+        self._chosen: dict[tuple[str, Format, Format, str | None], Choice] = {}
+
+    def plan(self, recipe: Recipe, weight_format: Format) -> Plan:
+        choices = {}
+        for layer in self.layers:
+            reason = self._why_float(layer, recipe)
+            for site in layer.sites:
+                lowered = None if reason else self._lowered(layer, site.role, recipe, weight_format)
+                choices[site] = lowered or Choice(recipe.floats, reason=reason or "no lowered layer reads it")
+        return Plan(recipe.form, recipe.rewrites, recipe.options, tuple(choices.items()))
+
+    def _why_float(self, layer: Layer, recipe: Recipe) -> str | None:
+        if recipe.activations is None:
+            return "the recipe has no integers"
+        if unusable := [tensor for tensor in layer.activations.values() if tensor not in self.observations]:
+            return f"{unusable[0]} held inf or NaN, or was empty, in calibration"
+        if recipe.activations.dynamic and layer.kind in ("conv", "glue"):
+            return "dynamic int8 convolutions are slower than float ones"
+        if layer.kind in ("scoring", "mixing") and not recipe.attention:
+            return "the recipe leaves attention in float"
+        return None
+
+    def _lowered(self, layer: Layer, role: str, recipe: Recipe, weight_format: Format) -> Choice | None:
+        assert recipe.activations is not None
+        if layer.kind == "embedding":
+            return Choice(INT8_WEIGHTS, reason="a table is only looked up, so it cannot saturate")
+        if role == WEIGHT:
+            methods = tuple(Method(name) for name in (GPTQ, CORRECT_BIAS) if self._rules.allows(name))
+            return Choice(weight_format, methods, "the recipe")
+        if layer.kind in ("scoring", "mixing"):
+            # The second operand plays the weights' part in the kernel, so it must not saturate either.
+            left = UINT8 if layer.kind == "mixing" else _INT8
+            return Choice(left if role == INPUT else replace(weight_format, granularity="tensor"), reason="the recipe")
+        tensor = layer.activations[role]
+        if layer.weights and role == INPUT:
+            return self._activation(tensor, recipe.activations, weight_format, self._scaling(tensor))
+        if role == OUTPUT and not recipe.rounds_last_conv and not self._readers[tensor]:
+            return None
+        return self._activation(tensor, UINT8, weight_format, None)
+
+    def _scaling(self, tensor: str) -> str | None:
+        """A Mul before a convolution would break the chain of integer kernels, unless it folds into the one before."""
+        readers = [reader for reader in self._readers[tensor] if reader.weights]
+        if all(reader.kind == "matmul" for reader in readers):
+            return SMOOTH
+        return EQUALIZE if all(reader.equalizable for reader in readers) else None
+
+    def _activation(self, tensor: str, format: Format, weight_format: Format, scaling: str | None) -> Choice:
+        key = (tensor, format, weight_format, scaling)
+        if key not in self._chosen:
+            seen = self.observations[tensor]
+            weights = [
+                self._network.weights_by_input(reader.name) for reader in self._readers[tensor] if reader.weights
+            ]
+            if format.dynamic:  # the same methods, less the range
+                static = self._activation(tensor, UINT8, weight_format, scaling)
+                choice = Choice(format, tuple(method for method in static.methods if method.name != CLIP))
+            else:
+                error = ErrorModel(seen, weights, weight_format)
+                choice = choose_methods(seen, error, format, scaling, scaling == SMOOTH, self._rules)
+            self._chosen[key] = replace(choice, reason="the recipe; methods by the least error in the layer's result")
+        return self._chosen[key]

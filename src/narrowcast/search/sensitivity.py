@@ -1,0 +1,89 @@
+"""Which layers buy the most quality for what it costs to raise them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from narrowcast.measure.comparison import Comparison
+from narrowcast.measure.distances import DRIFT, worst_ratio
+from narrowcast.networks.network import SWITCH
+from narrowcast.plan.layer import INPUT, Layer
+from narrowcast.plan.statistics import Observation
+from narrowcast.targets.runner import Feeds, Runner
+
+# A product with fewer rows than this takes as long as its weights take to arrive from memory.
+_MEMORY_BOUND_ROWS = 16
+# Attention's products gain little from int8, since the Softmax between them stays in float.
+_ATTENTION_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Layers that are raised together, because they read one tensor or form one attention."""
+
+    layers: tuple[str, ...]
+    harm: float
+    """How far the outputs drift when these layers alone are lowered."""
+    cost: float
+    """This unit's share of what lowering saves."""
+
+
+def group_layers(layers: Sequence[Layer]) -> list[list[Layer]]:
+    groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
+    scoring = ""
+    for layer in layers:
+        scoring = layer.name if layer.kind == "scoring" else scoring
+        if layer.kind in ("scoring", "mixing"):
+            groups["attention", scoring].append(layer)
+        elif layer.kind == "matmul":
+            groups["input", layer.activations[INPUT]].append(layer)
+        else:
+            groups["layer", layer.name].append(layer)
+    return list(groups.values())
+
+
+def costs(groups: Sequence[Sequence[Layer]], observations: Mapping[str, Observation], by_size: bool) -> np.ndarray:
+    """Estimated from each layer's multiplications or, for the size objective, its weights."""
+
+    def work(layer: Layer) -> float:
+        if by_size or layer.kind not in ("matmul", "conv"):
+            return layer.weights if by_size else 0.0
+        return layer.weights * max(
+            observations[layer.activations[INPUT]].rows_per_call / layer.stride, _MEMORY_BOUND_ROWS
+        )
+
+    amounts = np.array([sum(map(work, group)) for group in groups], np.float64)
+    typical = np.median(amounts[amounts > 0]) if amounts.any() else 1.0
+    # Tables and glue do no multiplying, but raising them is not free: it adds bytes, or breaks a chain of int8 kernels.
+    floors = [typical * (_ATTENTION_SHARE if group[0].kind in ("scoring", "mixing") else 1.0) for group in groups]
+    amounts = np.where(amounts > 0, amounts, floors)
+    return np.asarray(amounts / amounts.sum())
+
+
+def harms(
+    switched: Runner, count: int, comparison: Comparison, indices: Sequence[int], advance: Callable[[], None]
+) -> list[float]:
+    """A few samples for each group, always the same ones, through one model that can lower any group."""
+    found = []
+    for group in range(count):
+        readings = [comparison.read(partial(_with_switch, switched, group), index) for index in indices]
+        found.append(min(worst_ratio(np.stack([reading.terms[DRIFT] for reading in readings])), 1e6))
+        advance()
+    return found
+
+
+def _with_switch(switched: Runner, group: int, feeds: Feeds) -> list[np.ndarray]:
+    return switched({**feeds, SWITCH: np.array(group, np.int64)})
+
+
+def how_many_to_raise(ranked: Sequence[Unit], raised: int, keep: float) -> int:
+    """The shortest run of `ranked`, beyond the first `raised`, that leaves at most the share `keep` of the harm."""
+    left = np.cumsum([unit.harm for unit in ranked][::-1])[::-1]
+    if left[raised] <= 0:  # the samples show no harm, so there is nothing to steer by: raise half of the rest
+        return raised + max((len(ranked) - raised) // 2, 1)
+    return next((count for count in range(raised + 1, len(ranked)) if left[count] <= keep * left[raised]), len(ranked))

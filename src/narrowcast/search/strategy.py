@@ -1,0 +1,296 @@
+"""The search. Timing is cheap and quality is dear, so candidates are timed first and scored from the fastest down.
+
+One that loses too much comes back with its most harmful layers raised, and takes its new place in the queue. The first
+to pass every check is therefore the fastest that was measured to be in budget.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from narrowcast.errors import EvaluatorError, TrialError
+from narrowcast.measure.estimate import Estimate
+from narrowcast.measure.quality import Glance, Judge, Quality
+from narrowcast.plan.layer import Layer
+from narrowcast.plan.recipe import Recipe
+from narrowcast.plan.rules import MethodRules
+from narrowcast.plan.statistics import Observation, Statistics
+from narrowcast.progress import OutOfTime
+from narrowcast.search.bench import Bench, milliseconds
+from narrowcast.search.candidates import add_original, add_recipe, calibrate
+from narrowcast.search.planner import Planner
+from narrowcast.search.repair import Lineage, Repairer
+from narrowcast.store.trial import Trial
+from narrowcast.targets.target import Target
+
+_ROOM = 0.85
+"""The share of the budget that the search may use. The rest is room for noise."""
+_TIE = 1.025
+_CONTENDER = 1.12
+_MOST_REPAIRS = 10
+# Another runtime, or a tidier graph, is not this much faster than the original at the same precision.
+_FLOAT_REACH = 2.0
+
+
+@dataclass(frozen=True)
+class Goal:
+    recipes: Sequence[tuple[Target, Recipe]]
+    analysis_target: Target
+    """Runs the calibration and the ranking of layers."""
+    rules: MethodRules
+    portable: bool
+    by_size: bool
+
+
+@dataclass
+class Outcome:
+    baseline: Trial
+    winner: Trial
+    speedup: Estimate = field(default_factory=lambda: Estimate(1.0))
+    final: Quality | None = None
+    """None if the original is kept: it is its own reference."""
+    layers: Sequence[Layer] = ()
+    statistics: Statistics = field(default_factory=dict)
+    calibration_samples: int = 0
+    timed_out: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+class Search:
+    def __init__(self, bench: Bench, judge: Judge, goal: Goal, baseline: Trial, sample_seconds: float) -> None:
+        self._bench, self._judge, self._goal, self._clock = bench, judge, goal, bench.clock
+        self._baseline, self._sample_seconds = baseline, sample_seconds
+        self._outcome = Outcome(baseline, baseline)
+        self._lineages: dict[Trial, Lineage] = {}
+        self._parents: dict[Trial, Trial] = {}
+        self._glances: dict[Trial, Glance] = {}
+        self._queue: list[Trial] = []
+        self._deferred: list[tuple[Target, Recipe]] = []
+        self._repairer: Repairer | None = None
+        self._scoring_seconds = 0.0
+
+    def run(self) -> Outcome:
+        baseline, outcome = self._baseline, self._outcome
+        baseline.status, baseline.loss = "in budget", Estimate(0.0)
+        try:
+            self._judge.comparison.fit_gauges()
+            if self._judge.evaluate:
+                with self._bench.open(baseline) as runner:
+                    baseline.score = self._judge.score_float(runner)
+            if self._start():
+                self._work_through_queue()
+                self._score_one_lowered()
+        except OutOfTime:
+            outcome.timed_out = True
+        outcome.winner.status = "chosen"
+        return outcome
+
+    def _start(self) -> bool:
+        """Calibrate, then build and time the whole-model recipes."""
+        bench, goal, outcome, comparison = self._bench, self._goal, self._outcome, self._judge.comparison
+        try:
+            observations: dict[str, Observation] = {}
+            if any(recipe.activations for _, recipe in goal.recipes):
+                affordable = self._clock.allowance(15, 0.1) / self._sample_seconds
+                observations, outcome.calibration_samples = calibrate(
+                    bench, goal.analysis_target, comparison, affordable
+                )
+            self._planner = Planner(bench.network, observations, goal.rules)
+        except TrialError as error:
+            outcome.warnings.append(f"The model could not be prepared for lowering: {error}")
+            bench.time([self._baseline], 1.0)
+            return False
+        outcome.layers, outcome.statistics = self._planner.layers, self._planner.statistics
+        affordable = self._clock.allowance(15, 0.1) / self._sample_seconds
+        opener = partial(bench.open_file, goal.analysis_target)
+        self._repairer = Repairer(
+            bench.network, self._planner, comparison, opener, affordable, goal.by_size, bench.progress
+        )
+        self._deferred = [(target, recipe) for target, recipe in goal.recipes if recipe.family == "f32"]
+        self._add([pair for pair in goal.recipes if pair not in self._deferred], [self._baseline])
+        contenders = [trial for trial in self._waiting() if milliseconds(trial) <= _CONTENDER * self._fastest_waiting()]
+        if len(contenders) > 1 and not goal.by_size and self._clock.elapsed < 0.4 * self._clock.limit:
+            bench.time(sorted(contenders, key=milliseconds)[:4], self._seconds(8, 0.08), loads=2)
+        return True
+
+    def _seconds(self, seconds: float, share: float) -> float:
+        """For a heat. Small models need less, as each burst holds more calls."""
+        return self._clock.allowance(seconds * min(max(self._sample_seconds / 0.01, 0.2), 1.0), share)
+
+    def _add(self, recipes: Sequence[tuple[Target, Recipe]], untimed: list[Trial]) -> None:
+        for target, recipe in recipes:
+            # Under a time limit, a few candidates that get scored are worth more than many that do not.
+            if untimed[1:] and self._clock.elapsed + 2 * len(untimed) > 0.35 * self._clock.limit:
+                self._outcome.timed_out = True
+                break
+            if added := add_recipe(self._bench, self._planner, target, recipe, self._goal.portable):
+                untimed.append(added[0])
+                self._lineages[added[0]] = added[1]
+        self._bench.time_new(untimed, self._seconds(3, 0.03))
+        self._queue += [trial for trial in untimed if trial is not self._baseline]
+
+    def _add_floats(self) -> None:
+        """Full-precision candidates, left until nothing lower is clearly out of their reach."""
+        others = {target for target, _ in self._deferred if target.name != self._baseline.target}
+        recipes, self._deferred = self._deferred, []
+        self._add(recipes, [trial for target in others if (trial := add_original(self._bench, target))])
+
+    def _worth(self, trial: Trial) -> float:
+        """Lower is better."""
+        return float(trial.size or 0) if self._goal.by_size else milliseconds(trial)
+
+    def _waiting(self) -> list[Trial]:
+        """Those still to be scored that could beat the best so far."""
+        best = self._worth(self._outcome.winner)
+        return [t for t in self._queue if t.status == "not scored" and t.latency and _TIE * self._worth(t) < best]
+
+    def _fastest_waiting(self) -> float:
+        return min(map(milliseconds, [*self._waiting(), self._outcome.winner]))
+
+    def _work_through_queue(self) -> None:
+        while self._baseline.status != "failed":
+            if (
+                self._deferred
+                and not self._goal.by_size
+                and _FLOAT_REACH * self._fastest_waiting() > milliseconds(self._baseline)
+            ):
+                self._add_floats()
+            if not (trial := self._next()):
+                return
+            self._queue.remove(trial)
+            started = self._clock.elapsed
+            try:
+                excess = self._score(trial)
+                self._scoring_seconds = self._clock.elapsed - started
+                excess = excess if trial.status != "in budget" else self._confirm(trial)
+            except (TrialError, EvaluatorError) as error:
+                self._bench.fail(trial, str(error))
+                if isinstance(error, EvaluatorError):
+                    self._outcome.warnings.append(str(error))
+                continue
+            if trial is self._outcome.winner:
+                self._try_fewer_raised(trial)
+            elif excess > 1:
+                self._repair(trial, excess)
+
+    def _next(self) -> Trial | None:
+        while waiting := self._waiting():
+            best = min(map(self._worth, waiting))
+            tied = [trial for trial in waiting if self._worth(trial) <= _TIE * best]
+            # With time for only one more try, it goes to the candidate that is likeliest to pass.
+            last_chance = self._scoring_seconds > 0 and self._clock.remaining < 4 * self._scoring_seconds
+            if glanced := [trial for trial in (waiting if last_chance else tied) if self._glance(trial)]:
+                if self._goal.by_size and not last_chance:
+                    return min(glanced, key=milliseconds)
+                return min(glanced, key=lambda trial: self._glances[trial].drift)
+        return None
+
+    def _glance(self, trial: Trial) -> bool:
+        if trial not in self._glances:
+            try:
+                self._judge.comparison.prepare(self._judge.glance_indices)
+                with self._bench.open(trial) as runner:
+                    self._glances[trial] = self._judge.glance(runner)
+            except TrialError as error:
+                self._bench.fail(trial, str(error))
+        return trial in self._glances
+
+    def _excess(self, loss: float) -> float:
+        allowed = _ROOM * self._judge.budget.amount
+        return loss / allowed if allowed else math.inf if loss > 0 else 0.0
+
+    def _score(self, trial: Trial) -> float:
+        """How many times the allowed loss the trial has. Sets its status."""
+        glance, judge = self._glances[trial], self._judge
+        with self._bench.open(trial) as runner:
+            quality = judge.measure(runner, trial.name)
+        trial.loss, trial.score = quality.loss, quality.score
+        measured = self._excess(quality.loss.value) if math.isfinite(glance.drift) else math.inf
+        foretold = self._excess(judge.in_budget_terms(glance.expected if judge.evaluate else quality.expected))
+        if max(measured, foretold) <= 1:
+            trial.status = "in budget"
+        elif quality.loss.value > judge.budget.amount or math.isinf(measured):
+            trial.status = "over budget"
+            trial.note = "" if math.isfinite(glance.drift) else "its outputs have new NaN or inf, or another shape"
+        else:
+            trial.status = "too close"
+            trial.note = "it leaves no room for noise" if measured > 1 else "its class scores foretell a greater loss"
+        # A count of changed answers is mostly chance, so where the scores foretell less, the next step is a small one.
+        return (
+            max(foretold, min(measured, max(2 * foretold, 1.2)))
+            if 0 < foretold < 1 < measured < 4
+            else max(measured, foretold)
+        )
+
+    def _confirm(self, trial: Trial) -> float:
+        """Time the trial beside the original again, at length, and check it on samples that it has not met."""
+        baseline, outcome = self._baseline, self._outcome
+        race = self._bench.time([baseline, trial], self._seconds(4, 0.05), loads=2, trusted=True)
+        if race.failures:
+            return 0.0
+        speedup = race.speedup(trial, over=baseline)
+        if not self._goal.by_size and (speedup.value < _TIE or (speedup.interval or (0, 0))[0] <= 1):
+            trial.status, trial.note = "no faster", "in budget, but not measurably faster than the original"
+            return 0.0
+        with self._bench.open(trial) as runner:
+            final = self._judge.final_check(runner, trial.name)
+        if final.loss.value > self._judge.budget.amount:
+            trial.status, trial.loss, trial.score = "failed final check", final.loss, final.score
+            return self._excess(final.loss.value)
+        outcome.winner, outcome.speedup, outcome.final = trial, speedup, final
+        return 0.0
+
+    def _repair(self, trial: Trial, excess: float) -> None:
+        lineage = self._lineages.get(trial)
+        if not lineage or not self._repairer or not trial.plan.integer_layers or len(self._parents) >= _MOST_REPAIRS:
+            return
+        if self._outcome.winner is not self._baseline:
+            return
+        try:
+            # Each miss shows that the prediction is too hopeful, so each step is bolder than the last.
+            safer = self._repairer.safer(lineage, keep=0.95 * 0.7**lineage.steps / excess)
+        except TrialError as error:
+            self._outcome.warnings.append(f"The layers could not be ranked, so none was raised: {error}")
+            self._repairer = None
+            return
+        if safer:
+            self._add_relative(trial, safer)
+
+    def _try_fewer_raised(self, winner: Trial) -> None:
+        """A repair that overshot gets one more trial, halfway back to the plan that missed."""
+        parent = self._parents.get(winner)
+        if parent and self._worth(winner) > _CONTENDER * self._worth(parent):
+            fewest, most = self._lineages[parent].raised, self._lineages[winner].raised
+            if most - fewest > 1 and len(self._parents) < _MOST_REPAIRS:
+                self._add_relative(parent, replace(self._lineages[winner], raised=(fewest + most) // 2))
+
+    def _add_relative(self, parent: Trial, lineage: Lineage) -> None:
+        assert self._repairer is not None
+        plan = self._repairer.plan(lineage)
+        raised = len(lineage.whole.integer_layers) - len(plan.integer_layers)
+        target = self._bench.launches[parent].target
+        if trial := self._bench.add(f"{lineage.recipe}, {raised} raised", target, plan, self._planner.statistics):
+            self._lineages[trial], self._parents[trial] = lineage, parent
+            self._bench.time_new([trial], self._seconds(2, 0.02), beside=parent)
+            self._queue.append(trial)
+
+    def _score_one_lowered(self) -> None:
+        """When nothing lower won, the user should still learn what the best of them would have lost."""
+        lowered = [
+            trial for trial in self._bench.trials if trial.lowered and trial.latency and trial.status != "failed"
+        ]
+        if (
+            lowered
+            and not any(trial.loss for trial in lowered)
+            and self._glance(trial := min(lowered, key=milliseconds))
+        ):
+            try:
+                self._score(trial)
+            except (TrialError, EvaluatorError) as error:
+                self._bench.fail(trial, str(error))
+                self._outcome.warnings.append(str(error))
+            if trial.status == "in budget":
+                trial.status, trial.note = "no faster", "in budget, but no better than the float model"

@@ -1,0 +1,97 @@
+"""The result folder: written whole or not at all, and read back by its format version."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from narrowcast.errors import InputError, brief
+
+FORMAT = 1
+REPORT, PLAN, MODEL = "report.json", "plan.json", "model.onnx"
+_FILES = (MODEL, f"{MODEL}.data", PLAN, REPORT)
+
+
+def check_destination(folder: Path, source: Path | None) -> None:
+    """Refuse a folder in which saving would destroy anything but an earlier result."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
+    if not existing.is_dir():
+        raise InputError(f"Cannot save in {folder}: {existing} is not a folder. Choose another place.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"Cannot save in {folder}: {existing} is not writable. Choose another place.")
+    taken = [folder / name for name in _FILES if (folder / name).exists()]
+    if source and source.exists() and any(file.samefile(source) for file in taken):
+        raise InputError(f"Saving in {folder} would overwrite the input model {source}. Choose another folder.")
+    if taken:
+        try:
+            read_report(folder)
+        except InputError:
+            raise InputError(
+                f"{taken[0]} exists and is not part of an earlier result. Choose another folder."
+            ) from None
+
+
+@contextmanager
+def staged(beside: Path) -> Iterator[Path]:
+    """An unused path in the folder `beside`, to be filled and then renamed. Whatever is left there is removed."""
+    path = beside / f".narrowcast-{uuid.uuid4().hex}"
+    try:
+        beside.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise InputError(f"Cannot write in {beside}: {brief(error)}. Make room, or choose another place.") from error
+    finally:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        elif path.exists():
+            path.unlink()
+
+
+def write_folder(folder: Path, model_files: Sequence[Path], plan: Mapping[str, Any], report: Mapping[str, Any]) -> None:
+    existed = folder.exists()
+    with staged(folder if existed else folder.absolute().parent) as stage:
+        stage.mkdir()
+        for file in model_files:
+            shutil.copyfile(file, stage / file.name)
+        for name, content in ((PLAN, plan), (REPORT, report)):
+            (stage / name).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        if not existed:
+            stage.rename(folder)
+            return
+        # The report goes first and comes back last, so a folder that has one is never a mix of two results.
+        for name in reversed(_FILES):
+            (folder / name).unlink(missing_ok=True)
+        for name in _FILES:
+            if (stage / name).exists():
+                (stage / name).rename(folder / name)
+
+
+def read_stored(file: Path) -> dict[str, Any]:
+    fix = "Give the folder that `narrowcast optimize` wrote."
+    try:
+        stored = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file}: {brief(error)}. {fix}") from error
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise InputError(f"{file} has no format version. {fix}")
+    if stored["format"] != FORMAT:
+        raise InputError(
+            f"{file} is in format {stored['format']}, and this release reads {FORMAT}. Upgrade narrowcast."
+        )
+    return stored
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    report = read_stored(folder / REPORT)
+    for key, kind in (("target", str), ("file", str), ("runtime_options", dict), ("cpu_features", list)):
+        if not isinstance(report.get(key), kind):
+            raise InputError(
+                f"{folder / REPORT} is damaged: it has no usable {key!r}. Run `narrowcast optimize` again."
+            )
+    return report

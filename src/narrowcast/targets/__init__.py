@@ -1,0 +1,1 @@
+"""Runtimes on devices, one file for each runtime."""

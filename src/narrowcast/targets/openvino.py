@@ -1,0 +1,128 @@
+"""OpenVINO."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from narrowcast.formats import format as formats
+from narrowcast.plan.recipe import Recipe
+from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.targets.target import BF16, KernelRun, Options, Target
+
+if TYPE_CHECKING:
+    from narrowcast.graph.pipeline import Pass
+    from narrowcast.lower.qdq import Lowering
+
+# Always stated: left alone, OpenVINO picks bf16 or f16 by itself where the CPU has it.
+_PRECISION = "INFERENCE_PRECISION_HINT"
+_PRODUCTS = ("FullyConnected", "MatMul", "Convolution", "Subgraph")  # attention runs as a Subgraph
+_PROFILED_CALLS = 10
+
+
+class OpenVinoRunner(Runner):
+    def __init__(self, compiled: Any) -> None:
+        self._compiled = compiled
+        self._requests = threading.local()  # a request serves one thread at a time
+
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
+        if not hasattr(self._requests, "request"):
+            self._requests.request = self._compiled.create_infer_request()
+        # A request would fill in a missing input from the call before.
+        if missing := [port.any_name for port in self._compiled.inputs if port.names.isdisjoint(feeds)]:
+            raise ValueError(f"The feed lacks the model's inputs {missing}.")
+        request = self._requests.request
+        results = request.infer(dict(feeds))
+        return [results[index] for index in range(len(self._compiled.outputs))]
+
+    @property
+    def model(self) -> Any:
+        return self._compiled
+
+
+def _in_floats(recipe: Recipe, floats: formats.Format) -> Recipe:
+    return replace(recipe, floats=floats, options=((_PRECISION, floats.element),))
+
+
+class OpenVinoCpu(Target):
+    name = "openvino-cpu"
+    module = "openvino"
+    device = "CPU"
+    float_options: ClassVar[Options] = {_PRECISION: "f32"}
+
+    @cached_property
+    def _core(self) -> Any:
+        import openvino
+
+        return openvino.Core()
+
+    def _has_bf16(self) -> bool:
+        # Without the instructions, the bf16 hint is accepted and f32 runs.
+        return "BF16" in self._core.get_property(self.device, "OPTIMIZATION_CAPABILITIES")
+
+    def options_without(self, feature: str, options: Options) -> Options | None:
+        return {**options, **self.float_options} if feature == BF16 else None
+
+    def recipes(self, features: frozenset[str]) -> list[Recipe]:
+        # The runtime fuses a scale, a shift and the rounding after them by itself, and takes float results from a
+        # convolution, so it needs fewer rewrites and fewer integer sites than ONNX Runtime.
+        int8 = Recipe("qdq", "qdq", formats.UINT8, rounds_last_conv=False)
+        attention = replace(int8, attention=True, note="attention")
+        merged = replace(attention, rewrites=("merge_projections",), note="attention, merged")
+        floats = formats.BF16 if BF16 in features else formats.F32
+        return [
+            _in_floats(int8, floats),
+            _in_floats(attention, floats),
+            _in_floats(attention, formats.F32),
+            _in_floats(merged, formats.F32),
+            _in_floats(Recipe(floats.element, "float"), floats),
+            _in_floats(Recipe("f32", "float"), formats.F32),
+        ]
+
+    def passes(self, lowering: Lowering) -> list[Pass]:
+        from narrowcast.graph.pipeline import Pass
+        from narrowcast.graph.preparation import PREPARATION
+        from narrowcast.graph.projections import merge_projections
+        from narrowcast.graph.scales import fold_scales
+        from narrowcast.lower.qdq import lower_to_qdq, pool_on_codes
+
+        return [
+            *PREPARATION,
+            Pass("lower_to_qdq", partial(lower_to_qdq, lowering=lowering)),
+            Pass("fold_smoothing", fold_scales),
+            Pass.of(pool_on_codes),
+            *lowering.chosen(merge_projections),
+        ]
+
+    def open(self, path: Path, options: Options, threads: int | None) -> Runner:
+        return OpenVinoRunner(self._core.compile_model(str(path), self.device, self._config(options, threads)))
+
+    def _config(self, options: Options, threads: int | None) -> dict[str, str]:
+        return {**self.float_options, **options, **({"INFERENCE_NUM_THREADS": str(threads)} if threads else {})}
+
+    def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
+        runner = self.open(path, {**options, "PERF_COUNT": "YES"}, threads)
+        for _ in range(_PROFILED_CALLS):
+            runner(feeds)
+        runs = []
+        for node in runner.model.get_runtime_model().get_ordered_ops():
+            info = {key: value.astype(str) for key, value in node.get_rt_info().items()}
+            if info["execTimeMcs"] != "not_executed":
+                names = tuple(info["originalLayersNames"].split(","))
+                integer = info["runtimePrecision"].lower() in ("u8", "i8")
+                op, milliseconds = info["layerType"], float(info["execTimeMcs"]) / 1000
+                runs.append(KernelRun(names, op, op in _PRODUCTS, integer, milliseconds))
+        return runs
+
+    def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
+        return [
+            "import openvino as ov",
+            f"config = {self._config(options, threads)!r}",
+            f"model = ov.Core().compile_model({path!r}, {self.device!r}, config)",
+            "outputs = model(feeds).to_tuple()",
+        ]

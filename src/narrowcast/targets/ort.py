@@ -1,0 +1,132 @@
+"""ONNX Runtime."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from narrowcast.formats.format import DYNAMIC_UINT8, UINT8
+from narrowcast.plan.recipe import Recipe
+from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.targets.target import VNNI, KernelRun, Options, Target
+
+if TYPE_CHECKING:
+    from narrowcast.graph.pipeline import Pass
+    from narrowcast.lower.qdq import Lowering
+
+_INTEGER_OPS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "QGemm", "QAttention")
+_PRODUCTS = re.compile("MatMul|Gemm|Conv|Attention")
+_PROFILED_CALLS = 5
+
+
+class OrtRunner(Runner):
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
+        outputs: list[np.ndarray] = self._session.run(None, dict(feeds))
+        return outputs
+
+    @property
+    def model(self) -> Any:
+        return self._session
+
+
+class OrtCpu(Target):
+    name = "ort-cpu"
+    module = "onnxruntime"
+    providers: ClassVar[list[str]] = ["CPUExecutionProvider"]
+
+    def options_without(self, feature: str, options: Options) -> Options | None:
+        # This moves s8 weights to the slower u8 x u8 kernel, which cannot saturate.
+        safe = {**options, "session.x64quantprecision": "1"}
+        return safe if feature == VNNI and self.sums_exactly(safe) else None
+
+    def recipes(self, features: frozenset[str]) -> list[Recipe]:
+        # The runtime's SkipLayerNormalization is slower on a CPU than the Add and the norm that it replaces.
+        options = (("optimization.disable_specified_optimizers", "SkipLayerNormFusion"),)
+        folds = ("repeat_norms", "scale_values_early")
+        fused = (*folds, "fuse_integer_attention", "fuse_attention")
+        return [
+            Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options),
+            Recipe(
+                "qoperator",
+                "qoperator",
+                UINT8,
+                rewrites=(*folds, "fuse_attention"),
+                options=options,
+                note="Q, K, V apart",
+            ),
+            Recipe("dynamic", "qoperator", DYNAMIC_UINT8, rewrites=fused, options=options),
+            Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options),
+            Recipe("f32", "float", rewrites=("fuse_attention",), options=options),
+        ]
+
+    def passes(self, lowering: Lowering) -> list[Pass]:
+        from narrowcast.graph.attention import fuse_attention, scale_values_early
+        from narrowcast.graph.pipeline import Pass
+        from narrowcast.graph.preparation import PREPARATION
+        from narrowcast.graph.projections import merge_projections
+        from narrowcast.graph.scales import fold_scales, repeat_norms
+        from narrowcast.lower.attention import fuse_integer_attention
+        from narrowcast.lower.qdq import lower_to_qdq, pool_on_codes
+        from narrowcast.lower.qoperator import bias_gemms, fuse_integer_ops
+
+        return [
+            *PREPARATION,
+            Pass("lower_to_qdq", partial(lower_to_qdq, lowering=lowering)),
+            *lowering.chosen(repeat_norms, scale_values_early),
+            Pass("fold_smoothing", fold_scales),
+            Pass.of(pool_on_codes),
+            *lowering.chosen(merge_projections, fuse_integer_attention, fuse_attention),
+            Pass.of(fuse_integer_ops if lowering.plan.form == "qoperator" else bias_gemms),
+        ]
+
+    def open(self, path: Path, options: Options, threads: int | None) -> Runner:
+        return OrtRunner(self._session(path, options, threads))
+
+    def _session(self, path: Path, options: Options, threads: int | None, profile: Path | None = None) -> Any:
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads or 0
+        settings.log_severity_level = 4  # failures arrive as exceptions
+        for key, value in options.items():
+            settings.add_session_config_entry(key, value)
+        if profile:
+            settings.enable_profiling, settings.profile_file_prefix = True, str(profile)
+        return onnxruntime.InferenceSession(str(path), settings, providers=self.providers, enable_fallback=False)
+
+    def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
+        with tempfile.TemporaryDirectory() as folder:
+            session = self._session(path, options, threads, Path(folder) / "profile")
+            for _ in range(_PROFILED_CALLS):
+                session.run(None, dict(feeds))
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        microseconds: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for event in events:
+            if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+                microseconds[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"])
+        return [
+            KernelRun(
+                (node,), op, bool(_PRODUCTS.search(op)), op.startswith(_INTEGER_OPS), float(np.median(times)) / 1000
+            )
+            for (node, op), times in microseconds.items()
+        ]
+
+    def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
+        return [
+            "import onnxruntime as ort",
+            "options = ort.SessionOptions()",
+            *([f"options.intra_op_num_threads = {threads}"] if threads else []),
+            *(f"options.add_session_config_entry({key!r}, {value!r})" for key, value in options.items()),
+            f"session = ort.InferenceSession({path!r}, options, providers={self.providers!r})",
+            "outputs = session.run(None, feeds)",
+        ]

@@ -1,0 +1,94 @@
+"""A runtime on a device."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from narrowcast.targets.runner import Feeds, Runner
+
+if TYPE_CHECKING:
+    from narrowcast.graph.pipeline import Pass
+    from narrowcast.lower.qdq import Lowering
+    from narrowcast.plan.recipe import Recipe
+
+Options = Mapping[str, str]
+
+VNNI = "vnni"
+"""u8 x s8 products are summed without saturating. On x86 that takes VNNI or AMX."""
+BF16 = "bf16"
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    """One line of a runtime's profile."""
+
+    nodes: tuple[str, ...]
+    """The names under which the runtime knows the nodes that this kernel ran."""
+    op: str
+    multiplies: bool
+    """It is a matrix product or a convolution, not a step between them."""
+    integer: bool
+    milliseconds: float
+
+
+class Target(ABC):
+    """Subclasses import their runtime and their passes on first use, as a worker needs only the runtime."""
+
+    name: ClassVar[str]
+    module: ClassVar[str]
+    float_options: ClassVar[Options] = {}
+    """The options that run a float model at full precision."""
+
+    def __reduce__(self) -> tuple[type[Target], tuple[()]]:
+        return type(self), ()  # a worker makes its own, without the runtime's objects
+
+    def absence(self) -> str | None:
+        """Why this target cannot run here, and what to do about it."""
+        return None if importlib.util.find_spec(self.module) else f"it is not installed (pip install {self.module})"
+
+    def version(self) -> str:
+        return str(importlib.import_module(self.module).__version__).partition("-")[0]
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What the runtime can do on this CPU, found by asking it and by running probes, not from the CPU's name."""
+        found = {VNNI: self.sums_exactly(self.float_options), BF16: self._has_bf16()}
+        return frozenset(feature for feature, present in found.items() if present)
+
+    def sums_exactly(self, options: Options) -> bool:
+        from narrowcast.targets.probe import sums_exactly
+
+        with tempfile.TemporaryDirectory() as folder:
+            return sums_exactly(lambda path: self.open(path, options, threads=1), Path(folder))
+
+    def _has_bf16(self) -> bool:
+        return False
+
+    def options_without(self, feature: str, options: Options) -> Options | None:
+        """Options under which a file that relies on `feature` is still right without it, if there are any."""
+        return None
+
+    @abstractmethod
+    def recipes(self, features: frozenset[str]) -> list[Recipe]:
+        """What may be fastest on a CPU with these features, the likeliest first."""
+
+    @abstractmethod
+    def passes(self, lowering: Lowering) -> list[Pass]:
+        """Every pass from the user's model to the file that this target runs, in order."""
+
+    @abstractmethod
+    def open(self, path: Path, options: Options, threads: int | None) -> Runner: ...
+
+    @abstractmethod
+    def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]: ...
+
+    @abstractmethod
+    def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
+        """Python that runs the file without narrowcast."""

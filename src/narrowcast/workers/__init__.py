@@ -1,0 +1,1 @@
+"""A Runner in another process."""

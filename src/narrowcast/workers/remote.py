@@ -1,0 +1,120 @@
+"""A Runner in a process of its own, so that a runtime which refuses a model, or crashes, costs only that model."""
+
+from __future__ import annotations
+
+import math
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from narrowcast.errors import TrialError
+from narrowcast.progress import Clock
+from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.targets.target import KernelRun, Options, Target
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A file and how to run it."""
+
+    target: Target
+    file: Path
+    options: Options
+    threads: int | None
+
+
+class _Worker:
+    def __init__(self, clock: Clock) -> None:
+        clock.check()
+        self._clock, self._lock = clock, threading.Lock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
+        # A fresh interpreter that runs our module: nothing is forked, and the user's script is not imported again.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "narrowcast.workers.serve"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            pipesize=2**20,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self._alarm = threading.Timer(min(clock.remaining, threading.TIMEOUT_MAX), self._process.kill)
+        self._alarm.daemon = True
+        if math.isfinite(clock.remaining):
+            self._alarm.start()
+
+    def call(self, method: str, *arguments: object, on: Target | None = None, keep: bool = False) -> Any:
+        """Call a method of `on`, or of the object that an earlier call kept."""
+        assert self._process.stdin and self._process.stdout
+        request = pickle.dumps((keep, on, method, arguments), protocol=pickle.HIGHEST_PROTOCOL)
+        with self._lock:
+            try:
+                self._process.stdin.write(request)
+                self._process.stdin.flush()
+                failure, value = pickle.load(self._process.stdout)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                self._clock.check()
+                raise TrialError(self._last_words()) from None
+        if failure:
+            raise TrialError(failure)
+        return value
+
+    def _last_words(self) -> str:
+        self._process.kill()
+        status = self._process.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"the runtime crashed (exit status {status})" + (f": {lines[-1][:300]}" if lines else "")
+
+    def close(self) -> None:
+        self._alarm.cancel()
+        self._process.kill()
+        with suppress(OSError):
+            self._process.communicate()
+        self._log.close()
+
+
+class RemoteRunner(Runner):
+    def __init__(self, launch: Launch, clock: Clock) -> None:
+        self._launch, self._worker = launch, _Worker(clock)
+        try:
+            self._worker.call("open", launch.file, dict(launch.options), launch.threads, on=launch.target, keep=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
+        outputs: list[np.ndarray] = self._worker.call("__call__", dict(feeds))
+        return outputs
+
+    def _time(self, feeds: Feeds, seconds: float) -> list[float]:
+        durations: list[float] = self._worker.call("_time", dict(feeds), seconds)
+        return durations
+
+    @cached_property
+    def model(self) -> Any:
+        """A runtime's object cannot cross processes, so asking for it opens the file here as well."""
+        return self._launch.target.open(self._launch.file, self._launch.options, self._launch.threads).model
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+def profile(launch: Launch, feeds: Feeds, clock: Clock) -> list[KernelRun]:
+    worker = _Worker(clock)
+    try:
+        runs: list[KernelRun] = worker.call(
+            "profile", launch.file, launch.options, launch.threads, feeds, on=launch.target
+        )
+        return runs
+    finally:
+        worker.close()
