@@ -11,8 +11,7 @@ from narrowcast.formats.integer import Grid
 
 _PERCENTILE = 99.99
 _SHARES = np.geomspace(1, 1 / 64, 49)
-_LEVELS = 256
-_BINS_PER_LEVEL = 4
+_BINS = 8192
 
 Range = tuple[float, float]
 
@@ -32,9 +31,13 @@ def _least(cost: Callable[[float, float], float], low: float, high: float) -> Ra
     return min(((max(low, -limit), min(high, limit)) for limit in limits), key=lambda kept: cost(*kept))
 
 
+def _histogram(values: np.ndarray, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+    counts, edges = np.histogram(values, _BINS, (low, high))
+    return counts, (edges[:-1] + edges[1:]) / 2
+
+
 def _mse(values: np.ndarray, low: float, high: float) -> Range:
-    counts, edges = np.histogram(values, 32 * _LEVELS, (low, high))
-    centres = (edges[:-1] + edges[1:]) / 2
+    counts, centres = _histogram(values, low, high)
 
     def squared_error(below: float, above: float) -> float:
         return float(counts @ (Grid.covering(UINT8, below, above).rounded(centres) - centres) ** 2)
@@ -43,20 +46,21 @@ def _mse(values: np.ndarray, low: float, high: float) -> Range:
 
 
 def _entropy(values: np.ndarray, low: float, high: float) -> Range:
-    ordered = np.sort(values[values != 0])  # zero is always exact, and its spike would swamp the rest
+    counts, centres = _histogram(values[values != 0], low, high)  # zero is exact, and its spike would swamp the rest
 
     def divergence(below: float, above: float) -> float:
-        """From the clipped values' histogram to that histogram at the resolution of the levels."""
-        ranks = np.searchsorted(ordered, np.linspace(below, above, _LEVELS * _BINS_PER_LEVEL + 1))
-        inside = np.diff(ranks).astype(np.float64)
-        clipped = inside.copy()
-        clipped[0] += ranks[0]
-        clipped[-1] += len(ordered) - ranks[-1]
-        filled = clipped.reshape(_LEVELS, -1) > 0
-        per_bin = inside.reshape(_LEVELS, -1).sum(1) / np.maximum(filled.sum(1), 1)
-        coarse = np.maximum(np.repeat(per_bin, _BINS_PER_LEVEL), 1e-3)[filled.ravel()]
-        fine = clipped[filled.ravel()]
-        return float(np.sum(fine * np.log(fine / coarse)))
+        """From the clipped values' histogram to the kept values' one, at the resolution of the levels."""
+        first, end = np.searchsorted(centres, [below, above])
+        kept = counts[first:end]
+        if not kept.any():
+            return np.inf
+        clipped = kept.copy()
+        clipped[0] += counts[:first].sum()
+        clipped[-1] += counts[end:].sum()
+        filled = clipped > 0
+        levels = Grid.covering(UINT8, below, above).quantize(centres[first:end][filled])
+        coarse = np.bincount(levels, kept[filled])[levels] / np.bincount(levels)[levels]
+        return float(np.sum(clipped[filled] * np.log(clipped[filled] / np.maximum(coarse, 1e-3))))
 
     return _least(divergence, low, high)
 

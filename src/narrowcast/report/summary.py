@@ -20,9 +20,8 @@ from narrowcast.version import __version__
 
 
 def host_json(targets: Sequence[Target]) -> dict[str, Any]:
-    cpu = archspec.cpu.host()
     return {
-        "cpu": f"{cpu.vendor} {cpu.name}",
+        "cpu": f"{archspec.cpu.brand_string() or platform.processor()} ({archspec.cpu.host().name})".strip(),
         "cores": psutil.cpu_count(logical=False),
         "system": f"{platform.system()} {platform.machine()}",
         "narrowcast": __version__,

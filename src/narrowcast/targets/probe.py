@@ -19,13 +19,13 @@ probe (float[1, 64, 8, 8] image, float[1, 64, 64] rows) => (float[1, 64, 8, 8] c
 {
     image_codes = QuantizeLinear(image, one, zero)
     image_real = DequantizeLinear(image_codes, one, zero)
-    filters_real = DequantizeLinear<axis = 0>(filters, ones, zeros)
+    filters_real = DequantizeLinear<axis = 0>(filters, ones, filter_zeros)
     convolved_real = Conv(image_real, filters_real)
     convolved_codes = QuantizeLinear(convolved_real, step, zero)
     convolved = DequantizeLinear(convolved_codes, step, zero)
     rows_codes = QuantizeLinear(rows, one, zero)
     rows_real = DequantizeLinear(rows_codes, one, zero)
-    matrix_real = DequantizeLinear<axis = 1>(matrix, ones, zeros)
+    matrix_real = DequantizeLinear<axis = 1>(matrix, ones, matrix_zeros)
     product_real = MatMul(rows_real, matrix_real)
     product_codes = QuantizeLinear(product_real, step, zero)
     product = DequantizeLinear(product_codes, step, zero)
@@ -39,7 +39,9 @@ def sums_exactly(open_runner: Callable[[Path], Runner], folder: Path) -> bool:
         "filters": np.full((_WIDTH, _WIDTH, 1, 1), 127, np.int8),
         "matrix": np.full((_WIDTH, _WIDTH), 127, np.int8),
         "ones": np.ones(_WIDTH, np.float32),
-        "zeros": np.zeros(_WIDTH, np.int8),
+        # One each, as ONNX Runtime's safe mode fails on a shared zero point.
+        "filter_zeros": np.zeros(_WIDTH, np.int8),
+        "matrix_zeros": np.zeros(_WIDTH, np.int8),
     }
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
     onnx.save(model, folder / "probe.onnx")

@@ -1,0 +1,51 @@
+import os
+
+for switch in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "NNCF_CI", "HF_HUB_DISABLE_TELEMETRY"):
+    os.environ[switch] = "1"
+
+import sys  # noqa: E402
+
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+
+from narrowcast.cli.app import main  # noqa: E402
+from narrowcast.measure.timing import Race  # noqa: E402
+from narrowcast.targets.registry import TARGETS  # noqa: E402
+
+
+@pytest.fixture(params=[name for name, target in TARGETS.items() if not target.absence()])
+def target(request):
+    return TARGETS[request.param]
+
+
+@pytest.fixture
+def stopwatch(monkeypatch):
+    """Replaces timing by a rule, so that what the search picks does not depend on the machine.
+
+    By default each integer layer saves time. Set `stopwatch.milliseconds` to another function of a trial.
+    """
+
+    class Stopwatch:
+        @staticmethod
+        def milliseconds(trial):
+            return 10 * 0.8 ** len(trial.plan.integer_layers)
+
+    def race(openers, feeds, seconds, loads=1):
+        return Race({trial: np.full(8, Stopwatch.milliseconds(trial)) for trial in openers}, {})
+
+    monkeypatch.setattr("narrowcast.search.bench.race", race)
+    return Stopwatch
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs a command in a scratch folder. Returns its exit status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["narrowcast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code, *capsys.readouterr())
+
+    return call

@@ -1,0 +1,196 @@
+"""What the lowering computes, and what each method buys."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from narrowcast.formats.format import F32
+from narrowcast.networks.network import SWITCH
+from narrowcast.plan.plan import Plan
+
+from building import ORT, Calibrated, recipe_of
+from graphs import (
+    PADDING_MASK,
+    convnet,
+    convnet_feeds,
+    dense,
+    encoder,
+    encoder_feeds,
+    error_energy,
+    mlp,
+    mlp_feeds,
+    normal,
+    ops,
+    parse,
+    run,
+)
+
+PLAIN = dict.fromkeys(("smooth", "equalize", "centre", "clip", "gptq", "correct_bias"), False)
+QDQ = recipe_of(ORT, "qdq")
+
+
+def one_layer(weight, bias=0.0):
+    inputs, outputs = weight.shape
+    text = f"g (float[1, n, {inputs}] x) => (float[1, n, {outputs}] y) {{ product = MatMul(x, w) y = Add(product, b) }}"
+    return parse(text, w=weight, b=np.broadcast_to(np.float32(bias), outputs))
+
+
+@pytest.mark.parametrize("family", ["qdq", "qoperator", "dynamic"])
+def test_each_form_computes_textbook_int8(family, tmp_path):
+    weight, bias, x = dense(32, 16, 0), normal(16), normal(1, 50, 32) + 1
+    calibrated = Calibrated(one_layer(weight, bias), [{"x": x}], tmp_path)
+    plan = calibrated.plan(ORT, recipe_of(ORT, family), **PLAIN)
+    step = (x.max() - x.min()) / 255
+    zero = np.rint(-x.min() / step)
+    weight_steps = np.abs(weight).max(axis=0) / plan.at("product_node", "weight").format.limits[1]
+    codes = np.clip(np.rint(x / step) + zero, 0, 255) - zero
+    wanted = codes @ np.rint(weight / weight_steps) * step * weight_steps + bias
+    np.testing.assert_allclose(run(calibrated.build(ORT, plan), {"x": x})[0], wanted, atol=1e-5)
+
+
+def loss_with(model, feeds, folder, **methods):
+    """Calibrated on half of the feeds and measured on the rest."""
+    (folder := folder / str(len(list(folder.iterdir())))).mkdir()
+    calibrated, rest = Calibrated(model, feeds[::2], folder), feeds[1::2]
+    file = calibrated.build(ORT, calibrated.plan(ORT, QDQ, **{**PLAIN, **methods}))
+    return error_energy(*([run(source, feed)[0] for feed in rest] for source in (model, file)))
+
+
+def as_feeds(rows):
+    return [{"x": part[None]} for part in np.split(rows.astype(np.float32), 8)]
+
+
+def outlier_channels():
+    sizes = np.where(np.arange(64) < 2, 100, 1).astype(np.float32)
+    return one_layer(dense(64, 32, 0) / sizes[:, None]), as_feeds(normal(2048, 64) * sizes)
+
+
+def offset_channels():
+    return one_layer(dense(64, 32, 0)), as_feeds(normal(2048, 64) + normal(64, scale=30))
+
+
+def correlated_channels():
+    weight = dense(64, 32, 0)
+    weight[0] = 3  # coarse weight steps, so that their error is the larger one
+    rows = normal(2048, 4) @ normal(4, 64) + normal(2048, 64, scale=0.05)
+    return one_layer(weight), as_feeds(rows * (np.arange(64) > 0))
+
+
+def positive_channels():
+    model, _ = correlated_channels()
+    return model, as_feeds((1 + normal(2048, 64, scale=0.1)) * (np.arange(64) > 0))
+
+
+def uneven_convolutions():
+    sizes = np.geomspace(1, 100, 16, dtype=np.float32)
+    model = parse(
+        "g (float[1, 8, 8, 8] x) => (float[1, 8, 8, 8] y) { a = Conv(x, w1) r = Relu(a) y = Conv(r, w2) }",
+        w1=normal(16, 8, 1, 1) * sizes[:, None, None, None],
+        w2=normal(8, 16, 1, 1) / sizes[:, None, None],
+    )
+    return model, [{"x": normal(1, 8, 8, 8, seed=seed)} for seed in range(32)]
+
+
+@pytest.mark.parametrize(
+    ("method", "setting", "case"),
+    [
+        ("smooth", "auto", outlier_channels),
+        ("smooth", 0.5, outlier_channels),
+        ("centre", "auto", offset_channels),
+        ("gptq", "auto", correlated_channels),
+        ("correct_bias", "auto", positive_channels),
+        ("equalize", "auto", uneven_convolutions),
+    ],
+)
+def test_a_method_removes_most_of_the_error_that_it_is_for(method, setting, case, tmp_path):
+    model, feeds = case()
+    assert loss_with(model, feeds, tmp_path, **{method: setting}) < loss_with(model, feeds, tmp_path) / 3
+
+
+def test_the_search_clips_a_tail_that_no_weight_reads(tmp_path):
+    weight, rows = dense(64, 32, 0), normal(2048, 64)
+    weight[0], rows[:, 0] = 0, 10 * rows[:, 0]
+    model, feeds = one_layer(weight), as_feeds(rows)
+    assert loss_with(model, feeds, tmp_path, clip="auto") < loss_with(model, feeds, tmp_path) / 2
+
+
+def test_a_method_is_left_out_where_it_buys_nothing_unless_the_user_sets_it(tmp_path):
+    rows = np.random.default_rng(0).uniform(-1, 1, (2048, 64))
+    calibrated = Calibrated(one_layer(np.sign(dense(64, 32, 0))), as_feeds(rows), tmp_path)
+
+    def methods(**settings):
+        return list(map(str, calibrated.plan(ORT, QDQ, **settings).at("product_node", "input").methods))
+
+    assert methods() == []
+    assert methods(smooth=0.7, centre="on", clip=0.9) == ["smooth=0.7", "centre", "clip=0.9:0.9"]
+
+
+def test_tiny_weights_do_not_overflow_an_integer_bias(target, tmp_path):
+    model = parse(
+        "g (float[1, 8, 4, 4] x) => (float[1, 8, 4, 4] y) { y = Conv(x, w, b) }",
+        w=normal(8, 8, 1, 1, scale=1e-9),
+        b=normal(8),
+    )
+    feed = {"x": normal(1, 8, 4, 4)}
+    calibrated = Calibrated(model, [feed], tmp_path)
+    file = calibrated.build(target, calibrated.plan(target, recipe_of(target, "qdq"), clip=False))
+    assert error_energy(run(model, feed), target.open(file, {}, 1)(feed)) < 1e-3
+
+
+def test_an_embedding_table_shrinks_to_about_a_quarter(tmp_path):
+    table = normal(2000, 128) * np.geomspace(1e-3, 10, 2000, dtype=np.float32)[:, None]
+    model = parse("g (int64[n] ids) => (float[n, 128] y) { y = Gather(table, ids) }", table=table)
+    calibrated = Calibrated(model, [{"ids": np.arange(3)}], tmp_path)
+    file = calibrated.build(ORT, calibrated.plan(ORT, QDQ))
+    assert file.stat().st_size < 0.27 * table.nbytes
+    half_steps = np.abs(table).max(axis=1, keepdims=True) / 254
+    assert (np.abs(run(file, {"ids": np.arange(2000)})[0] - table) <= 1.001 * half_steps).all()
+
+
+def test_a_raised_layer_keeps_its_float_weights(tmp_path):
+    model = mlp()
+    calibrated = Calibrated(model, mlp_feeds(32), tmp_path)
+    plan = calibrated.plan(ORT, QDQ, **PLAIN).raised({"second_node": "a test"}, F32)
+    built = onnx.load(calibrated.build(ORT, plan))
+    weights = {tensor.name: tensor for tensor in built.graph.initializer}
+    second = next(node for node in built.graph.node if node.name == "second_node")
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(weights[second.input[1]]), dense(128, 128, 2))
+    assert sum(tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) == 2 for tensor in weights.values()) == 2
+
+
+@pytest.mark.parametrize(("build", "feeds"), [(convnet, convnet_feeds), (encoder, encoder_feeds)])
+def test_integer_ops_compute_what_their_qdq_form_does(build, feeds, tmp_path):
+    calibrated = Calibrated(build(), feeds(16), tmp_path)
+    plan = calibrated.plan(ORT, recipe_of(ORT, "qoperator"))
+    fused, plain = calibrated.build(ORT, plan), calibrated.build(ORT, replace(plan, form="qdq", rewrites=()))
+    wanted = {"QLinearConv": 4, "QLinearAdd": 1} if build is convnet else {"QAttention": 1, "MatMulIntegerToFloat": 3}
+    assert wanted.items() <= ops(onnx.load(fused)).items()
+    feed = feeds(1, seed=1)[0]
+    rounding = error_energy(run(build(), feed), run(plain, feed))
+    assert error_energy(run(plain, feed), run(fused, feed)) < rounding / 10
+
+
+def test_integer_attention_declines_a_mask_that_is_not_all_or_nothing(tmp_path):
+    model = encoder(PADDING_MASK.replace("lowest", "mild"), mild=-2.0)
+    calibrated, feed = Calibrated(model, encoder_feeds(16), tmp_path), encoder_feeds(1, seed=1)[0]
+    file = calibrated.build(ORT, calibrated.plan(ORT, recipe_of(ORT, "qoperator")))
+    assert "QAttention" not in ops(onnx.load(file))
+    assert error_energy(run(model, feed), run(file, feed)) < 2e-3
+
+
+def test_a_switch_lowers_one_group_and_no_other(tmp_path):
+    calibrated, feed = Calibrated(mlp(), mlp_feeds(32), tmp_path), mlp_feeds(1, seed=1)[0]
+    plan = calibrated.plan(ORT, QDQ)
+    layers = sorted(plan.integer_layers)
+    switched = calibrated.network.build_switched(plan, calibrated.statistics, [[layer] for layer in layers])
+    for index, layer in enumerate(layers):
+        alone = plan.raised(dict.fromkeys(set(layers) - {layer}, ""), F32)
+        wanted = run(calibrated.build(ORT, alone), feed)
+        np.testing.assert_allclose(run(switched, {**feed, SWITCH: np.array(index)}), wanted, atol=1e-3)
+
+
+def test_a_plan_is_hashable_and_survives_json(tmp_path):
+    plan = Calibrated(encoder(), encoder_feeds(8), tmp_path).plan(ORT, QDQ)
+    assert {plan: "found"}[Plan.from_json(plan.to_json())] == "found"
