@@ -90,7 +90,8 @@ def test_help_imports_nothing_heavy():
 
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import narrowcast\nprint('once')\nnarrowcast.optimize('model.onnx', 'data.npz', targets='ort-cpu', recipes='f32')"
+        "import narrowcast\nprint('once')\n"
+        "narrowcast.optimize('model.onnx', 'data.npz', targets='ort-cpu', recipes='f32')"
     )
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "once\n", "")

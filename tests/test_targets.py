@@ -104,9 +104,7 @@ def test_the_profile_shows_a_layer_that_ran_in_float(target, tmp_path):
 
 
 def test_the_largest_products_do_not_saturate(target, tmp_path):
-    model = parse(
-        "g (float[1, n, 64] x) => (float[1, n, 64] y) { y = MatMul(x, w) }", w=np.ones((64, 64), np.float32)
-    )
+    model = parse("g (float[1, n, 64] x) => (float[1, n, 64] y) { y = MatMul(x, w) }", w=np.ones((64, 64), np.float32))
     feed = {"x": np.ones((1, 64, 64), np.float32)}
     calibrated = Calibrated(model, [feed], tmp_path)
     plan = calibrated.plan(target, replace(recipe_of(target, "qdq"), floats=F32), smooth=False, centre=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,17 +20,9 @@ from narrowcast.targets.runner import Runner
 Evaluate = Callable[[Runner], float]
 
 _GLANCE_SAMPLES = 48
+_FORETELLING_SAMPLES = 128
 _MOST_SAMPLES = 1024
 _FEWEST_TO_TELL = 20
-
-
-@dataclass(frozen=True)
-class Glance:
-    """A quick label-free look, always on the same samples, so that candidates can be compared."""
-
-    drift: float
-    expected: float
-    """The loss that the changes in class scores foretell; 0 if the model has none."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +32,7 @@ class Quality:
     score: float | None
     distance: Estimate | None
     expected: float = 0.0
+    """The share of right answers that the changes in class scores foretell to be lost; 0 if the model has none."""
 
 
 class Judge:
@@ -70,14 +63,19 @@ class Judge:
             )
         return self.baseline
 
-    def glance(self, runner: Runner) -> Glance:
+    def drift(self, runner: Runner) -> float:
+        """A quick label-free look, always on the same samples, so that candidates can be compared."""
         readings = self._read(runner, self.glance_indices, "Comparing with the float model")
-        return Glance(worst_ratio(np.stack([reading.terms[DRIFT] for reading in readings])), self._expected(readings))
+        return worst_ratio(np.stack([reading.terms[DRIFT] for reading in readings]))
 
     def measure(self, runner: Runner, name: str) -> Quality:
         """On the search's samples. It stops as soon as the interval lies clearly on one side of the budget."""
         if self.evaluate:
-            return self._by_evaluator(runner, name, None)
+            quality = self._by_evaluator(runner, name, None)
+            if not self._class_parts().any():
+                return quality
+            readings = self._read(runner, self._samples.search[:_FORETELLING_SAMPLES], f"Measuring {name}")
+            return replace(quality, expected=self._expected(readings))
         indices, readings, amount = self._samples.search[:_MOST_SAMPLES], list[Reading](), self.budget.amount
         for stop in (_GLANCE_SAMPLES, 128, 256, _MOST_SAMPLES):
             readings += self._read(runner, indices[len(readings) : stop], f"Measuring {name}")

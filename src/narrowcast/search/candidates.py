@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from narrowcast.errors import InputError, TrialError
-from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS
+from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS, Format
 from narrowcast.measure.comparison import Comparison
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.recipe import Recipe
@@ -26,6 +26,11 @@ _FEWEST_CALIBRATION_SAMPLES, _MOST_CALIBRATION_SAMPLES = 16, 256
 
 def usable_features(target: Target, portable: bool) -> frozenset[str]:
     return frozenset() if portable else target.features
+
+
+def weight_format(target: Target, portable: bool) -> Format:
+    """Without VNNI, pairs of products are added in int16, which seven-bit weights cannot overflow."""
+    return INT8_WEIGHTS if VNNI in usable_features(target, portable) else INT7_WEIGHTS
 
 
 def offered(targets: Sequence[Target], families: Collection[str] | None, portable: bool) -> list[tuple[Target, Recipe]]:
@@ -94,9 +99,8 @@ def calibrate(
 def add_recipe(
     bench: Bench, planner: Planner, target: Target, recipe: Recipe, portable: bool
 ) -> tuple[Trial, Lineage] | None:
-    weight_format = INT8_WEIGHTS if VNNI in usable_features(target, portable) else INT7_WEIGHTS
     with bench.progress.stage(f"Choosing methods for {recipe}"):
-        plan = planner.plan(recipe, weight_format)
+        plan = planner.plan(recipe, weight_format(target, portable))
     if recipe.activations is not None and not plan.integer_layers:
         return None
     has_attention = any(layer.kind in ("scoring", "mixing") for layer in planner.layers)

@@ -13,7 +13,7 @@ from functools import partial
 
 from narrowcast.errors import EvaluatorError, TrialError
 from narrowcast.measure.estimate import Estimate
-from narrowcast.measure.quality import Glance, Judge, Quality
+from narrowcast.measure.quality import Judge, Quality
 from narrowcast.plan.layer import Layer
 from narrowcast.plan.recipe import Recipe
 from narrowcast.plan.rules import MethodRules
@@ -66,7 +66,7 @@ class Search:
         self._outcome = Outcome(baseline, baseline)
         self._lineages: dict[Trial, Lineage] = {}
         self._parents: dict[Trial, Trial] = {}
-        self._glances: dict[Trial, Glance] = {}
+        self._drifts: dict[Trial, float] = {}
         self._queue: list[Trial] = []
         self._deferred: list[tuple[Target, Recipe]] = []
         self._repairer: Repairer | None = None
@@ -185,18 +185,18 @@ class Search:
             if glanced := [trial for trial in (waiting if last_chance else tied) if self._glance(trial)]:
                 if self._goal.by_size and not last_chance:
                     return min(glanced, key=milliseconds)
-                return min(glanced, key=lambda trial: self._glances[trial].drift)
+                return min(glanced, key=self._drifts.__getitem__)
         return None
 
     def _glance(self, trial: Trial) -> bool:
-        if trial not in self._glances:
+        if trial not in self._drifts:
             try:
                 self._judge.comparison.prepare(self._judge.glance_indices)
                 with self._bench.open(trial) as runner:
-                    self._glances[trial] = self._judge.glance(runner)
+                    self._drifts[trial] = self._judge.drift(runner)
             except TrialError as error:
                 self._bench.fail(trial, str(error))
-        return trial in self._glances
+        return trial in self._drifts
 
     def _excess(self, loss: float) -> float:
         allowed = _ROOM * self._judge.budget.amount
@@ -204,17 +204,19 @@ class Search:
 
     def _score(self, trial: Trial) -> float:
         """How many times the allowed loss the trial has. Sets its status."""
-        glance, judge = self._glances[trial], self._judge
+        sound, judge = math.isfinite(self._drifts[trial]), self._judge
         with self._bench.open(trial) as runner:
             quality = judge.measure(runner, trial.name)
         trial.loss, trial.score = quality.loss, quality.score
-        measured = self._excess(quality.loss.value) if math.isfinite(glance.drift) else math.inf
-        foretold = self._excess(judge.in_budget_terms(glance.expected if judge.evaluate else quality.expected))
+        measured = self._excess(quality.loss.value) if sound else math.inf
+        foretold = self._excess(judge.in_budget_terms(quality.expected))
+        if judge.evaluate:  # on its few samples the forecast is as noisy as the score, so each gets half of the say
+            foretold = min(foretold, (max(measured, 0) + foretold) / 2)
         if max(measured, foretold) <= 1:
             trial.status = "in budget"
         elif quality.loss.value > judge.budget.amount or math.isinf(measured):
             trial.status = "over budget"
-            trial.note = "" if math.isfinite(glance.drift) else "its outputs have new NaN or inf, or another shape"
+            trial.note = "" if sound else "its outputs have new NaN or inf, or another shape"
         else:
             trial.status = "too close"
             trial.note = "it leaves no room for noise" if measured > 1 else "its class scores foretell a greater loss"
