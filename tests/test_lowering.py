@@ -172,6 +172,23 @@ def test_integer_ops_compute_what_their_qdq_form_does(build, feeds, tmp_path):
     assert error_energy(run(plain, feed), run(fused, feed)) < rounding / 10
 
 
+def test_a_lean_plan_smooths_only_where_no_op_is_added(tmp_path):
+    gain = np.where(np.arange(64) < 2, 100, 1).astype(np.float32)
+    model = parse(
+        """g (float[1, n, 64] x) => (float[1, n, 64] y) {
+            private = LayerNormalization(x, gain)  first = MatMul(private, w)
+            shared = LayerNormalization(first, gain)  second = MatMul(shared, w)  y = Add(second, shared) }""",
+        gain=gain,
+        w=dense(64, 64, 0) / gain[:, None],
+    )
+    calibrated, full = Calibrated(model, as_feeds(normal(512, 64)), tmp_path), recipe_of(ORT, "qoperator")
+    for recipe, smoothed, norms in ((full, [True, True], 3), (replace(full, lean=True), [True, False], 2)):
+        plan = calibrated.plan(ORT, recipe)
+        assert [bool(plan.at(name, "input").method("smooth")) for name in ("first_node", "second_node")] == smoothed
+        left = ops(onnx.load(calibrated.build(ORT, plan)))
+        assert (left["LayerNormalization"], left["Mul"]) == (norms, 0)
+
+
 def test_integer_attention_declines_a_mask_that_is_not_all_or_nothing(tmp_path):
     model = encoder(PADDING_MASK.replace("lowest", "mild"), mild=-2.0)
     calibrated, feed = Calibrated(model, encoder_feeds(16), tmp_path), encoder_feeds(1, seed=1)[0]

@@ -210,6 +210,12 @@ def test_a_scale_after_attention_folds_into_the_values():
     assert (left["Mul"], left["Add"]) == (0, 4)
 
 
+def test_attention_still_fuses_once_its_scale_has_moved():
+    model = attention(after="y = Mul(context, g)", g=normal(64, seed=1))
+    left = ops(applied(model, scale_values_early, fold_scales, fuse_attention, feeds=MASKED))
+    assert (left["MultiHeadAttention"], left["Mul"]) == (1, 0)
+
+
 def test_a_scale_by_position_stays_after_attention():
     model = attention(after="y = Mul(context, g)", g=normal(7, 1))
     assert_declines(model, scale_values_early, feeds=MASKED[:1])

@@ -124,6 +124,7 @@ def scale_values_early(model: ir.Model) -> None:
             value = editor.op(step.op_type, f"{step.name}_early", value, editor.constant(f"{step.name}_by", parts[1]))
             end = step.outputs[0]
         if end is not found.result:
+            value.type, value.shape = found.value.type, found.value.shape  # fusing attention relies on the shape
             cut.replace_input_with(0, value)
             editor.replace(end, found.result)
 

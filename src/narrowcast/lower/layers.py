@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.graph.attention import find_attention
 from narrowcast.graph.edit import attribute, constant, is_op, made_by, only_reader, operand, required
 from narrowcast.graph.weights import matmul_bias
 from narrowcast.plan.layer import INPUT, OUTPUT, Layer, LayerKind
@@ -40,11 +41,10 @@ class GraphLayer:
 def find_layers(graph: ir.Graph) -> list[GraphLayer]:
     layers: list[GraphLayer] = []
     by_result: dict[ir.Value, GraphLayer] = {}
+    attended = {attention.result for attention in find_attention(graph)}
     for node in graph:
-        found = (
-            _embedding(node) or _matmul(node) or _attention(node) or _conv(node, by_result) or _glue(node, by_result)
-        )
-        if found:
+        found = _embedding(node) or _matmul(node, attended) or _attention(node)
+        if found := found or _conv(node, by_result) or _glue(node, by_result):
             layers.append(found)
             if OUTPUT in found.layer.activations:
                 by_result[found.result] = found
@@ -52,7 +52,7 @@ def find_layers(graph: ir.Graph) -> list[GraphLayer]:
 
 
 def _layer(
-    kind: LayerKind, nodes: list[ir.Node], inputs: int, weight: np.ndarray | None = None, equalizable: bool = False
+    kind: LayerKind, nodes: list[ir.Node], inputs: int, weight: np.ndarray | None = None, scales_fold: bool = False
 ) -> GraphLayer:
     node = nodes[0]
     activations = {f"{INPUT}{index or ''}": str(required(node, index).name) for index in range(inputs)}
@@ -61,7 +61,7 @@ def _layer(
     weights = 0 if weight is None else weight.size
     stride = math.prod(attribute(node, "strides", ()))
     return GraphLayer(
-        Layer(str(node.name), node.op_type, kind, activations, weights, stride, equalizable), tuple(nodes)
+        Layer(str(node.name), node.op_type, kind, activations, weights, stride, scales_fold), tuple(nodes)
     )
 
 
@@ -78,12 +78,15 @@ def _embedding(node: ir.Node) -> GraphLayer | None:
     return _layer("embedding", [node], 0, table)
 
 
-def _matmul(node: ir.Node) -> GraphLayer | None:
+def _matmul(node: ir.Node, attended: set[ir.Value]) -> GraphLayer | None:
     weight = _float_weight(node.inputs[1]) if is_op(node, "MatMul") else None
     if weight is None or weight.ndim != 2 or constant(node.inputs[0]) is not None:
         return None
     bias = matmul_bias(node, weight.shape[1])
-    return _layer("matmul", [node, bias[0]] if bias else [node], 1, weight)
+    data = required(node, 0)
+    unshared = not data.is_graph_output() and all(is_op(reader, "MatMul") for reader in data.consumers())
+    folds = unshared and (data in attended or made_by(data, "LayerNormalization") is not None)
+    return _layer("matmul", [node, bias[0]] if bias else [node], 1, weight, folds)
 
 
 def _attention(node: ir.Node) -> GraphLayer | None:

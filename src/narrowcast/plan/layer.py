@@ -30,8 +30,8 @@ class Layer:
     weights: int = 0
     stride: int = 1
     """Input positions for each output position."""
-    equalizable: bool = False
-    """A scale on each input channel would fold into the convolution before it."""
+    scales_fold: bool = False
+    """A scale on each input channel would fold into the norm or the weights before it, and so cost nothing."""
 
     @property
     def input_roles(self) -> list[str]:

@@ -23,6 +23,8 @@ class Recipe:
     """Attention's own two products are in int8 too."""
     rounds_last_conv: bool = True
     """A convolution's result is rounded even where no lowered layer reads it, as some integer kernels require."""
+    lean: bool = False
+    """An input is smoothed and centred only where that adds no op."""
     rewrites: tuple[str, ...] = ()
     options: tuple[tuple[str, str], ...] = ()
     note: str = ""

@@ -104,6 +104,6 @@ def add_recipe(
     if recipe.activations is not None and not plan.integer_layers:
         return None
     has_attention = any(layer.kind in ("scoring", "mixing") for layer in planner.layers)
-    recipe = recipe if has_attention else replace(recipe, note="")
+    recipe = recipe if has_attention or recipe.lean else replace(recipe, note="")
     trial = bench.add(str(recipe), target, plan, planner.statistics)
     return (trial, Lineage(recipe, plan)) if trial else None

@@ -9,7 +9,7 @@ from dataclasses import replace
 from narrowcast.formats.format import INT8_WEIGHTS, UINT8, Format
 from narrowcast.networks.network import Network
 from narrowcast.plan.layer import INPUT, OUTPUT, WEIGHT, Layer
-from narrowcast.plan.plan import CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH, Choice, Method, Plan
+from narrowcast.plan.plan import CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH, Choice, Method, Plan
 from narrowcast.plan.recipe import Recipe
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Observation
@@ -62,17 +62,19 @@ class Planner:
             return Choice(left if role == INPUT else replace(weight_format, granularity="tensor"), reason="the recipe")
         tensor = layer.activations[role]
         if layer.weights and role == INPUT:
-            return self._activation(tensor, recipe.activations, weight_format, self._scaling(tensor))
+            return self._activation(tensor, recipe.activations, weight_format, self._scaling(tensor, recipe))
         if role == OUTPUT and not recipe.rounds_last_conv and not self._readers[tensor]:
             return None
         return self._activation(tensor, UINT8, weight_format, None)
 
-    def _scaling(self, tensor: str) -> str | None:
-        """A Mul before a convolution would break the chain of integer kernels, unless it folds into the one before."""
+    def _scaling(self, tensor: str, recipe: Recipe) -> str | None:
         readers = [reader for reader in self._readers[tensor] if reader.weights]
+        folds = all(reader.scales_fold for reader in readers)
         if all(reader.kind == "matmul" for reader in readers):
-            return SMOOTH
-        return EQUALIZE if all(reader.equalizable for reader in readers) else None
+            demanded = self._rules.demands(SMOOTH) or self._rules.demands(CENTRE)
+            return SMOOTH if folds or demanded or not recipe.lean else None
+        # A Mul before a convolution would break the chain of integer kernels.
+        return EQUALIZE if folds else None
 
     def _activation(self, tensor: str, format: Format, weight_format: Format, scaling: str | None) -> Choice:
         key = (tensor, format, weight_format, scaling)

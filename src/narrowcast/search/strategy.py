@@ -249,7 +249,8 @@ class Search:
         lineage = self._lineages.get(trial)
         if not lineage or not self._repairer or not trial.plan.integer_layers or len(self._parents) >= _MOST_REPAIRS:
             return
-        if self._outcome.winner is not self._baseline:
+        # A lean plan's best repair is already in the queue: the same plan with all of its smoothing.
+        if self._outcome.winner is not self._baseline or lineage.recipe.lean:
             return
         try:
             # Each miss shows that the prediction is too hopeful, so each step is bolder than the last.

@@ -6,6 +6,7 @@ import json
 import re
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -54,16 +55,11 @@ class OrtCpu(Target):
         options = (("optimization.disable_specified_optimizers", "SkipLayerNormFusion"),)
         folds = ("repeat_norms", "scale_values_early")
         fused = (*folds, "fuse_integer_attention", "fuse_attention")
+        static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
         return [
-            Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options),
-            Recipe(
-                "qoperator",
-                "qoperator",
-                UINT8,
-                rewrites=(*folds, "fuse_attention"),
-                options=options,
-                note="Q, K, V apart",
-            ),
+            static,
+            replace(static, lean=True, note="lean"),
+            replace(static, rewrites=(*folds, "fuse_attention"), note="Q, K, V apart"),
             Recipe("dynamic", "qoperator", DYNAMIC_UINT8, rewrites=fused, options=options),
             Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options),
             Recipe("f32", "float", rewrites=("fuse_attention",), options=options),
