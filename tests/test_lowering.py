@@ -6,9 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from narrowcast.formats.format import F32
+from narrowcast.formats.format import F32, INT8_WEIGHTS
 from narrowcast.networks.network import SWITCH
 from narrowcast.plan.plan import Plan
+from narrowcast.plan.rules import MethodRules
+from narrowcast.search.planner import Planner
+from narrowcast.targets.target import VNNI
 
 from building import ORT, Calibrated, recipe_of
 from graphs import (
@@ -211,3 +214,14 @@ def test_a_switch_lowers_one_group_and_no_other(tmp_path):
 def test_a_plan_is_hashable_and_survives_json(tmp_path):
     plan = Calibrated(encoder(), encoder_feeds(8), tmp_path).plan(ORT, QDQ)
     assert {plan: "found"}[Plan.from_json(plan.to_json())] == "found"
+
+
+@pytest.mark.parametrize("recipe", [r for r in ORT.recipes(frozenset({VNNI})) if r.activations], ids=str)
+@pytest.mark.parametrize(("build", "feeds"), [(convnet, convnet_feeds), (encoder, encoder_feeds)])
+def test_full_range_weights_are_right_on_the_kernel_that_load_falls_back_to(recipe, build, feeds, tmp_path):
+    """Only a CPU without VNNI can fail this: there, an op that the runtime does not move to that kernel saturates."""
+    calibrated, feed = Calibrated(build(), feeds(16), tmp_path), feeds(1, seed=1)[0]
+    plan = Planner(calibrated.network, calibrated.observations, MethodRules()).plan(recipe, INT8_WEIGHTS)
+    runner = ORT.open(calibrated.build(ORT, plan), ORT.options_without(VNNI, dict(plan.options)), 1)
+    unfused = calibrated.build(ORT, replace(plan, form="qdq", rewrites=()))
+    assert error_energy(run(unfused, feed), runner(feed)) < error_energy(run(build(), feed), run(unfused, feed)) / 2

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import narrowcast
+from narrowcast.plan.plan import Plan
+from narrowcast.store.trial import Trial
 from narrowcast.targets.registry import TARGETS
 
 from faulty import CrashesOnIntegerOps, Hangs
@@ -182,3 +184,8 @@ def test_the_throughput_objective_times_a_batch():
 def test_a_model_with_nothing_to_lower_comes_back_with_the_reason():
     model = parse("g (float[n, 64] x) => (float[n, 64] y) { y = Tanh(x) }")
     assert "no layer that can be lowered" in narrowcast.optimize(model, mlp_feeds(5), **QUICK).report["verdict"]
+
+
+def test_bf16_by_option_alone_counts_as_lowered():
+    plans = [Plan("float", options=(("INFERENCE_PRECISION_HINT", hint),)) for hint in ("bf16", "f32")]
+    assert [Trial("hinted", "openvino-cpu", plan).lowered for plan in plans] == [True, False]

@@ -19,7 +19,7 @@ from narrowcast.graph.edit import (
     split_constant,
 )
 from narrowcast.graph.weights import Weight, matmul_bias
-from narrowcast.lower.qoperator import activation_codes
+from narrowcast.lower.qoperator import activation_codes, weight_zero_point
 
 _SHUTS_OUT = -1e4  # what the oldest BERT exports add to a masked score
 
@@ -65,7 +65,7 @@ def _fused(
         editor.constant(f"{found.name}_scale", weight.scale),
     )
     bias = editor.constant(f"{found.name}_bias", np.concatenate([part.bias for part in parts]))
-    inputs = [codes[0], matrix, bias, codes[1], scales, attended, codes[2]]
+    inputs = [codes[0], matrix, bias, codes[1], scales, attended, codes[2], weight_zero_point(editor, found.name)]
     settings = {"num_heads": found.heads, "scale": found.scale, "mask_filter_value": masked_score}
     return editor.op("QAttention", f"{name}_attention", *inputs, domain=MICROSOFT, **settings)
 

@@ -51,11 +51,21 @@ def _weight_codes(value: ir.Value | None, axis: int) -> Codes | None:
     return tuple(node.inputs) if node and weight and weight.values.dtype == np.int8 and len(node.inputs) == 3 else None
 
 
+def weight_zero_point(editor: Editor, name: str) -> ir.Value:
+    """One for all columns, which spares the kernel a correction on each.
+
+    It is stated, and never shared, because the runtime's safe mode for CPUs without VNNI rewrites it.
+    """
+    return editor.constant(f"{name}_weight_zero", np.zeros((), np.int8))
+
+
 def _matmul(editor: Editor, node: ir.Node) -> None:
     left, weight = activation_codes(node.inputs[0]), _weight_codes(node.inputs[1], 1)
     right = weight or activation_codes(node.inputs[1])
     if left is None or right is None or (weight and rank(weight[0]) != 2):
         return
+    if weight:
+        right = (*weight[:2], weight_zero_point(editor, str(node.name)))
     scales = constant(right[1])
     add = matmul_bias(node, scales.size) if weight and scales is not None else None
     bias = [editor.constant(f"{node.name}_bias", add[1])] if add else []

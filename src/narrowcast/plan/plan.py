@@ -62,6 +62,11 @@ class Plan:
     def integer_layers(self) -> set[str]:
         return {site.layer for site, choice in self.choices if choice.format.is_integer}
 
+    @property
+    def asks_for_bf16(self) -> bool:
+        """A runtime's option narrows every op, even in a model that has no layer to name."""
+        return "bf16" in dict(self.options).values()
+
     def raised(self, reasons: Mapping[str, str], format: Format) -> Plan:
         """This plan with every site of the layers in `reasons` in a float format."""
         wider = {layer: Choice(format, reason=reason) for layer, reason in reasons.items()}

@@ -41,7 +41,7 @@ def relied_on(plan: Plan, layers: Sequence[Layer]) -> list[str]:
             features.add(BF16)
         elif right_operand and choice.format.element == "int8" and not choice.format.used_bits:
             features.add(VNNI)
-    return sorted(features | ({BF16} if "bf16" in dict(plan.options).values() else set()))
+    return sorted(features | ({BF16} if plan.asks_for_bf16 else set()))
 
 
 def nearest_miss(trials: Sequence[Trial]) -> Trial | None:

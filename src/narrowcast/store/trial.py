@@ -30,7 +30,7 @@ class Trial:
 
     @property
     def lowered(self) -> bool:
-        return any(choice.format.bits < 32 for _, choice in self.plan.choices)
+        return self.plan.asks_for_bf16 or any(choice.format.bits < 32 for _, choice in self.plan.choices)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,112 @@
+"""How far a result is from this machine's int8 matmul peak.
+
+The limit is an estimate: the time that the model's weighted matmuls and convolutions would take at the best rate that
+any runtime reaches on large int8 matmuls. It leaves out attention's own products, and every op between the layers.
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper, save
+
+from narrowcast.data import hub
+from narrowcast.data.samples import SampleReader, Samples
+from narrowcast.measure.timing import race
+from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.plan.layer import INPUT
+from narrowcast.plan.rules import MethodRules
+from narrowcast.progress import Clock
+from narrowcast.search.candidates import weight_format
+from narrowcast.search.planner import Planner
+from narrowcast.store.folder import read_report
+from narrowcast.targets.registry import find_target, find_targets
+from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.workers.remote import Launch, RemoteRunner
+
+ROWS, WIDTH, DEPTH = 512, 2048, 4
+RESULT = "result"
+
+
+class WithOwnFeed(RemoteRunner):
+    """Lets models with different inputs take turns in one race."""
+
+    def __init__(self, launch: Launch, feeds: Feeds) -> None:
+        super().__init__(launch, Clock())
+        self._feeds = feeds
+
+    def _time(self, feeds: Feeds, seconds: float) -> list[float]:
+        return super()._time(self._feeds, seconds)
+
+
+def open_float(file: Path) -> Runner:
+    target = find_targets(None)[0]
+    return target.open(file, target.float_options, None)
+
+
+def operations(network: OnnxNetwork, feeds: Feeds) -> float:
+    """Two for each multiply-add that is left after the exact rewrites."""
+    seen = network.observe([feeds], 1, open_float)
+    weighted = [layer for layer in network.layers() if layer.kind in ("matmul", "conv")]
+    return sum(2 * layer.weights * seen[layer.activations[INPUT]].rows_per_call / layer.stride for layer in weighted)
+
+
+def large_matmuls(folder: Path, feeds: Feeds, threads: int | None) -> dict[str, Launch]:
+    """A chain of them, lowered by every static int8 recipe of every target."""
+    random = np.random.default_rng(0)
+    weights = [random.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5 for _ in range(DEPTH)]
+    ends = [helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, [1, ROWS, WIDTH]) for i in (0, DEPTH)]
+    nodes = [helper.make_node("MatMul", [f"x{i}", f"w{i}"], [f"x{i + 1}"]) for i in range(DEPTH)]
+    constants = [numpy_helper.from_array(weight, f"w{i}") for i, weight in enumerate(weights)]
+    graph = helper.make_graph(nodes, "peak", ends[:1], ends[1:], constants)
+    save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10), folder / "peak.onnx")
+    network = OnnxNetwork(folder / "peak.onnx", folder)
+    rules = MethodRules.parse("minmax", {"smooth": False, "centre": False, "gptq": False})
+    planner, launches = Planner(network, network.observe([feeds], 1, open_float), rules), {}
+    for target in find_targets(None):
+        for recipe in target.recipes(target.features):
+            if recipe.activations and not recipe.activations.dynamic:
+                plan = planner.plan(recipe, weight_format(target, portable=False))
+                file = network.build(plan, planner.statistics, target)
+                name = f"{target.name} {recipe.family} {recipe.floats}"
+                launches[name] = Launch(target, file, dict(plan.options), threads)
+    return launches
+
+
+def measure(model: str, data: Path, result: Path, folder: Path) -> None:
+    report, network = read_report(result), OnnxNetwork(hub.model_file(model), folder)
+    reader = SampleReader(data, network.inputs, partial(hub.tokenizer_file, model, True))
+    samples = Samples(reader, folder / "samples")
+    feeds, threads = samples[samples.median].feeds, report["threads"]
+    work = operations(network, feeds)
+
+    (folder / "peak").mkdir()
+    rows = {"x0": np.random.default_rng(1).standard_normal((1, ROWS, WIDTH), np.float32)}
+    launches = large_matmuls(folder / "peak", rows, threads)
+    openers = {name: partial(WithOwnFeed, launch, rows) for name, launch in launches.items()}
+    saved = Launch(find_target(report["target"]), result / report["file"], report["runtime_options"], threads)
+    timings = race({**openers, RESULT: partial(WithOwnFeed, saved, feeds)}, {}, seconds=6, loads=2)
+    fastest = min(launches, key=lambda name: timings.latency(name).value)
+    per_millisecond = 2 * ROWS * WIDTH**2 * DEPTH / timings.latency(fastest).value
+    limit, latency = work / per_millisecond, timings.latency(RESULT).value
+    print(f"Peak: {per_millisecond / 1e6:.0f} GOPS, by {fastest}.")
+    print(f"Work: {work / 1e9:.2f} GOP, so the estimated limit is {limit:.3g} ms.")
+    print(f"Result: {latency:.3g} ms, {limit / latency:.0%} of the peak.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="the float model: an .onnx file, or hf://owner/name[/file]")
+    parser.add_argument("--data", type=Path, required=True, help="samples; the one of median size is timed")
+    parser.add_argument("--result", type=Path, required=True, help="the folder that narrowcast optimize wrote")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        measure(given.model, given.data, given.result, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
