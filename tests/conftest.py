@@ -22,16 +22,20 @@ def target(request):
 def stopwatch(monkeypatch):
     """Replaces timing by a rule, so that what the search picks does not depend on the machine.
 
-    By default each integer layer saves time. Set `stopwatch.milliseconds` to another function of a trial.
+    By default each integer layer saves time. Set `stopwatch.milliseconds` to another function of a trial, and
+    `stopwatch.at_length` to one that overrules it in the longer races.
     """
 
     class Stopwatch:
+        at_length = None
+
         @staticmethod
         def milliseconds(trial):
             return 10 * 0.8 ** len(trial.plan.integer_layers)
 
     def race(openers, feeds, seconds, loads=1):
-        return Race({trial: np.full(8, Stopwatch.milliseconds(trial)) for trial in openers}, {})
+        rule = Stopwatch.at_length if Stopwatch.at_length and loads > 1 else Stopwatch.milliseconds
+        return Race({trial: np.full(8, rule(trial)) for trial in openers}, {})
 
     monkeypatch.setattr("narrowcast.search.bench.race", race)
     return Stopwatch

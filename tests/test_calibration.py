@@ -44,6 +44,23 @@ def test_a_tensor_with_inf_leaves_its_layer_in_float(tmp_path):
     assert "inf or NaN" in plan.at("z_node", "weight").reason
 
 
+def test_a_tensor_that_is_sometimes_empty_is_calibrated_on_the_rest(tmp_path):
+    model = parse(
+        """g (float[n, 8, 2, 2] x, bool[n] keep) => (float[?, 4] y) {
+            kept = Compress<axis = 0>(x, keep)  c = Conv(kept, filters)
+            rows = Reshape(c, flat)  y = MatMul(rows, w) }""",
+        filters=normal(8, 8, 2, 2),
+        flat=[-1, 8],
+        w=dense(8, 4, 0),
+    )
+    feeds = [{"x": normal(3, 8, 2, 2, seed=seed), "keep": np.full(3, seed != 1)} for seed in range(4)]
+    seen = Calibrated(model, feeds, tmp_path).statistics
+    np.testing.assert_array_equal(
+        seen["kept"].high, np.max([f["x"][f["keep"]] for f in feeds if f["keep"][0]], (0, 1, 3, 4))
+    )
+    assert "rows" in seen
+
+
 def test_minmax_keeps_everything_and_percentile_is_numpys():
     values = normal(200_000)
     low, high = float(values.min()), float(values.max())

@@ -135,6 +135,9 @@ BAD_FLAGS = {
     "--budget=150%": "makes no sense",
     "--budget=nan": "makes no sense",
     "--budget=small": "makes no sense",
+    "--budget=5": "Did you mean 5%?",
+    "--trace-dir=data.npz": "Cannot save the trace",
+    "--batch=100000000": "Give a smaller one",
     "--target=tpu": "Choose from: ort-cpu, openvino-cpu",
     "--objective=joy": "Unknown objective",
     "--metric=accuracy": "have no 'label'",
@@ -167,6 +170,17 @@ def test_a_bad_file_gets_one_message(cli, cause):
 @pytest.mark.parametrize("flag", BAD_FLAGS)
 def test_a_bad_flag_gets_one_message(cli, flag):
     assert_refused(cli(*OPTIMIZE, "--quiet", flag), BAD_FLAGS[flag])
+
+
+def test_a_nan_label_is_named(cli):
+    np.savez("data.npz", x=normal(9, 64), label=np.where(np.arange(9)[:, None] == 3, np.nan, normal(9, 16)))
+    assert_refused(cli(*OPTIMIZE, *QUICK, "--quiet", "--metric=mae"), "Sample 4 has NaN or inf in its label")
+
+
+def test_a_trace_never_overwrites_the_input(cli):
+    Path("model.onnx").rename("03-fold_constants.onnx")
+    answer = cli("optimize", "03-fold_constants.onnx", *OPTIMIZE[2:], "--trace-dir=.")
+    assert_refused(answer, "could overwrite the input model")
 
 
 def test_the_version(cli):

@@ -3,6 +3,7 @@ import pytest
 
 from narrowcast import InputError
 from narrowcast.data import hub
+from narrowcast.data.arrays import write_npz
 from narrowcast.data.samples import SampleReader, Samples
 from narrowcast.data.serving import serving_feed
 from narrowcast.data.signature import TensorSpec
@@ -105,6 +106,16 @@ def test_the_serving_shape_reaches_every_input_that_shares_the_dimension():
     feed = serving_feed(sample, TOKENS, None, {"input_ids": [2, 4]})
     assert (feed["input_ids"].tolist(), feed["attention_mask"].shape) == ([[1, 2, 3, 1]] * 2, (2, 4))
     assert serving_feed(sample, TOKENS, 8, {})["input_ids"].shape == (8, 3)
+    with pytest.raises(InputError, match="contradicts the batch 8"):
+        serving_feed(sample, TOKENS, 8, {"input_ids": [2, 4]})
+
+
+def test_arrays_written_in_parts_read_back_whole(tmp_path):
+    parts = {"file": [normal(2, 3), normal(4, 3).T.copy().T], "words": [np.array(["a"]), np.array(["longer"])]}
+    write_npz(tmp_path / "out.npz", parts.items())
+    for name, array in np.load(tmp_path / "out.npz").items():
+        np.testing.assert_array_equal(array, np.concatenate(parts.pop(name)), strict=True)
+    assert not parts
 
 
 def test_hub_names(monkeypatch):

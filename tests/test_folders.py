@@ -125,3 +125,12 @@ def test_a_save_that_fails_leaves_things_as_they_were(result, folder, tmp_path, 
         with pytest.raises(narrowcast.InputError, match="No space left"):
             result.save(destination)
     assert files() == before
+
+
+def test_saving_never_overwrites_the_input_models_weights(stopwatch, folder):
+    onnx.save(mlp(), folder / "float.onnx", save_as_external_data=True, location="model.onnx.data")
+    weights = (folder / "model.onnx.data").read_bytes()
+    result = narrowcast.optimize(folder / "float.onnx", mlp_feeds(9), targets="ort-cpu", recipes="f32")
+    with pytest.raises(narrowcast.InputError, match="would overwrite the input model"):
+        result.save(folder)
+    assert (folder / "model.onnx.data").read_bytes() == weights

@@ -8,6 +8,7 @@ import pytest
 
 from narrowcast.formats.format import F32, INT8_WEIGHTS
 from narrowcast.networks.network import SWITCH
+from narrowcast.plan.encoding import Encoding
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.rules import MethodRules
 from narrowcast.search.planner import Planner
@@ -225,3 +226,58 @@ def test_full_range_weights_are_right_on_the_kernel_that_load_falls_back_to(reci
     runner = ORT.open(calibrated.build(ORT, plan), ORT.options_without(VNNI, dict(plan.options)), 1)
     unfused = calibrated.build(ORT, replace(plan, form="qdq", rewrites=()))
     assert error_energy(run(unfused, feed), runner(feed)) < error_energy(run(build(), feed), run(unfused, feed)) / 2
+
+
+def lowered_on_one_row(model, folder):
+    calibrated = Calibrated(model, [{"x": normal(1, 8, seed=seed)} for seed in range(64)], folder)
+    return onnx.load(calibrated.build(ORT, calibrated.plan(ORT, QDQ)))
+
+
+def test_a_free_dimension_written_as_minus_one_stays_free(tmp_path):
+    model = parse(
+        """g (float[-1, 8] x) => (float[-1, 8] y) {
+            s = Shape(x)  ones = ConstantOfShape(s)  p = MatMul(x, w)  y = Add(p, ones) }""",
+        w=dense(8, 8, 0),
+    )
+    feed = {"x": 0.5 * normal(3, 8)}
+    assert error_energy(run(model, feed), run(lowered_on_one_row(model, tmp_path), feed)) < 1e-3
+
+
+@pytest.mark.parametrize("last", ["Identity", "Cast<to = 1>"])
+def test_stale_shapes_and_idle_ops_leave_the_signature_alone(last, tmp_path):
+    model = parse(
+        f"""g (float[batch, 8] x) => (float[batch, 8] y) <float[1, 8] t, float[1, 8] p> {{
+            t = Identity(x)  p = MatMul(t, w)  y = {last}(p) }}""",
+        opset=17,
+        w=dense(8, 8, 0),
+    )
+    graph = lowered_on_one_row(model, tmp_path).graph
+    assert [(v.name, v.type) for v in (*graph.input, *graph.output)] == [
+        (v.name, v.type) for v in (*model.graph.input, *model.graph.output)
+    ]
+
+
+def test_int8_attention_reaches_a_probability_that_no_sample_had(tmp_path):
+    calibrated = Calibrated(
+        encoder(), [feed for feed in encoder_feeds(40) if feed["input_ids"].shape[1] > 16], tmp_path
+    )
+    choice = calibrated.plan(ORT, replace(QDQ, attention=True)).at("mixed_node", "input")
+    seen = calibrated.statistics["chances"]
+    assert seen.high.max() < 0.999
+    assert Encoding.of(choice, seen).grid.scale == pytest.approx(1 / 255, rel=1e-3)
+
+
+CAUSAL_MASK = """
+    size = Shape<start = 1>(input_ids)  length = Squeeze(size)  places = Range(start, length, step)
+    asking = Unsqueeze(places, column)  seen = LessOrEqual(places, asking)
+    flags = Unsqueeze(attention_mask, middle)  kept = Cast<to = 9>(flags)  both = And(seen, kept)
+    mask = Where(both, nothing, lowest)
+"""
+
+
+def test_integer_attention_takes_a_mask_that_differs_by_query(tmp_path):
+    model = encoder(CAUSAL_MASK, start=0, step=1, column=[1], nothing=0.0)
+    calibrated, feed = Calibrated(model, encoder_feeds(16), tmp_path), encoder_feeds(1, seed=1)[0]
+    file = calibrated.build(ORT, calibrated.plan(ORT, recipe_of(ORT, "qoperator")))
+    assert "QAttention" in ops(onnx.load(file))
+    assert error_energy(run(model, feed), run(file, feed)) < 2e-3

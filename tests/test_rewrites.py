@@ -6,12 +6,13 @@ import pytest
 
 from narrowcast.errors import TrialError
 from narrowcast.graph.activations import fuse_gelu, fuse_layer_norm
-from narrowcast.graph.attention import fuse_attention, scale_values_early
+from narrowcast.graph.attention import fuse_attention, scale_values_early, transpose_keys_late
 from narrowcast.graph.cleanup import OPSET, fold_constants, upgrade_opset
 from narrowcast.graph.projections import merge_projections
 from narrowcast.graph.reshapes import fix_reshapes, split_gemms, unflatten_matmuls
 from narrowcast.graph.scales import fold_scales, repeat_norms
 from narrowcast.graph.slices import slice_early
+from narrowcast.lower.qdq import pool_on_codes
 
 from graphs import ATTENTION, ATTENTION_CONSTANTS, assert_same, dense, normal, ops, parse, rewritten, run
 
@@ -216,9 +217,51 @@ def test_attention_still_fuses_once_its_scale_has_moved():
     assert (left["MultiHeadAttention"], left["Mul"]) == (1, 0)
 
 
+def test_a_scale_stays_after_attention_whose_values_are_cached():
+    model = attention(after="y = Mul(context, g)", outputs=", float[?, ?, ?, ?] v", g=normal(64, seed=1))
+    assert_declines(model, scale_values_early, feeds=MASKED)
+
+
+def test_attention_stays_where_one_set_of_queries_serves_the_whole_batch():
+    model = parse(
+        f"""graph (float[batch, length, 64] x, float[1, 3, 64] asked, float[batch, 1, 1, length] mask)
+            => (float[batch, 3, 64] context) {{ {ATTENTION.replace("MatMul(x, wq)", "MatMul(asked, wq)")} }}""",
+        **ATTENTION_CONSTANTS,
+    )
+    feed = {"x": normal(2, 7, 64), "asked": normal(1, 3, 64), "mask": normal(2, 1, 1, 7)}
+    assert_declines(model, fuse_attention, feeds=[feed])
+
+
 def test_a_scale_by_position_stays_after_attention():
     model = attention(after="y = Mul(context, g)", g=normal(7, 1))
     assert_declines(model, scale_values_early, feeds=MASKED[:1])
+
+
+def with_rounded_keys(step):
+    rounding = "codes = QuantizeLinear<axis = 2>(k, step)  keys = DequantizeLinear<axis = 2>(codes, step)"
+    return attention(ATTENTION.replace("scores = MatMul(q, k)", f"{rounding}  scores = MatMul(q, keys)"), step=step)
+
+
+def test_keys_are_transposed_after_their_rounding_unless_it_is_by_channel():
+    result = applied(with_rounded_keys(0.02), transpose_keys_late, feeds=MASKED)
+    assert ops(result)["Transpose"] == 5
+    assert_declines(with_rounded_keys(np.linspace(0.01, 0.02, 16)), transpose_keys_late, feeds=MASKED)
+
+
+def rounded_pool(pool):
+    return parse(
+        f"""g (float[1, 2, 4, 4] x) => (float[1, 2, 3, 3] y) {{
+            p = {pool}<kernel_shape = [2, 2]>(x)  q = QuantizeLinear(p, step, zero)
+            y = DequantizeLinear(q, step, zero) }}""",
+        step=0.1,
+        zero=np.uint8(9),
+    )
+
+
+def test_rounding_is_repeated_before_a_max_pool_but_not_before_an_average():
+    feeds = [{"x": normal(1, 2, 4, 4)}]
+    assert ops(applied(rounded_pool("MaxPool"), pool_on_codes, feeds=feeds))["QuantizeLinear"] == 2
+    assert_declines(rounded_pool("AveragePool"), pool_on_codes, feeds=feeds)
 
 
 SIZES = "s = Shape(x) batch = Slice(s, at0, at1) length = Slice(s, at1, at2)"
@@ -257,6 +300,14 @@ def test_a_gemm_with_constant_weights_becomes_a_matmul(gemm, left):
 def test_weight_arithmetic_folds_whatever_its_size():
     model = on_rows("t = Transpose(big) s = Mul(t, half) y = MatMul(x, s)", big=normal(40_000, 8))
     assert ops(applied(model, fold_constants)) == {"MatMul": 1}
+
+
+def test_a_head_tied_to_its_table_becomes_a_constant():
+    model = parse(
+        "g (int64[n] ids) => (float[n, 40000] y) { e = Gather(table, ids) t = Transpose(table) y = MatMul(e, t) }",
+        table=normal(40_000, 8),
+    )
+    assert ops(applied(model, fold_constants, feeds=[{"ids": np.array([1, 7])}])) == {"Gather": 1, "MatMul": 1}
 
 
 def test_an_opset_upgrade_keeps_the_old_meaning_of_softmax():

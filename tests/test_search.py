@@ -8,6 +8,7 @@ import pytest
 
 import narrowcast
 from narrowcast.plan.plan import Plan
+from narrowcast.progress import OutOfTime
 from narrowcast.store.trial import Trial
 from narrowcast.targets.registry import TARGETS
 
@@ -51,6 +52,30 @@ def test_the_result_is_never_slower_than_the_input(stopwatch, tmp_path):
     result.save(tmp_path / "out")
     assert (tmp_path / "out/model.onnx").read_bytes() == source.read_bytes()
     assert statuses(result) == {"original": "chosen", "int8 qdq": "no faster"}
+
+
+def test_a_gain_that_the_longer_race_does_not_bear_out_is_dropped(stopwatch):
+    stopwatch.at_length = lambda trial: 10.0
+    result = narrowcast.optimize(mlp(), mlp_feeds(60), **QUICK)
+    assert statuses(result) == {"original": "chosen", "int8 qdq": "no faster"}
+
+
+def test_a_later_candidate_must_beat_the_winner_in_one_race(stopwatch):
+    stopwatch.milliseconds = lambda trial: {"int8 qoperator": 2, "int8 qdq": 3}.get(trial.name, 10)
+    stopwatch.at_length = lambda trial: {"int8 qoperator": 5, "int8 qdq": 6}.get(trial.name, 10)
+    result = narrowcast.optimize(mlp(), mlp_feeds(60), targets="ort-cpu", recipes=["qdq", "qoperator"], threads=1)
+    assert (statuses(result)["int8 qoperator"], statuses(result)["int8 qdq"]) == ("chosen", "no faster")
+    assert result.report["speedup"]["value"] == pytest.approx(2)
+
+
+def test_a_trial_cut_off_before_its_final_check_has_not_passed(stopwatch):
+    def out_of_time(trial):
+        raise OutOfTime
+
+    stopwatch.at_length = out_of_time
+    result = narrowcast.optimize(mlp(), mlp_feeds(60), **QUICK)
+    assert statuses(result) == {"original": "chosen", "int8 qdq": "not scored"}
+    assert "time limit" in result.report["verdict"]
 
 
 def test_only_the_harmful_layer_is_raised(tmp_path):

@@ -41,3 +41,6 @@ class Clock:
     def check(self) -> None:
         if self.remaining <= 0:
             raise OutOfTime
+
+
+NO_LIMIT = Clock()

@@ -77,7 +77,7 @@ def optimize(
     from narrowcast.jobs.optimize import optimize
     from narrowcast.store.folder import check_destination
 
-    check_destination(output, Path(model))
+    check_destination(output, [Path(model)])
     result = optimize(
         model,
         data,
@@ -117,10 +117,11 @@ def run(
 ) -> None:
     """Run a saved result on samples."""
     from narrowcast.jobs.run import run
+    from narrowcast.report.terminal import printable
 
     count = run(folder, data, output, tokenizer, threads)
     if not quiet:
-        print(f"Ran {count} feeds and wrote the outputs to {output}.")
+        print(f"Ran {count} feeds and wrote the outputs to {printable(output)}.")
 
 
 @app.command()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -75,9 +75,14 @@ def _feeds(members: Mapping[str, _Member], inputs: Sequence[TensorSpec], path: P
         yield {name: member.take(batch)[0 if name in whole else slice(None)] for name, member in members.items()}
 
 
-def write_npz(stream: IO[bytes], arrays: Iterator[tuple[str, np.ndarray]]) -> None:
-    """As numpy.savez, whose own keywords would clash with an output named `file`."""
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, array in arrays:
+def write_npz(path: Path, arrays: Iterable[tuple[str, Iterable[np.ndarray]]]) -> None:
+    """Each array comes in parts, which are read twice and joined along axis 0, so only one is in memory at a time."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, parts in arrays:
+            shapes, dtypes = zip(*((part.shape, part.dtype) for part in parts), strict=True)
+            shape, dtype = (sum(shape[0] for shape in shapes), *shapes[0][1:]), np.result_type(*set(dtypes))
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array.astype(str) if array.dtype.hasobject else array, allow_pickle=False)
+                header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+                npy.write_array_header_1_0(member, header)
+                for part in parts:
+                    member.write(part.astype(dtype, copy=False).tobytes())

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, require_one_of
+
+_MOST_ELEMENTS = 2**30
 
 
 def serving_feed(
@@ -23,6 +26,8 @@ def serving_feed(
         require_one_of("input", name, specs)
         if len(shape) != sample[name].ndim or not all(isinstance(size, int) and size > 0 for size in shape):
             raise InputError(f"The serving shape {list(shape)} does not fit {specs[name]}. Give a size for each axis.")
+        if batch and shape and specs[name].fixed(0) is None and shape[0] != batch:
+            raise InputError(f"The serving shape {list(shape)} of {name} contradicts the batch {batch}. Give only one.")
         named |= {label: size for label, size in zip(specs[name].shape or (), shape, strict=False) if label != "?"}
     if batch and not any(spec.fixed(0) in (None, batch) and sample[spec.name].ndim for spec in inputs):
         raise InputError(f"The model's batch size is fixed, so it cannot be timed at {batch}. Leave out the batch.")
@@ -34,7 +39,10 @@ def serving_feed(
         ]
         if batch and sizes and specs[name].fixed(0) is None:
             sizes[0] = batch
-        for axis, size in enumerate(shapes.get(name, sizes)):
+        sizes = list(shapes.get(name, sizes))
+        if math.prod(sizes) > max(_MOST_ELEMENTS, array.size):
+            raise InputError(f"The serving shape {sizes} of {name} has over 2³⁰ elements. Give a smaller one.")
+        for axis, size in enumerate(sizes):
             if size != array.shape[axis]:
                 array = array.take(np.arange(size), axis, mode="wrap")
         feed[name] = specs[name].conform(array, "The serving shape")

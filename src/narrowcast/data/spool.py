@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -27,6 +28,9 @@ class Spool(Generic[Item]):
             stream.seek(self._offsets[index])
             item: Item = pickle.load(stream)
         return item
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self.__getitem__, range(len(self)))
 
     def __len__(self) -> int:
         return len(self._offsets)

@@ -120,6 +120,9 @@ def scale_values_early(model: ir.Model) -> None:
         if not projection or not is_op(projection, "MatMul") or not Weight.read(projection.inputs[1], 1):
             continue
         cut, value, end = found.value.consumers()[0], found.value, found.result
+        by_head = only_reader(cut.outputs[0], "Transpose")
+        if not by_head or not only_reader(by_head.outputs[0], "MatMul"):
+            continue  # something else sees the values, such as a cache
         while (step := only_reader(end, "Mul", "Add")) and (parts := split_constant(step)) and parts[1].ndim <= 1:
             value = editor.op(step.op_type, f"{step.name}_early", value, editor.constant(f"{step.name}_by", parts[1]))
             end = step.outputs[0]
@@ -129,11 +132,29 @@ def scale_values_early(model: ir.Model) -> None:
             editor.replace(end, found.result)
 
 
+def transpose_keys_late(model: ir.Model) -> None:
+    """Swap int8 keys' last two axes just before their product, where OpenVINO's kernel does it as it packs them."""
+    editor = Editor(model)
+    for node in tuple(model.graph):
+        dequantize = private_producer(node.inputs[1], "DequantizeLinear") if is_op(node, "MatMul") else None
+        quantize = private_producer(dequantize.inputs[0], "QuantizeLinear") if dequantize else None
+        transpose = private_producer(quantize.inputs[0], "Transpose") if quantize else None
+        if not (dequantize and quantize and transpose) or tuple(attribute(transpose, "perm", ())) != _KEYS_TRANSPOSED:
+            continue
+        if scalar(quantize.inputs[1]) is not None and scalar(dequantize.inputs[1]) is not None:
+            keys = editor.op("Transpose", f"{transpose.name}_heads", transpose.inputs[0], perm=_HEADS_FIRST)
+            for step in (quantize, dequantize):
+                keys = editor.succeed(step, step.op_type, keys, *step.inputs[1:])
+            node.replace_input_with(1, editor.op("Transpose", f"{transpose.name}_late", keys, perm=[0, 1, 3, 2]))
+
+
 def fuse_attention(model: ir.Model) -> None:
     """Into ONNX Runtime's MultiHeadAttention."""
     editor = Editor(model)
     biases: dict[object, ir.Value] = {}
     for found in find_attention(model.graph):
+        if len({value.shape[0] if value.shape else value for value in (found.query, found.key, found.value)}) > 1:
+            continue  # MatMul broadcasts one batch over another, and the kernel does not
         inputs: list[ir.Value | None] = [found.query, found.key, found.value]
         if found.mask is not None:
             lengths = [value.shape[1] if value.shape else value for value in (found.query, found.key)]

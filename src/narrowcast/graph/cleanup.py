@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, version_converter
 
-from narrowcast.graph.edit import Editor, constant, is_op
+from narrowcast.graph.edit import Editor, attribute, constant, is_op
 from narrowcast.graph.shapes import infer_shapes
 
 OPSET = 20
@@ -26,12 +26,12 @@ def clean_up(model: ir.Model) -> None:
     common.InlinePass()(model)
     common.RemoveInitializersFromInputsPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    common.IdentityEliminationPass()(model)
     for node in model.graph:
         for value in node.outputs:
             # Exporters leave stale shapes behind, such as the example's batch size, and folding would believe them.
             if node.domain == "" and not value.is_graph_output():
                 value.shape = None
+    common.IdentityEliminationPass()(model)
     _name_nodes(model)
 
 
@@ -49,11 +49,21 @@ def fold_constants(model: ir.Model) -> None:
     optimizer.fold_constants(model, onnx_shape_inference=False, should_fold=_is_weight_arithmetic)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.IdentityEliminationPass()(model)
+    _transpose_tied_weights(model)
     _name_nodes(model)
 
 
+def _transpose_tied_weights(model: ir.Model) -> None:
+    """The library will not copy a large weight that something else reads, as a language model's head and table do."""
+    editor = Editor(model)
+    for node in tuple(model.graph):
+        if is_op(node, "Transpose") and (weight := constant(node.inputs[0])) is not None:
+            transposed = weight.transpose(attribute(node, "perm"))
+            editor.replace(node.outputs[0], editor.constant(f"{node.outputs[0].name}_folded", transposed))
+
+
 def _is_weight_arithmetic(node: ir.Node) -> bool | None:
-    """True folds whatever the size: a layer is only lowered if its weight is a constant. None leaves it to size."""
+    """True folds even a large weight: a layer is only lowered if its weight is a constant. None leaves it to size."""
     reshapes_weights = is_op(node, "Transpose", "Reshape", "Cast", "Concat", "Squeeze", "Unsqueeze", "Mul", "Div")
     return True if reshapes_weights and all(constant(value) is not None for value in node.inputs) else None
 

@@ -29,6 +29,10 @@ def read_model(path: Path) -> ir.Model:
     except (DecodeError, ir.serde.SerdeError) as error:
         raise InputError(f"{path} cannot be read as ONNX ({brief(error, 120)}). {fix}") from error
     ir.external_data.set_base_dir(model.graph, path.resolve().parent)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        # Some exporters write 0 or -1 for a free dimension, which folding would take for its size.
+        if value.shape is not None and not value.is_initializer():
+            value.shape = ir.Shape([None if isinstance(size, int) and size <= 0 else size for size in value.shape])
     for value in _initializers(model):
         tensor = value.const_value
         if isinstance(tensor, ir.ExternalTensor):
@@ -74,6 +78,12 @@ def files_of(path: Path) -> list[Path]:
 def _initializers(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.initializers.values()
+
+
+def source_files(model: ir.Model, path: Path) -> list[Path]:
+    """A file that was just read, and those that hold its weights."""
+    tensors = (value.const_value for value in _initializers(model))
+    return [path, *{Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}]
 
 
 def model_bytes(model: ir.Model, path: Path) -> int:

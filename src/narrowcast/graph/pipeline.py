@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -37,6 +38,8 @@ Tracer = Callable[[PassRecord, ir.Model], None]
 
 
 def run_passes(model: ir.Model, passes: Iterable[Pass], tracer: Tracer | None = None) -> None:
+    # The libraries' passes merge the shapes of the values that they join, which can fix or rename a free dimension.
+    signature = {value.name: deepcopy(value.shape) for value in (*model.graph.inputs, *model.graph.outputs)}
     for step in passes:
         before, started = _census(model), time.perf_counter()
         try:
@@ -44,6 +47,8 @@ def run_passes(model: ir.Model, passes: Iterable[Pass], tracer: Tracer | None = 
             tidy(model)
         except Exception as error:
             raise TrialError(f"pass {step.name} failed: {brief(error)}") from error
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            value.shape = deepcopy(signature.get(value.name, value.shape))
         if tracer:
             seconds, after = time.perf_counter() - started, _census(model)
             changes = {op: after[op] - before[op] for op in sorted(before | after) if after[op] != before[op]}

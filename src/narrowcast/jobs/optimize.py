@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 import onnx
@@ -77,6 +78,11 @@ def optimize(
     _check_arguments(evaluate, metric, objective, threads, batch, time_limit)
     clock, shown = Clock(time_limit), Bars() if progress else Progress()
     allowed, rules = Budget.parse(budget), MethodRules.parse(calibration, methods or {})
+    loss_is_a_share = evaluate is None and (metric is None or METRICS[metric].counts_answers)
+    if loss_is_a_share and allowed.amount >= 1:
+        raise InputError(
+            f"The budget {allowed} would allow any loss, as this loss is a share. Did you mean {allowed}%?"
+        )
     chosen_targets = find_targets(targets)
     families = None if recipes is None else [recipes] if isinstance(recipes, str) else list(recipes)
     for family in families or ():
@@ -86,6 +92,7 @@ def optimize(
         folder = Path(scratch.name)
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         network = OnnxNetwork(hub.model_file(name) if name is not None else _saved(model, folder), folder)
+        trace_folder = None if isinstance(trace, bool) else _trace_folder(Path(trace), network.source)
         for output, kind in (output_kinds or {}).items():
             require_one_of("output", output, [spec.name for spec in network.outputs])
             require_one_of("output kind", kind, KINDS)
@@ -94,7 +101,8 @@ def optimize(
         with shown.stage("Reading the samples"):
             samples = Samples(reader, folder / "samples")
         notes = _data_notes(samples, reader, metric, labels, evaluate)
-        if objective == "throughput" and batch is None and any(s.shape and not s.fixed(0) for s in network.inputs):
+        has_free_batch = any(spec.shape and not spec.fixed(0) for spec in network.inputs)
+        if objective == "throughput" and batch is None and not input_dims and has_free_batch:
             batch = _THROUGHPUT_BATCH
         typical = samples[samples.median].feeds
         # The baseline is opened with no time limit: without it there would be no result at all.
@@ -120,12 +128,12 @@ def optimize(
             portable,
         )
         if trace:
-            report["trace"] = _trace(network, bench, outcome, None if trace is True else Path(trace))
+            report["trace"] = _trace(network, bench, outcome, trace_folder)
         files = files_of(network.detach(bench.launches[outcome.winner].file))
         _remove_all_but(files[0].parent, folder)
         report["seconds"] = round(clock.elapsed, 1)
         plan = plan_json(outcome.winner.target, outcome.winner.plan, outcome.statistics)
-        return Result(report, plan, files, network.source, scratch)
+        return Result(report, plan, files, network.source_files, scratch)
     except BaseException:
         scratch.cleanup()
         raise
@@ -180,6 +188,17 @@ def _data_notes(
     return notes
 
 
+def _trace_folder(folder: Path, source: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot save the trace in {folder}: {error.strerror}. Choose another folder.") from error
+    if folder.samefile(source.parent) and re.match(r"\d\d-", source.name):
+        raise InputError(f"A trace in {folder} could overwrite the input model {source}. Choose another folder.")
+    return folder
+
+
 def _trace(network: OnnxNetwork, bench: Bench, outcome: Outcome, folder: Path | None) -> dict[str, Any] | None:
     """The winner's passes or, if the original won, those of the first candidate that was built."""
     trial = next((t for t in (outcome.winner, *bench.launches) if t.plan.form != "original"), None)
@@ -190,7 +209,6 @@ def _trace(network: OnnxNetwork, bench: Bench, outcome: Outcome, folder: Path | 
     def record(step: PassRecord, model: ir.Model) -> None:
         records.append(asdict(step))
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
             write_model(model, folder / f"{len(records):02}-{step.name}.onnx")
 
     network.trace(trial.plan, outcome.statistics, bench.launches[trial].target, record)

@@ -21,18 +21,18 @@ class Result:
         report: dict[str, Any],
         plan: dict[str, Any],
         files: list[Path],
-        source: Path,
+        sources: list[Path],
         scratch: TemporaryDirectory[str],
     ) -> None:
         self.report = report
         """The content of report.json."""
-        self._plan, self._files, self._source = plan, files, source
+        self._plan, self._files, self._sources = plan, files, sources
         # The model waits in this folder, which lasts as long as the result does.
         weakref.finalize(self, scratch.cleanup)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write model.onnx, plan.json and report.json. An earlier result there is replaced, and nothing else is."""
-        check_destination(Path(folder), self._source)
+        check_destination(Path(folder), self._sources)
         write_folder(Path(folder), self._files, self._plan, self.report)
 
     def __str__(self) -> str:

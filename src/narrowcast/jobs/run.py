@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 from narrowcast.data import hub
 from narrowcast.data.arrays import write_npz
 from narrowcast.data.samples import SampleReader
+from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, brief
 from narrowcast.jobs.load import load
 from narrowcast.networks.onnx import OnnxNetwork
@@ -29,25 +30,27 @@ def run(folder: Path, data: Path, destination: Path, tokenizer: str | None, thre
     find_tokenizer = partial(
         hub.tokenizer_file, tokenizer or (origin if origin.startswith(hub.SCHEME) else str(model)), not tokenizer
     )
-    results = []
-    for number, sample in enumerate(SampleReader(data, network.inputs, find_tokenizer), 1):
-        try:
-            results.append(runner(sample.feeds))
-        except Exception as error:  # the runtimes share no base class for their errors
-            raise InputError(
-                f"The model fails on sample {number} of {data}: {brief(error)} Check that sample."
-            ) from error
     with staged(destination.absolute().parent) as stage:
-        with stage.open("wb") as stream:
-            write_npz(stream, _by_output([spec.name for spec in network.outputs], results))
-        stage.replace(destination)
-    return len(results)
+        stage.mkdir()
+        spools = [Spool[np.ndarray](stage / str(index)) for index in range(len(network.outputs))]
+        for number, sample in enumerate(SampleReader(data, network.inputs, find_tokenizer), 1):
+            try:
+                outputs = runner(sample.feeds)
+            except Exception as error:  # the runtimes share no base class for their errors
+                raise InputError(
+                    f"The model fails on sample {number} of {data}: {brief(error)} Check that sample."
+                ) from error
+            for spool, output in zip(spools, outputs, strict=True):
+                spool.append(np.atleast_1d(output.astype(str) if output.dtype.hasobject else output))
+        write_npz(stage / "outputs.npz", _by_output([spec.name for spec in network.outputs], spools))
+        (stage / "outputs.npz").replace(destination)
+    return len(spools[0])
 
 
-def _by_output(names: Sequence[str], results: Sequence[Sequence[np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+def _by_output(names: Sequence[str], spools: Sequence[Spool[np.ndarray]]) -> Iterator[tuple[str, Iterable[np.ndarray]]]:
     """Joined along axis 0. An output whose other axes vary is kept feed by feed, as `name/0`, `name/1`, ..."""
-    for name, arrays in zip(names, zip(*results, strict=True), strict=True):
+    for name, arrays in zip(names, spools, strict=True):
         if len({array.shape[1:] for array in arrays}) == 1:
-            yield name, np.concatenate([np.atleast_1d(array) for array in arrays])
+            yield name, arrays
         else:
-            yield from ((f"{name}/{index}", array) for index, array in enumerate(arrays))
+            yield from ((f"{name}/{index}", [array]) for index, array in enumerate(arrays))

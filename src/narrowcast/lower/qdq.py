@@ -28,6 +28,7 @@ from narrowcast.plan.encoding import Encoding
 from narrowcast.plan.layer import INPUT, OUTPUT, WEIGHT
 from narrowcast.plan.plan import CENTRE, EQUALIZE, SMOOTH, Choice, Plan
 from narrowcast.plan.statistics import Statistics
+from narrowcast.progress import NO_LIMIT, Clock
 
 RoundedWeights = dict[tuple[str, Choice, Choice], tuple[Weight, np.ndarray]]
 
@@ -40,6 +41,7 @@ class Lowering:
     statistics: Statistics
     rounded: RoundedWeights = field(default_factory=dict)
     """A cache. Candidates mostly differ in a few layers, and rounding is the slow step."""
+    clock: Clock = NO_LIMIT
 
     def chosen(self, *rewrites: Callable[[ir.Model], None]) -> list[Pass]:
         """Those of a target's optional rewrites that the plan names."""
@@ -50,6 +52,7 @@ def lower_to_qdq(model: ir.Model, lowering: Lowering) -> None:
     layers = find_layers(model.graph)
     writer = QdqWriter(Editor(model), lowering, layers)
     for layer in layers:
+        lowering.clock.check()
         writer.lower(layer)
 
 

@@ -63,7 +63,13 @@ class Comparison:
                     raise InputError(
                         f"The float model fails on sample {index + 1}: {error} Check that sample."
                     ) from error
-                self._places[index] = self._spool.append((_thinned(outputs, index), self._tally(outputs, sample)))
+                tally = self._tally(outputs, sample)
+                if tally is not None and not np.isfinite(tally).all():
+                    raise InputError(
+                        f"Sample {index + 1} has NaN or inf in its label or in the float model's first output, "
+                        "so the metric cannot score it. Leave that sample out."
+                    )
+                self._places[index] = self._spool.append((_thinned(outputs, index), tally))
                 advance()
 
     def fit_gauges(self) -> None:

@@ -33,6 +33,8 @@ class Quality:
     distance: Estimate | None
     expected: float = 0.0
     """The share of right answers that the changes in class scores foretell to be lost; 0 if the model has none."""
+    float_score: float | None = None
+    """On the same samples as `score`."""
 
 
 class Judge:
@@ -121,9 +123,8 @@ class Judge:
         assert self.baseline is not None
         score = self._evaluated(runner, name)
         loss = self.budget.loss(score, self.baseline, self._higher_is_better)
-        return Quality(
-            Estimate(loss if distance is None or math.isfinite(distance.value) else math.inf), score, distance
-        )
+        sound = distance is None or math.isfinite(distance.value)
+        return Quality(Estimate(loss if sound else math.inf), score, distance, float_score=self.baseline)
 
     def _evaluated(self, runner: Runner, name: str) -> float:
         assert self.evaluate is not None
@@ -172,6 +173,5 @@ class Judge:
         self.baseline, score = map(metric.score, tallies.sum(axis=0))
         one_answer = 1 / len(tallies) / (max(self.baseline, 1e-9) if self.budget.relative else 1)
         estimate = bootstrap(tallies, loss, unseen=one_answer if metric.counts_answers else 0.0)
-        return Quality(
-            estimate if math.isfinite(distance.value) else distance, score, distance, self._expected(readings)
-        )
+        measured = estimate if math.isfinite(distance.value) else distance
+        return Quality(measured, score, distance, self._expected(readings), self.baseline)

@@ -12,6 +12,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.plan.layer import Layer
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.statistics import Observation, Statistics
+from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import Target
 
@@ -33,7 +34,7 @@ class Network(Protocol):
     ) -> dict[str, Observation]:
         """Run `count` feeds in float. Tensors that held inf or NaN are left out of the result."""
 
-    def build(self, plan: Plan, statistics: Statistics, target: Target) -> Path:
+    def build(self, plan: Plan, statistics: Statistics, target: Target, clock: Clock = NO_LIMIT) -> Path:
         """The file in which `target` runs `plan`. It lasts until it is discarded."""
 
     def build_switched(self, plan: Plan, statistics: Statistics, groups: Sequence[Collection[str]]) -> Path:

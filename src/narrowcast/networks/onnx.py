@@ -15,7 +15,7 @@ import onnx_ir as ir
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.graph.edit import attribute
-from narrowcast.graph.files import copy_model, files_of, model_bytes, read_model, write_model
+from narrowcast.graph.files import copy_model, files_of, model_bytes, read_model, source_files, write_model
 from narrowcast.graph.pipeline import Pass, Tracer, run_passes
 from narrowcast.graph.preparation import PREPARATION
 from narrowcast.lower.layers import GraphLayer, find_layers
@@ -27,6 +27,7 @@ from narrowcast.networks.taps import Channels, add_taps, read_taps
 from narrowcast.plan.layer import INPUT, Layer
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.statistics import Observation, Statistics
+from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import Target
 
@@ -40,6 +41,7 @@ class OnnxNetwork:
         self.outputs = [_spec(value, source) for value in graph.outputs]
         self.opset = self._model.opset_imports.get("")
         self.op_types = [node.op_type for node in graph.all_nodes()]
+        self.source_files = source_files(self._model, source)
         self._source_bytes = model_bytes(self._model, source)
         self._rounded: RoundedWeights = {}
         self._numbers = itertools.count()
@@ -76,7 +78,7 @@ class OnnxNetwork:
         reach = {}
         for name, layers in readers.items():
             reach[name] = np.max([self._kernel(layer.name).reach() for layer in layers], axis=0)
-            tensors[name] = Channels(len(reach[name]), first=layers[0].kind == "conv")
+            tensors[name] = Channels(len(reach[name]), spatial_axes=self._layers[layers[0].name].weight.ndim - 2)
         if not tensors:
             return {}
         file = self._write([Pass("add_taps", partial(add_taps, tensors=tensors))])
@@ -85,10 +87,10 @@ class OnnxNetwork:
         self.discard(file)
         return {name: seen for name in tensors if (seen := observers.pop(name).finish(reach.get(name)))}
 
-    def build(self, plan: Plan, statistics: Statistics, target: Target) -> Path:
+    def build(self, plan: Plan, statistics: Statistics, target: Target, clock: Clock = NO_LIMIT) -> Path:
         if plan.form == "original":
             return self.source
-        passes = target.passes(Lowering(plan, statistics, self._rounded))
+        passes = target.passes(Lowering(plan, statistics, self._rounded, clock))
         return self._write([step for step in passes if step not in PREPARATION])
 
     def build_switched(self, plan: Plan, statistics: Statistics, groups: Sequence[Collection[str]]) -> Path:
@@ -148,6 +150,4 @@ def _spec(value: ir.Value, source: Path) -> TensorSpec:
 
 
 def _dimension(size: int | ir.SymbolicDim) -> int | str:
-    if isinstance(size, int):
-        return size if size > 0 else "?"  # old exporters write 0 or -1 for a free dimension
-    return str(size.value or "?")
+    return size if isinstance(size, int) else str(size.value or "?")

@@ -22,8 +22,8 @@ _ELEMENTS_PER_ROW = 32
 
 class Channels(NamedTuple):
     width: int
-    first: bool
-    """They lie on axis 1, as in a convolution, not on the last axis."""
+    spatial_axes: int
+    """How many axes follow them: a convolution's, or none."""
 
 
 def add_taps(model: ir.Model, tensors: Mapping[str, Channels | None]) -> None:
@@ -35,16 +35,19 @@ def add_taps(model: ir.Model, tensors: Mapping[str, Channels | None]) -> None:
     flat = editor.integers("tap_flat", [-1])
     by_element = editor.op("Reshape", "tap_elements", picks, flat)
     by_row = editor.op("Gather", "tap_rows", picks, editor.integers("tap_column", 0), axis=1)
+    most_picks = editor.integers("tap_most", _MOST_ROWS * _ELEMENTS_PER_ROW)
     for name, channels in tensors.items():
         rows = values[name]
-        if channels and channels.first:
-            planes = editor.op("Reshape", "tap_planes", rows, editor.integers("tap_shape", [0, channels.width, -1]))
-            rows = editor.op("Transpose", "tap_last", planes, perm=[0, 2, 1])
+        if channels and channels.spatial_axes:
+            rows = editor.op("Transpose", "tap_last", rows, perm=[0, *range(2, 2 + channels.spatial_axes), 1])
         shape = editor.integers("tap_shape", [-1, channels.width]) if channels else flat
         rows, axes = editor.op("Reshape", "tap_matrix", rows, shape), editor.integers("tap_axes", [0])
         reductions = [editor.op(op, "tap", rows, axes, keepdims=0) for op in ("ReduceMin", "ReduceMax", "ReduceMean")]
-        count = editor.op("Cast", "tap_count", editor.op("Shape", "tap_size", rows, end=1), to=ir.DataType.FLOAT)
+        size = editor.op("Shape", "tap_size", rows, end=1)
+        count = editor.op("Cast", "tap_count", size, to=ir.DataType.FLOAT)
         positions = editor.op("Mul", "tap_positions", by_row if channels else by_element, count)
+        # All of the picks, or none from an empty tensor.
+        positions = editor.op("Slice", "tap_usable", positions, axes, editor.op("Mul", "tap_end", size, most_picks))
         sample = editor.op("Gather", "tap", rows, editor.op("Cast", "tap_indices", positions, to=ir.DataType.INT64))
         for output in (*reductions, count, sample):
             output.dtype = ir.DataType.FLOAT

@@ -56,14 +56,14 @@ def verdict(outcome: Outcome, trials: Sequence[Trial], layers: Sequence[Layer]) 
     winner, miss = outcome.winner, nearest_miss(trials)
     if winner.lowered:
         return f"Chose {winner.name} on {winner.target}."
-    if miss:
+    if outcome.timed_out:
+        cause = "The time limit came before any lower precision passed its checks"
+    elif miss:
         cause = (
             "No lower precision was both in budget and better"
             if miss.status == "no faster"
             else "No lower precision fits the budget"
         )
-    elif outcome.timed_out:
-        cause = "The time limit came before any lower precision was checked"
     elif any(trial.lowered for trial in trials) or outcome.warnings:
         cause = "No lower precision could be run and scored"
     else:
@@ -92,7 +92,7 @@ def quality_json(outcome: Outcome, judge: Judge, method: str) -> dict[str, Any]:
             spec.name: gauge.kind
             for spec, gauge in zip(judge.comparison.outputs, judge.comparison.gauges, strict=False)
         },
-        "float_score": judge.baseline,
+        "float_score": final.float_score if final else judge.baseline,
         "score": final.score if final else judge.baseline,
         "loss": estimate_json(final.loss if final else outcome.baseline.loss),
         "distance": estimate_json(final.distance if final else None),

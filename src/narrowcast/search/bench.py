@@ -40,7 +40,7 @@ class Bench:
         trial = Trial(name, target.name, plan)
         with self.progress.stage(f"Building {name} for {target.name}"):
             try:
-                file = self.network.build(plan, statistics, target)
+                file = self.network.build(plan, statistics, target, self.clock)
             except TrialError as error:
                 self.trials.append(trial)
                 self.fail(trial, str(error))

@@ -100,7 +100,7 @@ def add_recipe(
     bench: Bench, planner: Planner, target: Target, recipe: Recipe, portable: bool
 ) -> tuple[Trial, Lineage] | None:
     with bench.progress.stage(f"Choosing methods for {recipe}"):
-        plan = planner.plan(recipe, weight_format(target, portable))
+        plan = planner.plan(recipe, weight_format(target, portable), bench.clock)
     if recipe.activations is not None and not plan.integer_layers:
         return None
     has_attention = any(layer.kind in ("scoring", "mixing") for layer in planner.layers)

@@ -13,6 +13,7 @@ from narrowcast.plan.plan import CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMO
 from narrowcast.plan.recipe import Recipe
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Observation
+from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.search.methods import ErrorModel, choose_methods
 
 _INT8 = Format.parse("int8")
@@ -29,9 +30,10 @@ class Planner:
                 self._readers[layer.activations[role]].append(layer)
         self._chosen: dict[tuple[str, Format, Format, str | None], Choice] = {}
 
-    def plan(self, recipe: Recipe, weight_format: Format) -> Plan:
+    def plan(self, recipe: Recipe, weight_format: Format, clock: Clock = NO_LIMIT) -> Plan:
         choices = {}
         for layer in self.layers:
+            clock.check()
             reason = self._why_float(layer, recipe)
             for site in layer.sites:
                 lowered = None if reason else self._lowered(layer, site.role, recipe, weight_format)
@@ -56,11 +58,13 @@ class Planner:
         if role == WEIGHT:
             methods = tuple(Method(name) for name in (GPTQ, CORRECT_BIAS) if self._rules.allows(name))
             return Choice(weight_format, methods, "the recipe")
+        tensor = layer.activations[role]
+        if layer.kind == "mixing" and role == INPUT:
+            headroom = Method(CLIP, (1.0, 1 / float(self.statistics[tensor].high.max())))
+            return Choice(UINT8, (headroom,), "a shorter input than any sample can raise a probability to 1")
         if layer.kind in ("scoring", "mixing"):
             # The second operand plays the weights' part in the kernel, so it must not saturate either.
-            left = UINT8 if layer.kind == "mixing" else _INT8
-            return Choice(left if role == INPUT else replace(weight_format, granularity="tensor"), reason="the recipe")
-        tensor = layer.activations[role]
+            return Choice(_INT8 if role == INPUT else replace(weight_format, granularity="tensor"), reason="the recipe")
         if layer.weights and role == INPUT:
             return self._activation(tensor, recipe.activations, weight_format, self._scaling(tensor, recipe))
         if role == OUTPUT and not recipe.rounds_last_conv and not self._readers[tensor]:

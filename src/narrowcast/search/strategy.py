@@ -166,6 +166,10 @@ class Search:
                 excess = self._score(trial)
                 self._scoring_seconds = self._clock.elapsed - started
                 excess = excess if trial.status != "in budget" else self._confirm(trial)
+            except OutOfTime:
+                if trial.status == "in budget":
+                    trial.status, trial.note = "not scored", "time ran out before its final check"
+                raise
             except (TrialError, EvaluatorError) as error:
                 self._bench.fail(trial, str(error))
                 if isinstance(error, EvaluatorError):
@@ -228,14 +232,20 @@ class Search:
         )
 
     def _confirm(self, trial: Trial) -> float:
-        """Time the trial beside the original again, at length, and check it on samples that it has not met."""
+        """Time the trial at length beside the original and the best so far, then check it on samples it has not met."""
         baseline, outcome = self._baseline, self._outcome
-        race = self._bench.time([baseline, trial], self._seconds(4, 0.05), loads=2, trusted=True)
+        entrants = list(dict.fromkeys([baseline, outcome.winner, trial]))
+        race = self._bench.time(entrants, self._seconds(4, 0.05), loads=2, trusted=True)
         if race.failures:
             return 0.0
+        if outcome.winner is not baseline:  # its latency now comes from this race, so its speed-up must too
+            outcome.speedup = race.speedup(outcome.winner, over=baseline)
         speedup = race.speedup(trial, over=baseline)
         if not self._goal.by_size and (speedup.value < _TIE or (speedup.interval or (0, 0))[0] <= 1):
             trial.status, trial.note = "no faster", "in budget, but not measurably faster than the original"
+            return 0.0
+        if not self._goal.by_size and race.speedup(trial, over=outcome.winner).value <= 1:
+            trial.status, trial.note = "no faster", f"in budget, but no faster than {outcome.winner.name}"
             return 0.0
         with self._bench.open(trial) as runner:
             final = self._judge.final_check(runner, trial.name)
@@ -265,7 +275,7 @@ class Search:
     def _try_fewer_raised(self, winner: Trial) -> None:
         """A repair that overshot gets one more trial, halfway back to the plan that missed."""
         parent = self._parents.get(winner)
-        if parent and self._worth(winner) > _CONTENDER * self._worth(parent):
+        if parent and self._repairer and self._worth(winner) > _CONTENDER * self._worth(parent):
             fewest, most = self._lineages[parent].raised, self._lineages[winner].raised
             if most - fewest > 1 and len(self._parents) < _MOST_REPAIRS:
                 self._add_relative(parent, replace(self._lineages[winner], raised=(fewest + most) // 2))

@@ -18,7 +18,7 @@ REPORT, PLAN, MODEL = "report.json", "plan.json", "model.onnx"
 _FILES = (MODEL, f"{MODEL}.data", PLAN, REPORT)
 
 
-def check_destination(folder: Path, source: Path | None) -> None:
+def check_destination(folder: Path, sources: Sequence[Path]) -> None:
     """Refuse a folder in which saving would destroy anything but an earlier result."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     if not existing.is_dir():
@@ -26,8 +26,9 @@ def check_destination(folder: Path, source: Path | None) -> None:
     if not os.access(existing, os.W_OK):
         raise InputError(f"Cannot save in {folder}: {existing} is not writable. Choose another place.")
     taken = [folder / name for name in _FILES if (folder / name).exists()]
-    if source and source.exists() and any(file.samefile(source) for file in taken):
-        raise InputError(f"Saving in {folder} would overwrite the input model {source}. Choose another folder.")
+    for source in sources:
+        if source.exists() and any(file.samefile(source) for file in taken):
+            raise InputError(f"Saving in {folder} would overwrite the input model's {source}. Choose another folder.")
     if taken:
         try:
             read_report(folder)

@@ -72,8 +72,8 @@ class OpenVinoCpu(Target):
         # The runtime fuses a scale, a shift and the rounding after them by itself, and takes float results from a
         # convolution, so it needs fewer rewrites and fewer integer sites than ONNX Runtime.
         int8 = Recipe("qdq", "qdq", formats.UINT8, rounds_last_conv=False)
-        attention = replace(int8, attention=True, note="attention")
-        merged = replace(attention, rewrites=("merge_projections",), note="attention, merged")
+        attention = replace(int8, attention=True, rewrites=("transpose_keys_late",), note="attention")
+        merged = replace(attention, rewrites=(*attention.rewrites, "merge_projections"), note="attention, merged")
         floats = formats.BF16 if BF16 in features else formats.F32
         return [
             _in_floats(int8, floats),
@@ -85,6 +85,7 @@ class OpenVinoCpu(Target):
         ]
 
     def passes(self, lowering: Lowering) -> list[Pass]:
+        from narrowcast.graph.attention import transpose_keys_late
         from narrowcast.graph.pipeline import Pass
         from narrowcast.graph.preparation import PREPARATION
         from narrowcast.graph.projections import merge_projections
@@ -96,7 +97,7 @@ class OpenVinoCpu(Target):
             Pass("lower_to_qdq", partial(lower_to_qdq, lowering=lowering)),
             Pass("fold_smoothing", fold_scales),
             Pass.of(pool_on_codes),
-            *lowering.chosen(merge_projections),
+            *lowering.chosen(transpose_keys_late, merge_projections),
         ]
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
