@@ -9,8 +9,9 @@ from narrowcast.graph.activations import fuse_gelu, fuse_layer_norm
 from narrowcast.graph.attention import fuse_attention, scale_values_early, transpose_keys_late
 from narrowcast.graph.cleanup import OPSET, fold_constants, upgrade_opset
 from narrowcast.graph.projections import merge_projections
-from narrowcast.graph.reshapes import fix_reshapes, split_gemms, unflatten_matmuls
+from narrowcast.graph.reshapes import fix_reshapes, fold_shapes, split_gemms, unflatten_matmuls
 from narrowcast.graph.scales import fold_scales, repeat_norms
+from narrowcast.graph.sdpa import drop_nan_guards, join_transposes, scale_scores_once
 from narrowcast.graph.slices import slice_early
 from narrowcast.lower.qdq import pool_on_codes
 
@@ -237,6 +238,62 @@ def test_a_scale_by_position_stays_after_attention():
     assert_declines(model, scale_values_early, feeds=MASKED[:1])
 
 
+GUARDED = ATTENTION.replace(
+    "mixed = MatMul(chances,", "bad = IsNaN(chances)  safe = Where(bad, nothing, chances)  mixed = MatMul(safe,"
+)
+
+
+def guarded(masked, heads=1):
+    return parse(
+        f"""graph (float[batch, length, 64] x, bool[batch, {heads}, length, length] keep)
+            => (float[batch, length, 64] context) {{ mask = Where(keep, nothing, masked_score)  {GUARDED} }}""",
+        **ATTENTION_CONSTANTS,
+        nothing=0.0,
+        masked_score=masked,
+    )
+
+
+def with_empty_rows(heads):
+    keep = normal(2, heads, 5, 5) > 0
+    keep[1, 0, 2] = False
+    return [{"x": normal(2, 5, 64), "keep": keep}]
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min])
+def test_attention_fuses_once_its_nan_guard_is_dropped(masked):
+    left = ops(applied(guarded(masked), drop_nan_guards, fuse_attention, feeds=with_empty_rows(1)))
+    assert (left["IsNaN"], left["MultiHeadAttention"]) == (0, 1)
+
+
+def test_a_nan_guard_stays_for_a_mask_by_head_or_of_unknown_values():
+    assert_declines(guarded(-np.inf, heads=4), drop_nan_guards, feeds=with_empty_rows(4))
+    assert_declines(attention(GUARDED, nothing=0.0), drop_nan_guards, feeds=MASKED)
+
+
+SCALED = ATTENTION.replace("scores = MatMul(q, k)", "qs = Mul(q, by)  ks = Mul(k, by)  scores = MatMul(qs, ks)")
+
+
+def test_queries_and_keys_share_one_scale_unless_it_is_by_channel():
+    assert ops(applied(attention(SCALED, by=0.7), scale_scores_once, feeds=MASKED))["Mul"] == 1
+    assert_declines(attention(SCALED, by=normal(4, 1, 1)), scale_scores_once, feeds=MASKED)
+
+
+@pytest.mark.parametrize(
+    ("flat", "left"), [([-1, 4, 5], {"Transpose": 1}), ([-1, 5, 4], {"Transpose": 2, "Reshape": 2})]
+)
+def test_transposes_join_across_reshapes_that_keep_the_last_two_axes(flat, left):
+    model = parse(
+        """g (float[n, 4, 3, 5] x) => (float[n, 3, 5, 4] y) {
+            t = Transpose<perm = [0, 2, 1, 3]>(x)  f = Reshape(t, flat)
+            s = Transpose<perm = [0, 2, 1]>(f)  size = Shape<end = 1>(x)  whole = Concat<axis = 0>(size, rest)
+            y = Reshape(s, whole) }""",
+        flat=flat,
+        rest=[3, 5, 4],
+    )
+    found = ops(applied(model, join_transposes, feeds=[{"x": normal(2, 4, 3, 5)}]))
+    assert {op: found[op] for op in ("Transpose", "Reshape") if found[op]} == left
+
+
 def with_rounded_keys(step):
     rounding = "codes = QuantizeLinear<axis = 2>(k, step)  keys = DequantizeLinear<axis = 2>(codes, step)"
     return attention(ATTENTION.replace("scores = MatMul(q, k)", f"{rounding}  scores = MatMul(q, keys)"), step=step)
@@ -270,6 +327,26 @@ SIZES = "s = Shape(x) batch = Slice(s, at0, at1) length = Slice(s, at1, at2)"
 def test_a_computed_reshape_becomes_constant_and_stays_dynamic():
     body = f"{SIZES} t = Concat<axis = 0>(batch, length, heads) y = Reshape(x, t)"
     assert ops(applied(on_rows(body, "float[?, ?, 2, 4] y", heads=[2, 4]), fix_reshapes)) == {"Reshape": 1}
+
+
+@pytest.mark.parametrize(
+    ("label", "join", "left"), [("length", "Add(x, m)", 0), ("other", "Add(x, m)", 1), ("length", "Relu(x)", 1)]
+)
+def test_a_shared_name_counts_only_where_the_graph_broadcasts_the_two(label, join, left):
+    model = parse(
+        f"""g (float[1, length, 8] x, float[1, {label}, 1] m) => (float[1, ?, ?, 4] y) {{
+            n = Shape<start = 1, end = 2>(m)  places = Slice(table, at0, n, at1)  joined = {join}
+            rows = Add(joined, places)  t = Concat<axis = 0>(at1, n, heads)  y = Reshape(rows, t) }}""",
+        **{**CONSTANTS, "heads": [-1, 4], "table": normal(1, 9, 8)},
+    )
+    feeds = [{"x": normal(1, length, 8), "m": normal(1, length, 1)} for length in (1, 5)]
+    assert ops(applied(model, fix_reshapes, feeds=feeds))["Concat"] == left
+
+
+@pytest.mark.parametrize(("axis", "left"), [("at2", 0), ("at1", 1)])
+def test_only_a_fixed_size_becomes_a_constant(axis, left):
+    body = f"s = Shape(x) n = Gather(s, {axis}) h = Div(n, at2) f = Cast<to = 1>(h) y = Mul(x, f)"
+    assert ops(applied(on_rows(body), fold_shapes))["Shape"] == left
 
 
 def test_a_reshape_that_swaps_dynamic_sizes_stays():

@@ -42,12 +42,12 @@ class Attention:
 
 def find_attention(graph: ir.Graph) -> Iterator[Attention]:
     for node in tuple(graph):
-        if is_op(node, "Softmax") and (found := _match(node)):
+        if is_op(node, "Softmax") and (found := match_attention(node, node.outputs[0])):
             yield found
 
 
-def _match(softmax: ir.Node) -> Attention | None:
-    mix = only_reader(softmax.outputs[0], "MatMul")
+def match_attention(softmax: ir.Node, probabilities: ir.Value) -> Attention | None:
+    mix = only_reader(probabilities, "MatMul")
     back = only_reader(mix.outputs[0], "Transpose") if mix else None
     join = only_reader(back.outputs[0], "Reshape") if back else None
     if not mix or not back or not join or attribute(softmax, "axis", -1) not in (-1, 3):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from narrowcast.graph.activations import fuse_gelu, fuse_layer_norm
 from narrowcast.graph.cleanup import clean_up, fold_constants, upgrade_opset
 from narrowcast.graph.pipeline import Pass
-from narrowcast.graph.reshapes import fix_reshapes, split_gemms, unflatten_matmuls
+from narrowcast.graph.reshapes import fix_reshapes, fold_shapes, split_gemms, unflatten_matmuls
 from narrowcast.graph.scales import fold_scales
+from narrowcast.graph.sdpa import drop_nan_guards, join_transposes, scale_scores_once
 from narrowcast.graph.shapes import infer_shapes
 from narrowcast.graph.slices import slice_early
 
@@ -15,8 +16,12 @@ PREPARATION = (
     Pass.of(upgrade_opset),
     Pass.of(fold_constants),
     Pass.of(split_gemms),
+    Pass.of(fold_shapes),
     Pass.of(fix_reshapes),
     Pass.of(unflatten_matmuls),
+    Pass.of(join_transposes),
+    Pass.of(scale_scores_once),
+    Pass.of(drop_nan_guards),
     Pass.of(fuse_gelu),
     Pass.of(fuse_layer_norm),
     Pass.of(fold_scales),

@@ -2,11 +2,33 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.edit import Editor, attribute, constant, is_op, made_by, only_reader, required, split_constant
+from narrowcast.graph.edit import (
+    Editor,
+    attribute,
+    constant,
+    is_op,
+    made_by,
+    only_reader,
+    rank,
+    required,
+    split_constant,
+)
 from narrowcast.graph.pipeline import tidy
 from narrowcast.graph.shapes import Dim, infer_shapes
+
+
+def fold_shapes(model: ir.Model) -> None:
+    """Make constants of the sizes read from a tensor's fixed axes, so that a runtime can fold what they feed."""
+    facts, editor = infer_shapes(model), Editor(model)
+    for node in tuple(model.graph):
+        value = node.outputs[0]
+        sizes = None if value.is_graph_output() else facts.contents(value)
+        if sizes and value.dtype is not None and all(isinstance(size, int) for size in sizes):
+            array = np.array(sizes, value.dtype.numpy()).reshape(-1 if rank(value) else ())
+            editor.replace(value, editor.constant(f"{value.name}_folded", array))
 
 
 def fix_reshapes(model: ir.Model) -> None:

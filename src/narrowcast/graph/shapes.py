@@ -1,14 +1,15 @@
 """Symbolic shape inference that follows shapes through the arithmetic exporters compute them with.
 
 ONNX's own inference forgets a dimension at the first computed Reshape. Here two dimensions get the same name only
-where the graph proves them equal. Names that the model's inputs share are not taken on trust.
+where the graph proves them equal. A name that two inputs share is trusted only if the graph also broadcasts those two
+dimensions together, since exporters give one name to lengths that differ.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -26,22 +27,36 @@ _BROADCASTING = (
 
 def infer_shapes(model: ir.Model) -> ShapeFacts:
     """Write a type and a shape on every value of the main graph where they can be known."""
-    facts = ShapeFacts(model)
-    for node in model.graph:
-        facts.visit(node)
-    return facts
+    facts = ShapeFacts(model, {})
+    return ShapeFacts(model, facts.twins) if facts.twins else facts
 
 
 class ShapeFacts:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, twins: Mapping[str, str]) -> None:
+        self.twins: dict[str, str] = {}
+        """Input dimensions that were found to be another's equal. A second inference can build on them."""
         self._model = model
         self._dims: dict[ir.Value, list[Dim]] = {}
         self._contents: dict[ir.Value, list[Dim]] = {}
         self._sources: dict[str, frozenset[str]] = {}
         self._by_sources: dict[frozenset[str], str] = {}
+        self._labels: dict[str, str] = {}
+        self._at_most: dict[str, str] = {}
         for value in model.graph.inputs:
             if value.shape is not None:
-                self._dims[value] = [d if isinstance(d, int) and d > 0 else self._unknown() for d in value.shape]
+                self._dims[value] = [self._input_dim(size, twins) for size in value.shape]
+        for node in model.graph:
+            self._visit(node)
+
+    def _input_dim(self, size: int | ir.SymbolicDim, twins: Mapping[str, str]) -> Dim:
+        if isinstance(size, int) and size > 0:
+            return size
+        name = self._unknown()
+        if isinstance(size, ir.SymbolicDim) and size.value:
+            self._labels[name] = str(size.value)
+        while name in twins:
+            name = twins[name]
+        return name
 
     def dims(self, value: ir.Value | None) -> list[Dim] | None:
         if value is not None and value.const_value is not None and not value.is_graph_input():
@@ -57,7 +72,7 @@ class ShapeFacts:
                 return [int(element) for element in array.ravel()]
         return self._contents.get(value) if value is not None else None
 
-    def visit(self, node: ir.Node) -> None:
+    def _visit(self, node: ir.Node) -> None:
         inferred = self._ask_onnx(node)
         for value in node.outputs:
             proto = inferred.get(value.name or "")
@@ -115,6 +130,8 @@ class ShapeFacts:
             return self.contents(node.inputs[0])
         if is_op(node, "Range") and self.contents(node.inputs[0]) == [0] and self.contents(node.inputs[2]) == [1]:
             return self.contents(node.inputs[1])
+        if is_op(node, "Slice") and first:
+            return self._prefix(first, [self.contents(value) for value in node.inputs[1:]])
         if is_op(node, "Reshape") and (target := self.contents(operand(node, 1))) is not None:
             return self._reshaped(first, target, bool(attribute(node, "allowzero", 0)))
         return None
@@ -132,11 +149,32 @@ class ShapeFacts:
                 continue
             # Broadcasting the same dimensions together gives the same size wherever it happens.
             sources = frozenset[str]().union(*(self._sources[str(size)] for size in sizes))
-            if sources not in self._by_sources:
+            sources -= {size for size in sources if self._at_most.get(size) in sources}
+            self._find_twins(sources)
+            if len(sources) == 1:
+                self._by_sources[sources] = next(iter(sources))
+            elif sources not in self._by_sources:
                 self._by_sources[sources] = self._unknown()
                 self._sources[self._by_sources[sources]] = sources
             result.append(self._by_sources[sources])
         return result
+
+    def _find_twins(self, broadcast: frozenset[str]) -> None:
+        first: dict[str, str] = {}
+        for name in (name for name in self._labels if name in broadcast):
+            if (twin := first.setdefault(self._labels[name], name)) != name:
+                self.twins.setdefault(name, twin)
+
+    def _prefix(self, source: list[Dim], arguments: list[list[Dim] | None]) -> list[Dim] | None:
+        """`table[:, :length]`, as for position ids. Its size is the length's, wherever the two are broadcast."""
+        match arguments:
+            case [[0], [str(length)], [int(axis)]] | [[0], [str(length)], [int(axis)], [1]]:
+                if isinstance(source[axis], int) and source[axis]:
+                    result = list(source)
+                    result[axis] = name = self._unknown()
+                    self._at_most[name] = length
+                    return result
+        return None
 
     def _reshaped(self, source: list[Dim] | None, target: list[Dim], allow_zero: bool) -> list[Dim]:
         result = list(target)
@@ -170,7 +208,7 @@ class ShapeFacts:
             return [element for contents in operands for element in contents]
         if is_op(node, "Gather", "Slice") and rank(required(node, 0)) == 1:
             return _picked(node.op_type, operands[0], operands[1:])
-        if is_op(node, "Add", "Mul", "Equal", "Where") and all(operands):
+        if is_op(node, "Add", "Mul", "Div", "Equal", "Where") and all(operands):
             columns = zip(*np.broadcast_arrays(*(np.array(contents, object) for contents in operands)), strict=True)
             elements = [_element(node.op_type, *column) for column in columns]
             return None if None in elements else [element for element in elements if element is not None]
@@ -206,6 +244,8 @@ def _element(op: str, a: Dim, b: Dim, c: Dim = 0) -> Dim | None:
         numbers = [x for x in (a, b) if isinstance(x, int)]
         # A dimension is never negative, which settles the test that exporters write for `expand(-1)`.
         return int(a == b) if a == b or len(numbers) == 2 or (numbers and numbers[0] < 0) else None
+    if op == "Div":
+        return a // b if isinstance(a, int) and isinstance(b, int) and a >= 0 and b > 0 else None
     if isinstance(a, int) and isinstance(b, int):
         return a + b if op == "Add" else a * b
     neutral = 0 if op == "Add" else 1
