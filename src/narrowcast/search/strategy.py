@@ -113,7 +113,7 @@ class Search:
         self._add([pair for pair in goal.recipes if pair not in self._deferred], [self._baseline])
         contenders = [trial for trial in self._waiting() if milliseconds(trial) <= _CONTENDER * self._fastest_waiting()]
         if len(contenders) > 1 and not goal.by_size and self._clock.elapsed < 0.4 * self._clock.limit:
-            bench.time(sorted(contenders, key=milliseconds)[:4], self._seconds(8, 0.08), loads=2)
+            bench.time(sorted(contenders, key=milliseconds)[:4], self._seconds(10, 0.08), loads=3)
         return True
 
     def _seconds(self, seconds: float, share: float) -> float:
