@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +29,8 @@ from narrowcast.targets.registry import find_target, find_targets
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.workers.remote import Launch, RemoteRunner
 
-ROWS, WIDTH, DEPTH = 512, 2048, 4
+ROWS, WEIGHTS = 512, 2**24
+WIDTHS = (512, 1024, 2048)  # which one peaks depends on the caches
 RESULT = "result"
 
 
@@ -55,26 +57,28 @@ def operations(network: OnnxNetwork, feeds: Feeds) -> float:
     return sum(2 * layer.weights * seen[layer.activations[INPUT]].rows_per_call / layer.stride for layer in weighted)
 
 
-def large_matmuls(folder: Path, feeds: Feeds, threads: int | None) -> dict[str, Launch]:
-    """A chain of them, lowered by every static int8 recipe of every target."""
-    random = np.random.default_rng(0)
-    weights = [random.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5 for _ in range(DEPTH)]
-    ends = [helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, [1, ROWS, WIDTH]) for i in (0, DEPTH)]
-    nodes = [helper.make_node("MatMul", [f"x{i}", f"w{i}"], [f"x{i + 1}"]) for i in range(DEPTH)]
+def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Callable[[], Runner]]:
+    """A chain of them, lowered by every static int8 recipe of every target. The work is the same at any width."""
+    folder.mkdir()
+    random, depth = np.random.default_rng(0), WEIGHTS // width**2
+    feeds = {"x0": random.standard_normal((1, ROWS, width), np.float32)}
+    weights = [random.standard_normal((width, width), np.float32) / width**0.5 for _ in range(depth)]
+    ends = [helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, [1, ROWS, width]) for i in (0, depth)]
+    nodes = [helper.make_node("MatMul", [f"x{i}", f"w{i}"], [f"x{i + 1}"]) for i in range(depth)]
     constants = [numpy_helper.from_array(weight, f"w{i}") for i, weight in enumerate(weights)]
     graph = helper.make_graph(nodes, "peak", ends[:1], ends[1:], constants)
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10), folder / "peak.onnx")
     network = OnnxNetwork(folder / "peak.onnx", folder)
     rules = MethodRules.parse("minmax", {"smooth": False, "centre": False, "gptq": False})
-    planner, launches = Planner(network, network.observe([feeds], 1, open_float), rules), {}
+    planner, openers = Planner(network, network.observe([feeds], 1, open_float), rules), {}
     for target in find_targets(None):
         for recipe in target.recipes(target.features):
             if recipe.activations and not recipe.activations.dynamic:
                 plan = planner.plan(recipe, weight_format(target, portable=False))
                 file = network.build(plan, planner.statistics, target)
-                name = f"{target.name} {recipe.family} {recipe.floats}"
-                launches[name] = Launch(target, file, dict(plan.options), threads)
-    return launches
+                name = f"{target.name} {recipe.family} {recipe.floats} at width {width}"
+                openers[name] = partial(WithOwnFeed, Launch(target, file, dict(plan.options), threads), feeds)
+    return openers
 
 
 def measure(model: str, data: Path, result: Path, folder: Path) -> None:
@@ -84,14 +88,13 @@ def measure(model: str, data: Path, result: Path, folder: Path) -> None:
     feeds, threads = samples[samples.median].feeds, report["threads"]
     work = operations(network, feeds)
 
-    (folder / "peak").mkdir()
-    rows = {"x0": np.random.default_rng(1).standard_normal((1, ROWS, WIDTH), np.float32)}
-    launches = large_matmuls(folder / "peak", rows, threads)
-    openers = {name: partial(WithOwnFeed, launch, rows) for name, launch in launches.items()}
+    openers: dict[str, Callable[[], Runner]] = {}
+    for width in WIDTHS:
+        openers |= large_matmuls(folder / f"peak-{width}", width, threads)
     saved = Launch(find_target(report["target"]), result / report["file"], report["runtime_options"], threads)
-    timings = race({**openers, RESULT: partial(WithOwnFeed, saved, feeds)}, {}, seconds=6, loads=2)
-    fastest = min(launches, key=lambda name: timings.latency(name).value)
-    per_millisecond = 2 * ROWS * WIDTH**2 * DEPTH / timings.latency(fastest).value
+    timings = race({**openers, RESULT: partial(WithOwnFeed, saved, feeds)}, {}, seconds=15, loads=2)
+    fastest = min(openers, key=lambda name: timings.latency(name).value)
+    per_millisecond = 2 * ROWS * WEIGHTS / timings.latency(fastest).value
     limit, latency = work / per_millisecond, timings.latency(RESULT).value
     print(f"Peak: {per_millisecond / 1e6:.0f} GOPS, by {fastest}.")
     print(f"Work: {work / 1e9:.2f} GOP, so the estimated limit is {limit:.3g} ms.")
