@@ -23,7 +23,7 @@ def stopwatch(monkeypatch):
     """Replaces timing by a rule, so that what the search picks does not depend on the machine.
 
     By default each integer layer saves time. Set `stopwatch.milliseconds` to another function of a trial, and
-    `stopwatch.at_length` to one that overrules it in the longer races.
+    `stopwatch.at_length` to one that overrules it in the longer races. `stopwatch.heats` lists who met in each race.
     """
 
     class Stopwatch:
@@ -33,7 +33,10 @@ def stopwatch(monkeypatch):
         def milliseconds(trial):
             return 10 * 0.8 ** len(trial.plan.integer_layers)
 
+    Stopwatch.heats = []
+
     def race(openers, feeds, seconds, loads=1):
+        Stopwatch.heats.append(list(openers))
         rule = Stopwatch.at_length if Stopwatch.at_length and loads > 1 else Stopwatch.milliseconds
         return Race({trial: np.full(8, rule(trial)) for trial in openers}, {})
 

@@ -54,6 +54,14 @@ def test_the_result_is_never_slower_than_the_input(stopwatch, tmp_path):
     assert statuses(result) == {"original": "chosen", "int8 qdq": "no faster"}
 
 
+def test_float_candidates_are_not_held_in_memory_together(stopwatch):
+    stopwatch.milliseconds = lambda trial: 8 if trial.lowered else 10
+    narrowcast.optimize(mlp(), mlp_feeds(60), recipes=["qdq", "f32"], threads=1)
+    floats = [[trial for trial in heat if not trial.lowered] for heat in stopwatch.heats]
+    assert len({trial for heat in floats for trial in heat}) >= 3
+    assert max(map(len, floats)) == 1
+
+
 def test_a_gain_that_the_longer_race_does_not_bear_out_is_dropped(stopwatch):
     stopwatch.at_length = lambda trial: 10.0
     result = narrowcast.optimize(mlp(), mlp_feeds(60), **QUICK)
