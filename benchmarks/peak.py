@@ -58,7 +58,7 @@ def operations(network: OnnxNetwork, feeds: Feeds) -> float:
 
 
 def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Callable[[], Runner]]:
-    """A chain of them, lowered by every static int8 recipe of every target. The work is the same at any width."""
+    """A chain of them, lowered to each static int8 form of every target. The work is the same at any width."""
     folder.mkdir()
     random, depth = np.random.default_rng(0), WEIGHTS // width**2
     feeds = {"x0": random.standard_normal((1, ROWS, width), np.float32)}
@@ -72,12 +72,11 @@ def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Ca
     rules = MethodRules.parse("minmax", {"smooth": False, "centre": False, "gptq": False})
     planner, openers = Planner(network, network.observe([feeds], 1, open_float), rules), {}
     for target in find_targets(None):
-        for recipe in target.recipes(target.features):
-            if recipe.activations and not recipe.activations.dynamic:
-                plan = planner.plan(recipe, weight_format(target, portable=False))
-                file = network.build(plan, planner.statistics, target)
-                name = f"{target.name} {recipe.family} {recipe.floats} at width {width}"
-                openers[name] = partial(WithOwnFeed, Launch(target, file, dict(plan.options), threads), feeds)
+        static = [r for r in target.recipes(target.features) if r.activations and not r.activations.dynamic]
+        for form, recipe in {f"{recipe.family} {recipe.floats}": recipe for recipe in static}.items():
+            plan = planner.plan(recipe, weight_format(target, portable=False))
+            launch = Launch(target, network.build(plan, planner.statistics, target), dict(plan.options), threads)
+            openers[f"{target.name} {form} at width {width}"] = partial(WithOwnFeed, launch, feeds)
     return openers
 
 

@@ -19,7 +19,7 @@ from narrowcast.targets.target import Target
 from narrowcast.workers.remote import Launch, RemoteRunner
 
 # Every model in a heat is in memory at once, and a runtime may hold a float model twice over.
-_HEAT = 4
+HEAT = 4
 _FLOAT_HEAT = 2
 
 
@@ -72,7 +72,7 @@ class Bench:
         while waiting:
             timed = [trial for trial in self.trials if trial.latency and trial.status != "failed"]
             link = beside or min(timed, key=milliseconds, default=None)
-            heat = _HEAT if any(trial.lowered for trial in waiting) else _FLOAT_HEAT
+            heat = HEAT if any(trial.lowered for trial in waiting) else _FLOAT_HEAT
             room = heat - (link is not None)
             self.time([link, *waiting[:room]] if link else waiting[:room], seconds)
             del waiting[:room]

@@ -19,7 +19,7 @@ from narrowcast.plan.recipe import Recipe
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Observation, Statistics
 from narrowcast.progress import OutOfTime
-from narrowcast.search.bench import Bench, milliseconds
+from narrowcast.search.bench import HEAT, Bench, milliseconds
 from narrowcast.search.candidates import add_original, add_recipe, calibrate
 from narrowcast.search.planner import Planner
 from narrowcast.search.repair import Lineage, Repairer
@@ -113,7 +113,7 @@ class Search:
         self._add([pair for pair in goal.recipes if pair not in self._deferred], [self._baseline])
         contenders = [trial for trial in self._waiting() if milliseconds(trial) <= _CONTENDER * self._fastest_waiting()]
         if len(contenders) > 1 and not goal.by_size and self._clock.elapsed < 0.4 * self._clock.limit:
-            bench.time(sorted(contenders, key=milliseconds)[:4], self._seconds(10, 0.08), loads=3)
+            bench.time(sorted(contenders, key=milliseconds)[:HEAT], self._seconds(10, 0.08), loads=3)
         return True
 
     def _seconds(self, seconds: float, share: float) -> float:
