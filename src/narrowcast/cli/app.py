@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from narrowcast.cli.commands.compile import compile
 from narrowcast.cli.commands.convert import convert
+from narrowcast.cli.commands.graph import graph
 from narrowcast.cli.commands.inspect import inspect
 from narrowcast.cli.commands.optimize import optimize
 from narrowcast.cli.commands.run import run
@@ -42,8 +44,10 @@ def _options(
     pass
 
 
-for _command in (optimize, convert, verify, run, inspect, targets):
+for _command in (optimize, convert, verify, compile, run, inspect, targets):
     app.command()(_command)
+# Its flags apply from left to right, so it reads them itself.
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(graph)
 
 
 def main() -> None:

@@ -6,9 +6,10 @@ import os
 import warnings
 from pathlib import Path
 
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 from narrowcast.store.folder import read_report
-from narrowcast.targets.registry import OpLibraries, find_target
+from narrowcast.targets.registry import TARGETS, OpLibraries, find_target
 from narrowcast.targets.runner import Runner
 from narrowcast.workers.remote import Launch
 
@@ -22,7 +23,7 @@ def load(folder: str | os.PathLike[str], threads: int | None = None, *, op_libra
     launch = saved_launch(Path(folder), threads, op_libraries)
     target, file = launch.target, launch.file
     try:
-        return target.open(file, launch.options, launch.threads)
+        return launch.open()
     except Exception as error:  # the runtimes share no base class for their errors
         # A library is code, so a folder never gets one loaded by naming it.
         needed = ", ".join(map(str, read_report(Path(folder)).get("op_libraries") or ()))
@@ -48,3 +49,16 @@ def saved_launch(folder: Path, threads: int | None, op_libraries: OpLibraries) -
                 )
             warnings.warn(f"{problem}. It runs on a slower path; optimize on this machine for speed.", stacklevel=3)
     return Launch(target, file, options, threads or report.get("threads"))
+
+
+def saved_signature(folder: Path) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """The inputs and the outputs of a saved result."""
+    from narrowcast.networks.onnx import OnnxNetwork  # `load` has no need of the graph libraries
+    from narrowcast.targets.torch_calls import Calls
+
+    report = read_report(folder)
+    if TARGETS[report["target"]].reads == "onnx":
+        network = OnnxNetwork(folder / report["file"], folder)
+        return network.inputs, network.outputs
+    calls = Calls.read(folder / report["file"])
+    return [port.spec for port in calls.inputs], [port.spec for port in calls.outputs]

@@ -12,15 +12,12 @@ from narrowcast.data import hub
 from narrowcast.data.arrays import as_array, storable, write_npz
 from narrowcast.data.decoding import Part
 from narrowcast.data.options import DataOptions
-from narrowcast.data.signature import TensorSpec
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, brief
 from narrowcast.jobs.feeding import sample_reader
-from narrowcast.jobs.load import load
-from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.jobs.load import load, saved_signature
 from narrowcast.store.folder import PLAN, REPORT, read_report, staged
-from narrowcast.targets.registry import TARGETS, OpLibraries
-from narrowcast.targets.torch_calls import Calls
+from narrowcast.targets.registry import OpLibraries
 
 
 def run(
@@ -34,7 +31,7 @@ def run(
         raise InputError(f"{destination} is a folder, or one of the inputs. Give a new .npz file for the outputs.")
     if Path(data).is_dir() and destination.resolve().is_relative_to(Path(data).resolve()):
         raise InputError(f"{destination} is inside the data's folder, where it could pass for a sample. Give another.")
-    takes, gives = _signature(model, report["target"])
+    takes, gives = saved_signature(folder)
     origin = report.get("model") or ""
     origin = origin if origin.startswith(hub.SCHEME) else str(model)
     result = Part(takes, gives, lambda: nullcontext(runner))
@@ -59,14 +56,6 @@ def run(
         write_npz(stage / "outputs.npz", _by_output(spools))
         (stage / "outputs.npz").replace(destination)
     return count, reader.notes + ["The KV cache was not written."] * (len(spools) < len(set(names)))
-
-
-def _signature(model: Path, target: str) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    if TARGETS[target].reads == "onnx":
-        network = OnnxNetwork(model, model.parent)
-        return network.inputs, network.outputs
-    calls = Calls.read(model)
-    return [port.spec for port in calls.inputs], [port.spec for port in calls.outputs]
 
 
 def _by_output(spools: Mapping[str, Spool[np.ndarray]]) -> Iterator[tuple[str, Iterable[np.ndarray]]]:

@@ -9,9 +9,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,10 @@ class Launch:
     options: Options
     threads: int | None
 
+    def open(self) -> Runner:
+        """In this process."""
+        return self.target.open(self.file, self.options, self.threads)
+
 
 class _Worker:
     def __init__(self, clock: Clock, cpus: Sequence[int] = ()) -> None:
@@ -52,12 +57,13 @@ class _Worker:
             pipesize=2**20,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
         )
+        self.pid = self._process.pid
         self._alarm = threading.Timer(min(clock.remaining, threading.TIMEOUT_MAX), self._process.kill)
         self._alarm.daemon = True
         if math.isfinite(clock.remaining):
             self._alarm.start()
 
-    def call(self, method: str, *arguments: object, on: Target | None = None, keep: bool = False) -> Any:
+    def call(self, method: str, *arguments: object, on: object = None, keep: bool = False) -> Any:
         """Call a method of `on`, or of the object that an earlier call kept."""
         assert self._process.stdin and self._process.stdout
         request = pickle.dumps((keep, on, method, arguments), protocol=pickle.HIGHEST_PROTOCOL)
@@ -100,8 +106,12 @@ class RemoteRunner(Runner):
     def __init__(self, launch: Launch, clock: Clock, cpus: Sequence[int] = ()) -> None:
         """With `cpus`, the worker and all of its threads run on those alone."""
         self.launch, self._worker = launch, _Worker(clock, cpus)
+        self.pid = self._worker.pid
         try:
-            self._worker.call("open", launch.file, dict(launch.options), launch.threads, on=launch.target, keep=True)
+            self._worker.call("version", on=launch.target)  # imports the runtime, which is no part of a model's load
+            started = time.perf_counter()
+            self._worker.call("open", on=replace(launch, options=dict(launch.options)), keep=True)
+            self.load_seconds = time.perf_counter() - started
         except BaseException:
             self.close()
             raise
@@ -117,7 +127,7 @@ class RemoteRunner(Runner):
     @cached_property
     def model(self) -> Any:
         """A runtime's object cannot cross processes, so asking for it opens the file here as well."""
-        return self.launch.target.open(self.launch.file, self.launch.options, self.launch.threads).model
+        return self.launch.open().model
 
     def close(self) -> None:
         self._worker.close()

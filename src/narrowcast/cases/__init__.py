@@ -1,0 +1,1 @@
+"""oneDNN's graph cases: parse, rewrite, translate and check."""
