@@ -27,7 +27,12 @@ def test_optimize_then_run_with_real_timing(cli):
     assert (status, err) == (0, "")
     report = json.loads(out)
     assert report == json.loads(Path("out/report.json").read_text())
-    assert sorted(path.name for path in Path("out").iterdir()) == ["model.onnx", "plan.json", "report.json"]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "model.onnx",
+        "plan.json",
+        "report.html",
+        "report.json",
+    ]
     assert all(trial["latency_ms"]["value"] > 0 for trial in report["trials"])
     assert cli("run", "out", "--data", "data.npz", "-o", "y.npz", "--quiet") == (0, "", "")
     assert error_energy(run(mlp(), {"x": normal(90, 64)}), [np.load("y.npz")["y"]]) < 0.01

@@ -240,7 +240,7 @@ def test_a_real_process_is_stopped_and_resumed(cli, stop):
     status, out, _ = cli(*COMMAND, "--recipe=qoperator", "--json")
     assert (status, json.loads(out)["measurements"]["reused"]) == (0, 2)  # the float model's pace, and calibration
     assert "model.onnx" not in files("out.trials")
-    assert files("out") == ["model.onnx", "plan.json", "report.json"]
+    assert files("out") == ["model.onnx", "plan.json", "report.html", "report.json"]
     assert all(map(json.loads, journal("out.trials").read_text().splitlines()))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from narrowcast.report.terminal import console, say, show_passes, show_report, size_text, table
+from narrowcast.store.folder import PAGE
 from narrowcast.targets.registry import find_target
 
 
@@ -36,6 +37,8 @@ def show_result(report: Mapping[str, Any], folder: Path, op_libraries: Sequence[
         say(out, title, "bold")
         for line in lines:
             say(out, f"  {line}")
+    out.print()
+    say(out, f"Every trial and every layer is in {folder / PAGE}.")
 
 
 def show_interruption(folder: Path, saved: bool, workdir: Path | None) -> None:

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from narrowcast.data.decoder import TOKENS, Decoder
 from narrowcast.errors import TrialError
 from narrowcast.formats.format import F16
+from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.instances import rows_in
-from narrowcast.measure.kernels import layers_run_in_float
+from narrowcast.measure.kernels import LayerTime, layers_run_in_float, time_by_layer
 from narrowcast.measure.quality import Judge
+from narrowcast.networks.onnx import OnnxNetwork
 from narrowcast.plan.budget import Budget
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.sites import some
 from narrowcast.progress import OutOfTime
+from narrowcast.report.layers import layers_json
 from narrowcast.report.summary import host_json, nearest_miss, quality_json, relied_on, untried
 from narrowcast.report.verdict import verdict
 from narrowcast.search.bench import Bench
 from narrowcast.search.outcome import Outcome
+from narrowcast.search.sensitivity import Sensitivity
 from narrowcast.store.folder import FORMAT
 from narrowcast.store.trial import estimate_json
 from narrowcast.targets.target import Target
 from narrowcast.workers.remote import profile
+
+Survey = Callable[[Outcome, Bench, Comparison], Sensitivity | None]
 
 
 def describe(
@@ -35,18 +42,18 @@ def describe(
     method: str,
     budget: Budget,
     synthetic: bool,
+    survey: Survey | None,
 ) -> dict[str, Any]:
     """`judge` is None if there were no samples."""
     winner, baseline, layers = outcome.winner, outcome.baseline, outcome.layers
     target = bench.launches[winner].target
     stand_in = None if target.runs_on is target else target.runs_on.name
-    try:
-        readable = target.names_kernels and outcome.ending != "interrupted"
-        kernels = _kernels(outcome, bench, judge) if judge and readable else None
-    except KeyboardInterrupt:
-        if outcome.ending == "replayed":
-            raise
-        kernels, outcome.ending = None, "interrupted"
+    shown = _Profile()
+    missing = {"time": _step(outcome, judge, partial(shown.read, outcome, bench))}
+    if outcome.sensitivity is None:
+        missing["sensitivity"] = _step(outcome, judge, partial(_survey, survey, outcome, bench))
+    kernels, sensitivity, network = shown.kernels, outcome.sensitivity, bench.network
+    has_halves = isinstance(network, OnnxNetwork) and network.has_halves
     miss, quality = nearest_miss(bench.trials), quality_json(outcome, judge, method, synthetic)
     batch = rows_in(bench.feeds)
     return {
@@ -73,6 +80,10 @@ def describe(
         "float_size_bytes": baseline.size,
         "outputs": [spec.name for spec in bench.network.outputs],
         "kernels": kernels,
+        "layers": layers_json(outcome, shown.times, kernels["not_on_integer_kernels"] if kernels else (), has_halves),
+        "sensitivity": sensitivity and {"formats": list(map(str, sensitivity.formats)), "samples": sensitivity.samples},
+        "time_outside_layers": shown.outside_layers,
+        "not_measured": {figure: reason for figure, reason in missing.items() if reason},
         "nearest_miss": miss and miss.to_json(),
         "warnings": [
             *outcome.warnings,
@@ -98,24 +109,69 @@ def _decoder(outcome: Outcome, bench: Bench) -> dict[str, Any] | None:
     }
 
 
-def _kernels(outcome: Outcome, bench: Bench, judge: Judge) -> dict[str, Any] | None:
-    """From the runtime's own profile. None if nothing was lowered to integers, or the profile could not be had."""
-    products = {layer.name for layer in outcome.layers if layer.kind not in ("embedding", "glue")}
-    if lowered := sorted(products & outcome.winner.plan.integer_layers):
-        with suppress(TrialError, OutOfTime), bench.progress.stage("Reading the runtime's profile"):
-            launch, samples = bench.launches[outcome.winner], judge.comparison.samples
+def _step(outcome: Outcome, judge: Judge | None, measure: Callable[[Comparison], str | None]) -> str | None:
+    """Take a measurement that the result can do without. Returns why it is missing, if it is."""
+    if judge is None:
+        return "no data was given"
+    if outcome.ending == "interrupted":
+        return "the search was interrupted"
+    try:
+        return measure(judge.comparison)
+    except TrialError as error:
+        return f"the run for it failed: {error}"
+    except OutOfTime:
+        return "the time limit came first"
+    except KeyboardInterrupt:
+        if outcome.ending == "replayed":
+            raise
+        outcome.ending = "interrupted"
+        return "the search was interrupted"
+
+
+def _survey(survey: Survey | None, outcome: Outcome, bench: Bench, comparison: Comparison) -> str | None:
+    if survey is None:
+        return "this interface ranks layers only when it must raise some"
+    outcome.sensitivity = survey(outcome, bench, comparison)
+    return None if outcome.sensitivity else "no candidate lowered its layers one by one"
+
+
+@dataclass
+class _Profile:
+    """What the runtime's own profile of the result shows."""
+
+    kernels: dict[str, Any] | None = None
+    """None if nothing was lowered to integers."""
+    times: dict[str, LayerTime] = field(default_factory=dict)
+    outside_layers: dict[str, float] | None = None
+
+    def read(self, outcome: Outcome, bench: Bench, comparison: Comparison) -> str | None:
+        """Returns why the layers have no times, if they have none."""
+        launch, network, samples = bench.launches[outcome.winner], bench.network, comparison.samples
+        if launch.target.runs_on is not launch.target:
+            return "a cross build times nothing"
+        nameless = f"the profile of {launch.target.name} does not name the layers"
+        products = {layer.name for layer in outcome.layers if layer.kind not in ("embedding", "glue")}
+        lowered = sorted(products & outcome.winner.plan.integer_layers)
+        if not outcome.layers:
+            return "there are no layers"
+        if not launch.target.names_kernels or not (lowered or isinstance(network, OnnxNetwork)):
+            return nameless
+        with bench.progress.stage("Reading the runtime's profile"):
             seen = runs = profile(launch, bench.feeds, bench.clock)
-            if (decoder := samples.decoder) and decoder.branches:  # the timed step reaches only one of the branches
+            if lowered and (decoder := samples.decoder) and decoder.branches:  # the timed step reaches one branch
                 other = samples[samples.median].feeds if decoder.cached(bench.feeds) else samples.typical()
                 seen = [*runs, *profile(launch, other, bench.clock)]
-            total = sum(run.milliseconds for run in runs) or 1.0
-            return {
+        if lowered:
+            in_integers = sum(run.milliseconds for run in runs if run.integer and run.multiplies)
+            self.kernels = {
                 "lowered_layers": len(lowered),
                 "not_on_integer_kernels": layers_run_in_float(seen, products, lowered),
-                "integer_share_of_time": sum(run.milliseconds for run in runs if run.integer and run.multiplies)
-                / total,
+                "integer_share_of_time": in_integers / (sum(run.milliseconds for run in runs) or 1.0),
             }
-    return None
+        if not isinstance(network, OnnxNetwork):
+            return nameless
+        self.times, self.outside_layers = time_by_layer(runs, network.owners())
+        return None if self.times else nameless
 
 
 def _device_warnings(plan: Plan, target: Target) -> list[str]:

@@ -40,15 +40,19 @@ def _held(sample: Sample) -> list[np.ndarray | None]:
     return [*sample.feeds.values(), sample.passage.tokens if sample.passage else sample.label]
 
 
+def samples_digest(samples: Samples) -> str:
+    """Of the arrays that the model is fed, and their labels, whatever files they came from."""
+    return _arrays_digest(_held(samples[index]) for index in range(len(samples)))
+
+
 def job_identity(
     model_digest: str, samples: Samples, timed: Feeds, targets: Sequence[Target], settings: Mapping[str, object]
 ) -> dict[str, Any]:
     """Candidates are known by their content, so what only shapes them, or only judges a figure, is no part of this."""
-    each = (samples[index] for index in range(len(samples)))
     process = psutil.Process()
     return {
         "model": model_digest,
-        "data": _arrays_digest(_held(sample) for sample in each),
+        "data": samples_digest(samples),
         "timed": _arrays_digest([timed.values()]),
         "targets": [target.name for target in targets],
         "op_libraries": [files_digest([library]) for library in targets[0].libraries],

@@ -17,7 +17,7 @@ from narrowcast.errors import InputError, require_one_of
 from narrowcast.graph.files import files_of
 from narrowcast.jobs.evidence import describe
 from narrowcast.jobs.feeding import cpu_targets, in_worker, sample_reader
-from narrowcast.jobs.identity import job_identity
+from narrowcast.jobs.identity import job_identity, samples_digest
 from narrowcast.jobs.models import Model, model_name, open_source
 from narrowcast.jobs.replay import Replay
 from narrowcast.jobs.result import Interrupted, Result
@@ -33,6 +33,7 @@ from narrowcast.plan.pins import Pins
 from narrowcast.plan.recipe import FAMILIES
 from narrowcast.plan.rules import MethodRules
 from narrowcast.progress import Clock, Progress
+from narrowcast.report.repeat import repeat_json
 from narrowcast.report.terminal import Bars
 from narrowcast.search.bench import Bench
 from narrowcast.search.candidates import add_original, analysis_target, offered, open_baseline
@@ -40,6 +41,7 @@ from narrowcast.search.outcome import Goal
 from narrowcast.search.pinning import respecting
 from narrowcast.search.policy import USUAL, Policy
 from narrowcast.search.strategy import Search
+from narrowcast.search.survey import survey
 from narrowcast.store.calibration import CALIBRATION
 from narrowcast.store.folder import PLAN
 from narrowcast.store.plan_file import plan_json, read_plan
@@ -92,6 +94,7 @@ def optimize(
     result so far. With a `plan`, that is built and nothing is searched. With `cross`, the one target need not be here:
     nothing is timed, and the most-lowered plan that is in budget on the CPU wins.
     """
+    given = dict(locals())
     _check_arguments(evaluate, metric, objective, threads, batch, time_limit)
     _check_plan_arguments(plan, data, evaluate or metric, calibration, methods)
     clock, shown = Clock(time_limit), Bars() if progress else Progress()
@@ -131,7 +134,7 @@ def optimize(
             replay.check_agrees(None if targets is None else chosen_targets, families, portable)
             if replay.target.stand_in:  # its float model is the reference, and its shapes are the only ones
                 chosen_targets = [replay.target]
-        notes, judge, synthetic = list(source.notes), None, False
+        notes, judge, synthetic, surveyor, data_digest = list(source.notes), None, False, None, None
         if data is None:
             assert replay is not None
             bench = Bench(network, {}, threads, Clock(), shown, work.journal(None))
@@ -161,6 +164,7 @@ def optimize(
             settings = {"threads": threads, "metric": metric, "output_kinds": dict(output_kinds or {})}
             resumable = workdir is not None and not replay
             job = job_identity(digest, samples, timed, [*chosen_targets, analyst], settings) if resumable else None
+            data_digest = job["data"] if job else samples_digest(samples)
             # The baseline is opened with no time limit: without it there would be no result at all.
             bench = Bench(network, timed, threads, Clock(), shown, work.journal(job))
             baseline, sample_seconds = open_baseline(bench, chosen_targets, typical)
@@ -169,25 +173,28 @@ def optimize(
                 samples, network.outputs, open_float, output_kinds or {}, scorer, folder / "outputs", shown
             )
             judge = Judge(comparison, allowed, evaluate, higher_is_better, scorer, shown)
+            analyst = analysis_target(bench, analyst, baseline)
+            surveyor = None if _policy.at_face_value else partial(survey, analyst, sample_seconds)
         if replay:
             notes += ["A plan is not searched for, so the time limit was not used."] if time_limit else []
             outcome = replay.run(bench, judge, baseline)
         else:
             assert judge is not None
-            analyst = analysis_target(bench, analyst, baseline)
             goal = Goal(offers, analyst, rules, portable, by_size, pinned, _policy, cross)
             bench.clock = clock
             outcome = Search(bench, judge, goal, baseline, sample_seconds).run()
 
         outcome.warnings[:0] = notes
         method = "evaluate" if evaluate else metric or "distance"
-        report = describe(outcome, bench, judge, chosen_targets, objective, method, allowed, synthetic)
+        report = describe(outcome, bench, judge, chosen_targets, objective, method, allowed, synthetic, surveyor)
         report["model"] = name and (name if name.startswith(hub.SCHEME) else Path(name).name)
         report["portable"], report["op_libraries"] = portable, [file.name for file in chosen_targets[0].libraries]
         if trace and not report["interrupted"] and isinstance(network, OnnxNetwork):
             report["trace"] = trace_json(network, bench, outcome, traces)
         files = files_of(network.detach(bench.launches[outcome.winner].file))
-        report["file"] = files[0].name
+        report["file"], launch = files[0].name, bench.launches[outcome.winner]
+        report["code"] = launch.target.plain_code(report["file"], launch.options, threads)
+        report["repeat"] = repeat_json(optimize, given, digest, data_digest)
         if not report["interrupted"]:
             bench.journal.drop_arrays(CALIBRATION)  # it is large, and holds rows of the samples
         work.scratch.keep_only(files[0].parent)

@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from narrowcast.report.page import render_page
 from narrowcast.report.terminal import console, show_report
 from narrowcast.store.folder import check_destination, write_folder
 from narrowcast.store.scratch import Scratch
@@ -31,9 +32,9 @@ class Result:
         self._discard = weakref.finalize(self, scratch.remove)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model, plan.json and report.json. An earlier result there is replaced, and nothing else is."""
+        """Write the model, plan.json and the reports. An earlier result there is replaced, and nothing else is."""
         check_destination(Path(folder), self._sources)
-        write_folder(Path(folder), self._files, self._plan, self.report)
+        write_folder(Path(folder), self._files, self._plan, self.report, render_page(self.report))
 
     def __str__(self) -> str:
         text = io.StringIO()

@@ -1,13 +1,49 @@
-"""Reading a runtime's profile to see which lowered layers really ran on an integer kernel."""
+"""Reading a runtime's profile to see where the time goes, and which lowered layers really ran on an integer kernel."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from narrowcast.targets.target import KernelRun
 
 _LAST_SUFFIX = re.compile(r"[_/][^_/]*$")
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    share: float
+    kernel: str
+    """The one that took longest of those that serve the layer."""
+    layers: int
+    """How many layers that kernel serves. Each has an equal part of its time."""
+
+
+def time_by_layer(
+    runs: Sequence[KernelRun], owners: Mapping[str, str | None]
+) -> tuple[dict[str, LayerTime], dict[str, float]]:
+    """Shares of the time: of each layer whose own kernel the profile names, and of the rest by op, largest first.
+
+    `owners` gives the layer, if any, that each node and tensor of the graph is part of.
+    """
+    total = sum(run.milliseconds for run in runs) or 1.0
+    named = [
+        {owner for node in run.nodes for name in _layers_in(node, owners) if (owner := owners[name])} for run in runs
+    ]
+    parts: dict[str, list[LayerTime]] = defaultdict(list)
+    rest: dict[str, float] = defaultdict(float)
+    for run, layers in zip(runs, named, strict=True):
+        for layer in layers:
+            parts[layer].append(LayerTime(run.milliseconds / total / len(layers), run.op, len(layers)))
+        if not layers:
+            rest[run.op] += run.milliseconds / total
+    times = {}
+    for layer, own in parts.items():
+        longest = max(own, key=lambda part: part.share)
+        times[layer] = LayerTime(sum(part.share for part in own), longest.kernel, longest.layers)
+    return times, dict(sorted(rest.items(), key=lambda pair: -pair[1]))
 
 
 def layers_run_in_float(runs: Sequence[KernelRun], layers: Collection[str], lowered: Collection[str]) -> list[str]:

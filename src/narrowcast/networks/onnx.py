@@ -104,6 +104,13 @@ class OnnxNetwork:
         """In the prepared graph."""
         return {str(node.name) for node in self._prepared.graph.all_nodes()}
 
+    def owners(self) -> dict[str, str | None]:
+        """The layer, if any, that each node and each result is part of. Runtimes name their kernels after either."""
+        layers = {node: name for name, found in self._layers.items() for node in found.nodes}
+        nodes = list(self._prepared.graph.all_nodes())
+        results = {str(value.name): layers.get(node) for node in nodes for value in node.outputs}
+        return results | {str(node.name): layers.get(node) for node in nodes}
+
     def claims(self, pins: Pins) -> Claims:
         return find_claims(pins, self.ops, self._prepared, list(self._layers.values())) if pins.pins else {}
 

@@ -76,19 +76,19 @@ def ms_text(milliseconds: float) -> str:
     return f"{milliseconds:.0f}" if milliseconds >= 100 else f"{milliseconds:.3g}"
 
 
-def _loss_text(loss: float | None, as_share: bool) -> str:
+def loss_text(loss: float | None, as_share: bool) -> str:
     return "unbounded" if loss is None else f"{loss:.2%}" if as_share else f"{loss:.3g}"
 
 
 def _estimate_text(estimate: Mapping[str, Any], as_share: bool) -> str:
-    text = _loss_text(estimate["value"], as_share)
+    text = loss_text(estimate["value"], as_share)
     if estimate["low"] is None:
         return text
-    span = " to ".join(_loss_text(estimate[end], as_share) for end in ("low", "high"))
+    span = " to ".join(loss_text(estimate[end], as_share) for end in ("low", "high"))
     return f"{text} (95% interval {span}, {estimate['samples']} samples)"
 
 
-def _kinds_text(kinds: Mapping[str, str]) -> str:
+def kinds_text(kinds: Mapping[str, str]) -> str:
     if len(kinds) <= _MOST_ROWS:
         return ", ".join(f"{name} as {kind}" for name, kind in kinds.items())
     groups = {kind: [name for name in kinds if kinds[name] == kind] for kind in dict.fromkeys(kinds.values())}
@@ -103,7 +103,7 @@ def show_report(out: Console, report: Mapping[str, Any]) -> None:
     say(out, report["verdict"], "bold")
     lines = {}
     if miss := report["nearest_miss"]:
-        loss = _loss_text(miss["loss"]["value"], as_share)
+        loss = loss_text(miss["loss"]["value"], as_share)
         lines["Nearest miss"] = f"{miss['name']} on {miss['target']}, loss {loss}: {miss['note'] or miss['status']}"
     if report["latency_ms"] and report["float_latency_ms"]:
         speedup, before, after = report["speedup"], report["float_latency_ms"]["value"], report["latency_ms"]["value"]
@@ -124,7 +124,7 @@ def show_report(out: Console, report: Mapping[str, Any]) -> None:
     if quality["distance"] and quality["method"] != "distance":
         lines["Distance"] = _estimate_text(quality["distance"], True)
     if quality["output_kinds"]:
-        lines["Compared"] = _kinds_text(quality["output_kinds"])
+        lines["Compared"] = kinds_text(quality["output_kinds"])
     lines["Size"] = f"{size_text(report['float_size_bytes'])} to {size_text(report['size_bytes'])}"
     relies = f"relies on {', '.join(report['cpu_features']) or 'no special feature'}"
     lines["Built on" if cross else "CPU"] = report["host"]["cpu"] + ("" if cross else f"; {relies}")
@@ -151,7 +151,7 @@ def _show_trials(out: Console, report: Mapping[str, Any], as_share: bool) -> Non
             trial["target"],
             ms_text(milliseconds(trial)) if trial["latency_ms"] else "",
             f"{original / milliseconds(trial):.2f}x" if trial["latency_ms"] and original else "",
-            _loss_text(trial["loss"]["value"], as_share) if trial["loss"] else "",
+            loss_text(trial["loss"]["value"], as_share) if trial["loss"] else "",
             size_text(trial["size_bytes"]),
             trial["status"],
         )

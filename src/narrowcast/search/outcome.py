@@ -14,6 +14,7 @@ from narrowcast.plan.recipe import Recipe
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Statistics
 from narrowcast.search.policy import USUAL, Policy
+from narrowcast.search.sensitivity import Sensitivity
 from narrowcast.store.trial import Trial
 from narrowcast.targets.target import Target
 
@@ -45,5 +46,6 @@ class Outcome:
     layers: Sequence[Layer] = ()
     statistics: Statistics = field(default_factory=dict)
     calibration_samples: int = 0
+    sensitivity: Sensitivity | None = None
     ending: Literal["finished", "out of time", "interrupted", "unprepared", "replayed"] = "finished"
     warnings: list[str] = field(default_factory=list)

@@ -14,7 +14,15 @@ from narrowcast.plan.plan import Plan
 from narrowcast.plan.recipe import WIDE_GROUPS, Recipe
 from narrowcast.search.bench import Bench
 from narrowcast.search.planner import Planner
-from narrowcast.search.sensitivity import Unit, costs, group_layers, harms, how_many_to_raise
+from narrowcast.search.sensitivity import (
+    Sensitivity,
+    Unit,
+    costs,
+    group_layers,
+    how_many_to_raise,
+    measure_harms,
+    rounded_to,
+)
 from narrowcast.targets.runner import Runner
 
 _MOST_SAMPLES = 32
@@ -43,11 +51,12 @@ class Repairer:
         self._bench, self._planner, self._comparison, self._open = bench, planner, comparison, open_runner
         self._affordable_calls, self._by_size = affordable_calls, by_size
         self._harms: dict[frozenset[Format], dict[tuple[str, ...], float]] = {}
+        self._rankings: dict[Plan, Sensitivity] = {}
         self._sample_count = 0
 
     def ranked(self, plan: Plan) -> list[Unit]:
         """Each unit is measured once. The int8 recipes round a layer in much the same way, and share the figure."""
-        formats = [f for f in plan.formats if f.is_scaled] or plan.formats
+        formats = rounded_to(plan)
         known = self._harms.setdefault(frozenset(f for f in formats if not f.is_byte_integer), {})
         lowered = plan.raisable_layers
         groups = group_layers([layer for layer in self._planner.layers if layer.name in lowered])
@@ -56,22 +65,22 @@ class Repairer:
             self._sample_count = self._sample_count or int(
                 np.clip(self._affordable_calls / len(names), 1, _MOST_SAMPLES)
             )
-            key = [plan.to_json(), missing, self._sample_count]
-            found = self._bench.journal.recall("harms", key, lambda: self._measure_harms(plan, missing))
+            found = measure_harms(
+                self._bench, plan, self._planner.statistics, missing, self._comparison, self._sample_count, self._open
+            )
             known |= zip(missing, found, strict=True)
+        samples = min(self._sample_count, len(self._comparison.samples.search))
+        self._rankings[plan] = Sensitivity({group: known[group] for group in names}, formats, samples)
         shares = costs(groups, self._planner.observations, self._by_size)
         units = [Unit(group, known[group], float(share)) for group, share in zip(names, shares, strict=True)]
         return sorted(units, key=lambda unit: -unit.harm / unit.cost)
 
-    def _measure_harms(self, plan: Plan, groups: list[tuple[str, ...]]) -> list[float]:
-        network, indices = self._bench.network, self._comparison.samples.search[: self._sample_count]
-        self._comparison.prepare(indices)
-        with self._bench.progress.stage("Ranking layers", len(groups)) as advance:
-            file = network.build_switched(plan, self._planner.statistics, groups)
-            with self._open(file) as switched:
-                found = harms(switched, len(groups), self._comparison, indices, advance)
-        network.discard(file)
-        return found
+    def sensitivity(self, lineage: Lineage | None) -> Sensitivity | None:
+        """What the repairs have already measured of this lineage, or of any if there is none."""
+        for plan, found in self._rankings.items():
+            if lineage is None or plan == lineage.whole:
+                return found
+        return None
 
     def safer(self, lineage: Lineage, keep: float) -> Lineage | None:
         """One that should have the share `keep` of this one's loss. None if nothing would be left in integers."""

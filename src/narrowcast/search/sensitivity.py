@@ -7,15 +7,18 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from narrowcast.formats.format import Format
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.distances import DRIFT, worst_ratio
 from narrowcast.networks.network import SWITCH
 from narrowcast.plan.layer import INPUT, Layer
 from narrowcast.plan.plan import Plan
-from narrowcast.plan.statistics import Observation
+from narrowcast.plan.statistics import Observation, Statistics
+from narrowcast.search.bench import Bench
 from narrowcast.targets.runner import Feeds, Runner
 
 # A product with fewer rows than this takes as long as its weights take to arrive from memory.
@@ -36,7 +39,20 @@ class Unit:
     """This unit's share of what lowering saves."""
 
 
-def group_layers(layers: Sequence[Layer]) -> list[list[Layer]]:
+@dataclass(frozen=True)
+class Sensitivity:
+    harms: Mapping[tuple[str, ...], float]
+    """How far the outputs drift when one group of layers alone is lowered."""
+    formats: Sequence[Format]
+    """What they were lowered to."""
+    samples: int
+
+
+def rounded_to(plan: Plan) -> list[Format]:
+    return [format for format in plan.formats if format.is_scaled] or plan.formats
+
+
+def group_layers(layers: Sequence[Layer], most: int = _MOST_GROUPS) -> list[list[Layer]]:
     groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
     scoring = ""
     for layer in layers:
@@ -49,7 +65,7 @@ def group_layers(layers: Sequence[Layer]) -> list[list[Layer]]:
             groups["layer", layer.name].append(layer)
     found = list(groups.values())
     # Each group costs a run of the whole model, so ranking them one by one would grow with the square of its size.
-    step = max(math.ceil(len(found) / _MOST_GROUPS), 1)
+    step = max(math.ceil(len(found) / min(most, _MOST_GROUPS)), 1)
     return [[layer for group in found[start : start + step] for layer in group] for start in range(0, len(found), step)]
 
 
@@ -85,6 +101,27 @@ def typical_rows(layers: Sequence[Layer], observations: Mapping[str, Observation
     seen = [(layer, observations.get(layer.activations[INPUT])) for layer in layers if layer.kind == "matmul"]
     met = [(layer.weights, layer.weights * found.rows_per_call) for layer, found in seen if found]
     return sum(products for _, products in met) / sum(weights for weights, _ in met) if met else math.inf
+
+
+def measure_harms(
+    bench: Bench,
+    plan: Plan,
+    statistics: Statistics,
+    groups: Sequence[tuple[str, ...]],
+    comparison: Comparison,
+    sample_count: int,
+    open_runner: Callable[[Path], Runner],
+) -> list[float]:
+    def measure() -> list[float]:
+        comparison.prepare(indices := comparison.samples.search[:sample_count])
+        with bench.progress.stage("Ranking layers", len(groups)) as advance:
+            file = bench.network.build_switched(plan, statistics, groups)
+            with open_runner(file) as switched:
+                found = harms(switched, len(groups), comparison, indices, advance)
+        bench.network.discard(file)
+        return found
+
+    return bench.journal.recall("harms", [plan.to_json(), groups, sample_count], measure)
 
 
 def harms(

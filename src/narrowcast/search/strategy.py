@@ -64,6 +64,9 @@ class Search:
             outcome.ending = "interrupted"  # the caller raises it again, with the result
         self._explain_unscored()
         outcome.winner.status = "chosen"
+        if self._repairer:
+            lineage = self._lineages.get(outcome.winner) if outcome.winner.plan.raisable_layers else None
+            outcome.sensitivity = self._repairer.sensitivity(lineage)
         return outcome
 
     def _start(self) -> bool:

@@ -15,8 +15,11 @@ from narrowcast.errors import InputError, brief
 from narrowcast.store.scratch import Scratch
 
 FORMAT = 1
-REPORT, PLAN, MODEL = "report.json", "plan.json", "model.onnx"
-_FILES = (MODEL, f"{MODEL}.data", "model.pt2", PLAN, REPORT)
+REPORT, PAGE, PLAN, MODEL = "report.json", "report.html", "plan.json", "model.onnx"
+_FILES = (MODEL, f"{MODEL}.data", "model.pt2", PLAN, PAGE, REPORT)
+PAGE_MARK = '<meta name="generator" content="narrowcast">'
+"""Near the start of a result's page. Earlier releases wrote no page, so one beside their report is the user's own."""
+_PAGE_HEAD_BYTES = 512
 
 
 def check_destination(folder: Path, sources: Sequence[Path]) -> None:
@@ -37,6 +40,15 @@ def check_destination(folder: Path, sources: Sequence[Path]) -> None:
             raise InputError(
                 f"{taken[0]} exists and is not part of an earlier result. Choose another folder."
             ) from None
+    if os.path.lexists(page := folder / PAGE) and not _is_our_page(page):
+        raise InputError(f"{page} exists and is not part of an earlier result. Move it, or choose another folder.")
+
+
+def _is_our_page(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return PAGE_MARK.encode() in stream.read(_PAGE_HEAD_BYTES)
 
 
 @contextmanager
@@ -51,7 +63,9 @@ def staged(beside: Path) -> Iterator[Path]:
         raise InputError(f"Cannot write in {beside}: {brief(error)}. Make room, or choose another place.") from error
 
 
-def write_folder(folder: Path, model_files: Sequence[Path], plan: Mapping[str, Any], report: Mapping[str, Any]) -> None:
+def write_folder(
+    folder: Path, model_files: Sequence[Path], plan: Mapping[str, Any], report: Mapping[str, Any], page: str
+) -> None:
     existed = folder.exists()
     with staged(folder if existed else folder.absolute().parent) as stage:
         stage.mkdir()
@@ -59,6 +73,7 @@ def write_folder(folder: Path, model_files: Sequence[Path], plan: Mapping[str, A
             shutil.copyfile(file, stage / file.name)
         for name, content in ((PLAN, plan), (REPORT, report)):
             (stage / name).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        (stage / PAGE).write_text(page, encoding="utf-8")
         if not existed:
             stage.rename(folder)
             return

@@ -164,11 +164,12 @@ class OrtCpu(Target):
         for event in events:
             if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
                 microseconds[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"])
+        # A node in a loop runs many times a call, and the time of control flow is that of the nodes inside it.
+        each_call = {key: float(np.median(times)) * len(times) / _PROFILED_CALLS for key, times in microseconds.items()}
         return [
-            KernelRun(
-                (node,), op, bool(_PRODUCTS.search(op)), op.startswith(_INTEGER_OPS), float(np.median(times)) / 1000
-            )
-            for (node, op), times in microseconds.items()
+            KernelRun((node,), op, bool(_PRODUCTS.search(op)), op.startswith(_INTEGER_OPS), time / 1000)
+            for (node, op), time in each_call.items()
+            if op not in ("If", "Loop", "Scan")
         ]
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:

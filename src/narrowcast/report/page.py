@@ -1,0 +1,85 @@
+"""report.html: one page, drawn from report.json alone, that loads nothing."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache, partial
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from narrowcast.plan.budget import Budget
+from narrowcast.plan.plan import Method
+from narrowcast.report.plot import lay_out
+from narrowcast.report.terminal import kinds_text, loss_text, ms_text, printable, size_text
+from narrowcast.store.folder import PAGE_MARK
+from narrowcast.store.trial import Status
+
+_ROWS_ON_A_PAGE = 100
+_TONES: dict[Status, str] = {
+    "chosen": "chosen", "in budget": "fine", "no faster": "fine", "too close": "close",
+    "over budget": "over", "failed final check": "over", "not scored": "unscored", "failed": "failed",
+}  # fmt: skip
+
+
+def render_page(report: Mapping[str, Any]) -> str:
+    budget = Budget.parse(report["budget"])
+    trials = sorted(report["trials"], key=lambda trial: (trial["latency_ms"] or {}).get("value", math.inf))
+    timed = any(trial["latency_ms"] for trial in trials)
+    axes = [True, False] if report["objective"] == "size" else [False]
+    plots = [lay_out(trials, budget.amount, budget.relative, by_size) for by_size in (axes if timed else [True])]
+    return _template().render(
+        report,
+        trials=trials,
+        loss_text=partial(_fine_loss_text, as_share=budget.relative),
+        share_text=partial(_fine_loss_text, as_share=True),
+        plots=plots,
+        front={mark.number for mark in plots[0].marks if mark.on_front},
+        format_counts=Counter(layer["format"] for layer in report["layers"]).most_common(),
+    )
+
+
+def _fine_loss_text(loss: float | None, as_share: bool) -> str:
+    """Under a tight budget, two decimals would show every loss as 0.00%."""
+    return f"{100 * loss:.2g}%" if as_share and loss and abs(loss) < 1e-3 else loss_text(loss, as_share)
+
+
+def _method_text(text: str) -> str:
+    method = Method.parse(text)
+    return str(Method(method.name, tuple(float(f"{value:.3g}") for value in method.values)))
+
+
+def _shown(value: object) -> object:
+    """Every value passes through here, before it is escaped."""
+    return printable(value) if type(value) is str and not value.isprintable() else value
+
+
+@cache
+def _template() -> jinja2.Template:
+    source, style, script = (
+        resources.files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    digests = [base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (style, script)]
+    policy = (
+        "default-src 'none'; style-src 'sha256-{}'; script-src 'sha256-{}'; img-src data:; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_shown, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "ms": ms_text,
+        "size": size_text,
+        "kinds": kinds_text,
+        "method": _method_text,
+        "tone": _TONES.get,
+    }
+    trusted = {"mark": PAGE_MARK, "style": style, "script": script, "policy": policy.format(*digests)}
+    fixed = {name: Markup(text) for name, text in trusted.items()}
+    return environment.from_string(source, {**fixed, "page_rows": _ROWS_ON_A_PAGE})
