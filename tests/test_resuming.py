@@ -92,7 +92,7 @@ def test_ctrl_c_gives_the_best_so_far_and_the_rest_is_done_later(stopwatch, time
     stopwatch.heats.clear()
     report = optimize(evaluate=(evaluate := Evaluator()), **settings).report
     assert (report["verdict"], report["interrupted"]) == ("Chose int8 qdq on ort-cpu.", False)
-    assert (evaluate.calls, stopwatch.heats, report["measurements"]["new"]) == (2, [], 1)
+    assert (evaluate.calls, stopwatch.heats, report["measurements"]["new"]) == (2, [], 2)  # and sensitivity
 
 
 def test_a_changed_evaluator_is_noticed_and_only_its_scores_are_taken_again(stopwatch):
