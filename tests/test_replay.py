@@ -227,7 +227,7 @@ def test_a_plan_that_needs_vnni_is_measured_on_the_exact_kernel(plan, monkeypatc
     site("weight", format="int8/channel")(plan)
     report = narrowcast.optimize(STORED / "source.onnx", [{"x": normal(8, 32)}], plan=write(plan)).report
     assert report["runtime_options"]["session.x64quantprecision"] == "1"
-    assert opened[-1].options == report["runtime_options"]
+    assert opened[-2].options == report["runtime_options"]  # the last is for the layers' sensitivity
     assert report["cpu_features"] == ["vnni"]
     assert "slower path" in report["warnings"][0]
 
