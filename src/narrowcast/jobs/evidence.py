@@ -19,7 +19,7 @@ from narrowcast.plan.budget import Budget
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.sites import some
 from narrowcast.progress import OutOfTime
-from narrowcast.report.layers import layers_json
+from narrowcast.report.layers import layers_json, sensitivity_json
 from narrowcast.report.summary import host_json, nearest_miss, quality_json, relied_on, untried
 from narrowcast.report.verdict import verdict
 from narrowcast.search.bench import Bench
@@ -52,7 +52,7 @@ def describe(
     missing = {"time": _step(outcome, judge, partial(shown.read, outcome, bench))}
     if outcome.sensitivity is None:
         missing["sensitivity"] = _step(outcome, judge, partial(_survey, survey, outcome, bench))
-    kernels, sensitivity, network = shown.kernels, outcome.sensitivity, bench.network
+    kernels, network = shown.kernels, bench.network
     has_halves = isinstance(network, OnnxNetwork) and network.has_halves
     miss, quality = nearest_miss(bench.trials), quality_json(outcome, judge, method, synthetic)
     batch = rows_in(bench.feeds)
@@ -81,7 +81,7 @@ def describe(
         "outputs": [spec.name for spec in bench.network.outputs],
         "kernels": kernels,
         "layers": layers_json(outcome, shown.times, kernels["not_on_integer_kernels"] if kernels else (), has_halves),
-        "sensitivity": sensitivity and {"formats": list(map(str, sensitivity.formats)), "samples": sensitivity.samples},
+        "sensitivity": sensitivity_json(outcome.sensitivity),
         "time_outside_layers": shown.outside_layers,
         "not_measured": {figure: reason for figure, reason in missing.items() if reason},
         "nearest_miss": miss and miss.to_json(),

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from narrowcast.formats.format import F32
+from narrowcast.formats.format import F32, Format
 from narrowcast.measure.kernels import LayerTime
 from narrowcast.plan.layer import COMPUTE, INPUT, WEIGHT
 from narrowcast.plan.plan import Choice, Plan
@@ -49,13 +49,23 @@ def _fate(choices: Mapping[str, Choice], plan: Plan) -> tuple[str, str | None]:
     """The type that stands for the layer, and why that is a float, if it is."""
     ordered = [choices[role] for role in dict.fromkeys((WEIGHT, INPUT, *choices)) if role in choices]
     if scaled := [choice.format for choice in ordered if choice.format.is_scaled]:
-        return "int8" if scaled[0].element == "uint8" else scaled[0].element, None
+        return _type_name(scaled[0]), None
     if plan.form == "original" or not ordered:
         return str(plan.runtime_floats), "the original model is kept" if plan.form == "original" else "not in the plan"
     decisive = choices.get(COMPUTE, ordered[0])
     # In an f16 plan, an op that computes in f32 has its own reason. Any other has the reason for having no integers.
     reason = decisive.reason if decisive.format == F32 else ordered[0].reason
     return str(decisive.format if plan.runtime_floats == F32 else plan.runtime_floats), reason or "as the plan says"
+
+
+def _type_name(format: Format) -> str:
+    return format.element.replace("uint", "int")
+
+
+def sensitivity_json(sensitivity: Sensitivity | None) -> dict[str, Any] | None:
+    if sensitivity is None:
+        return None
+    return {"formats": list(dict.fromkeys(map(_type_name, sensitivity.formats))), "samples": sensitivity.samples}
 
 
 def _harms(sensitivity: Sensitivity | None) -> dict[str, dict[str, Any]]:

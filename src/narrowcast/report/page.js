@@ -47,6 +47,7 @@ function manageLayers(table) {
       });
     }
     body.replaceChildren(...page.map(({ row }) => row));
+    table.parentElement.scrollTop = 0;
     const count = (number) => number.toLocaleString("en");
     const range = matching.length > pageSize ? `${count(start + 1)}–${count(start + page.length)} of ` : "";
     const total = matching.length < layers.length ? ` matching, of ${count(layers.length)}` : "";

@@ -14,11 +14,15 @@ Json = Mapping[str, Any]
 
 _MARGIN = 0.06
 _MOST_TICKS = 6
+_FEW_MARKS = 6
 # Past these ratios a linear axis would crowd the trials that matter into a corner.
 _LINEAR_COSTS, _LINEAR_LOSSES = 5.0, 4.0
 # The room that a mark or a number needs on a phone, as percentages of the plot's width and height.
 _WIDTH, _HEIGHT = 5.5, 4.5
-_SIDES = {"above": (0, -1), "right": (1, 0), "left": (-1, 0), "below": (0, 1), "far-above": (0, -2)}
+_LETTER = 0.9
+"""The width of one, where the plot is wide enough for names."""
+# Whiskers and the front run level and upright, so the corners come first.
+_SIDES = {"up right": (1, -1), "down left": (-1, 1), "up left": (-1, -1), "down right": (1, 1), "left": (-1, 0)}
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Mark:
     across: tuple[float, float] | None = None
     upright: tuple[float, float] | None = None
     side: str = "right"
+    named: bool = False
+    """Its name follows its number, where the plot is wide."""
     on_front: bool = False
 
 
@@ -102,7 +108,7 @@ def lay_out(trials: Sequence[Json], budget: float, as_share: bool, by_size: bool
     for number in front:
         mark = marks[number]
         mark.on_front = True
-        plot.front += [(mark.x, plot.front[-1][1] if plot.front else 0.0), (mark.x, mark.y)]
+        plot.front += [*((mark.x, y) for _, y in plot.front[-1:]), (mark.x, mark.y)]
     plot.front += [(100.0, y) for _, y in plot.front[-1:]]
     _place_numbers(plot.marks)
     plot.marks.sort(key=lambda mark: mark.trial["status"] == "chosen")  # so that it is drawn last
@@ -162,17 +168,22 @@ def _decades(low: float, high: float) -> list[float]:
 
 
 def _place_numbers(marks: Sequence[Mark]) -> None:
-    """Each on the side of its mark that is least crowded by the marks, and by the numbers placed so far."""
-    taken = [(mark.x, mark.y) for mark in marks]
-    for mark in marks:
-        spots = {side: (mark.x + dx * _WIDTH / 2, mark.y + dy * _HEIGHT) for side, (dx, dy) in _SIDES.items()}
-        crowds = {
-            side: sum(
-                abs(x - other[0]) < _WIDTH / 1.5 and abs(y - other[1]) < 0.9 * _HEIGHT
-                for other in taken
-                if other != (mark.x, mark.y)
-            )
-            for side, (x, y) in spots.items()
-        }
-        mark.side = min(crowds, key=crowds.__getitem__)
-        taken.append(spots[mark.side])
+    """Each on the side of its mark that is least crowded. Names follow, the result's first, where they fit."""
+    taken = [(mark.x - 1, mark.x + 1, mark.y) for mark in marks]
+
+    def span(mark: Mark, side: str, width: float) -> tuple[float, float, float]:
+        start = mark.x + 1 if _SIDES[side][0] > 0 else mark.x - 1 - width
+        return start, start + width, mark.y + _SIDES[side][1] * _HEIGHT
+
+    def crowd(left: float, right: float, y: float) -> int:
+        met = sum(left < end and start < right and abs(y - level) < 0.9 * _HEIGHT for start, end, level in taken)
+        return met + (left < 0 or right > 100)
+
+    by_interest = sorted(marks, key=lambda mark: (mark.trial["status"] != "chosen", not mark.on_front))
+    for mark in by_interest:
+        widths = (_LETTER * (len(mark.trial["name"]) + 3), _WIDTH / 2)
+        is_key = mark.on_front or len(marks) <= _FEW_MARKS or mark is by_interest[0]
+        options = [(side, width) for width in widths[not is_key :] for side in _SIDES]
+        mark.side, width = min(options, key=lambda option: crowd(*span(mark, *option)))
+        mark.named = width == widths[0]
+        taken.append(span(mark, mark.side, width))
