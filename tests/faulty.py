@@ -8,6 +8,7 @@ from pathlib import Path
 
 from narrowcast.errors import TrialError
 from narrowcast.targets.ort import OrtCpu
+from narrowcast.targets.ort_runner import OrtRunner
 
 
 class CrashesOnIntegerOps(OrtCpu):
@@ -42,6 +43,23 @@ class HangsHoldingTheLock(OrtCpu):
             Path("pid").replace("hanging.pid")
             (ctypes.PyDLL(None) if sys.platform == "linux" else time).sleep(3600)
         return super().open(path, options, threads)
+
+
+class Misbehaves(OrtCpu):
+    """Its process ends on a feed named `crash`. On one named `hang`, it makes the file that this names, and hangs."""
+
+    def open(self, path, options, threads):
+        return _Misbehaving(super().open(path, options, threads).model)
+
+
+class _Misbehaving(OrtRunner):
+    def __call__(self, feeds):
+        if "crash" in feeds:
+            os._exit(139)
+        if "hang" in feeds:
+            Path(str(feeds["hang"])).touch()
+            time.sleep(3600)
+        return super().__call__(feeds)
 
 
 def run_in_this_process(monkeypatch):

@@ -17,6 +17,10 @@ class TrialError(RuntimeError):
     """One candidate could not be built or run."""
 
 
+class WorkerLost(TrialError):
+    """The process or the machine that ran a model died, so the same call may well succeed elsewhere."""
+
+
 def brief(error: BaseException, limit: int = 400) -> str:
     """A library's message, flattened and cut to fit inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -9,6 +9,7 @@ from pathlib import Path
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 from narrowcast.store.folder import read_report
+from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.registry import TARGETS, OpLibraries, find_target
 from narrowcast.targets.runner import Runner
 from narrowcast.workers.remote import Launch
@@ -48,7 +49,7 @@ def saved_launch(folder: Path, threads: int | None, op_libraries: OpLibraries) -
                     f"{problem}, so its results would be wrong. Optimize on this machine, or with --portable."
                 )
             warnings.warn(f"{problem}. It runs on a slower path; optimize on this machine for speed.", stacklevel=3)
-    return Launch(target, file, options, threads or report.get("threads"))
+    return Launch(target, file, options, threads or report.get("threads"), EngineCache.named())
 
 
 def saved_signature(folder: Path) -> tuple[list[TensorSpec], list[TensorSpec]]:

@@ -31,6 +31,9 @@ class Cross(Target):
     def __reduce__(self) -> tuple[type[Target], tuple[Any, ...]]:
         return type(self), (self._device, self._cpu)
 
+    def with_libraries(self, libraries: tuple[Path, ...]) -> Target:
+        return Cross(self._device.with_libraries(libraries), self._cpu.with_libraries(libraries))
+
     @property
     def float_options(self) -> Options:
         return self._device.float_options

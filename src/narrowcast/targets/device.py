@@ -65,6 +65,10 @@ class OnDevice(Target):
     def options_without(self, feature: str, options: Options) -> Options | None:
         return None
 
+    def cache_refusal(self, options: Options) -> str | None:
+        # An engine is for one model of device and one driver, and the key knows neither.
+        return Target.cache_refusal(self, options)
+
     def options_on_stand_in(self, options: Options) -> Options:
         # Q/DQ is computed as it is written, so that no rewrite or kernel of the CPU's own shows in the loss.
         return {"session.disable_quant_qdq": "1"}

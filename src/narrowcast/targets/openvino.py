@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from narrowcast.formats import format as formats
 from narrowcast.plan import layer
 from narrowcast.plan.recipe import Recipe
 from narrowcast.targets.devices import PRECISION
+from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.openvino_runner import OpenVinoRunner
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import BF16, VNNI, KernelRun, Options, Target
@@ -35,6 +39,12 @@ _PROFILED_CALLS = 10
 
 def _in_floats(recipe: Recipe, floats: formats.Format) -> Recipe:
     return replace(recipe, floats=floats, options=((PRECISION, floats.element),))
+
+
+@cache
+def _mapped(file: Path, inode: int) -> np.ndarray:
+    """For good: an imported model and its requests read their weights from here, but do not keep it alive."""
+    return np.memmap(file, np.uint8, "c")
 
 
 class OpenVinoCpu(Target):
@@ -127,6 +137,26 @@ class OpenVinoCpu(Target):
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         with self._custom_ops(self._core.add_extension):
             return OpenVinoRunner(self._core.compile_model(str(path), self.device_name, self._config(options, threads)))
+
+    def cache_refusal(self, options: Options) -> str | None:
+        return None
+
+    def open_cached(self, path: Path, options: Options, threads: int | None, cache: EngineCache) -> Runner:
+        import openvino
+
+        config = self._config(options, threads)
+
+        def build(folder: Path) -> None:
+            (folder / "blob").write_bytes(self.open(path, options, threads).model.export_model().getbuffer())
+
+        def load(folder: Path) -> Runner:
+            blob = openvino.Tensor(_mapped(folder / "blob", (folder / "blob").stat().st_ino), shared_memory=True)
+            with self._custom_ops(self._core.add_extension):
+                return OpenVinoRunner(self._core.import_model(blob, self.device_name, config))
+
+        # The runtime shapes its graph for the number of threads.
+        settings = [self.name, openvino.__version__, config, threads or os.cpu_count()]
+        return cache.engine(self.sources(path), settings, build, load)
 
     def _config(self, options: Options, threads: int | None) -> dict[str, str]:
         return {**self.float_options, **options, **({"INFERENCE_NUM_THREADS": str(threads)} if threads else {})}

@@ -17,6 +17,7 @@ from narrowcast.formats.format import BF16, DYNAMIC_UINT8, F16, UINT8, Format
 from narrowcast.plan.layer import GRU, LSTM, TRANSPOSED_CONV
 from narrowcast.plan.recipe import Recipe
 from narrowcast.targets.devices import provider_prefix
+from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.ort_runner import OrtRunner
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import VNNI, KernelRun, Options, Target
@@ -37,6 +38,11 @@ _INTEGER_OPS = (
 )
 _PRODUCTS = re.compile("MatMul|Gemm|Conv|Attention|LSTM|GRU")
 _PROFILED_CALLS = 5
+# Weights in a file of their own are mapped, not parsed. The runtime aligns only those past 1 MiB there.
+_WEIGHTS_APART = {
+    "session.optimized_model_external_initializers_file_name": "weights",
+    "session.optimized_model_external_initializers_min_size_in_bytes": str(2**20 + 1),
+}
 
 
 class OrtCpu(Target):
@@ -127,6 +133,24 @@ class OrtCpu(Target):
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         return OrtRunner(self._session(path, options, threads))
 
+    def cache_refusal(self, options: Options) -> str | None:
+        return None
+
+    def open_cached(self, path: Path, options: Options, threads: int | None, cache: EngineCache) -> Runner:
+        """The engine is the graph as the runtime has optimized it for this CPU."""
+        import onnxruntime
+
+        def build(folder: Path) -> None:
+            self._session(path, {**options, **_WEIGHTS_APART}, 1, optimized_model_filepath=str(folder / "graph.onnx"))
+
+        def load(folder: Path) -> Runner:
+            level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            return OrtRunner(self._session(folder / "graph.onnx", options, threads, graph_optimization_level=level))
+
+        return cache.engine(
+            self.sources(path), [self.name, onnxruntime.get_build_info(), self.version(), dict(options)], build, load
+        )
+
     def _settings(self, threads: int | None) -> dict[str, object]:
         """Attributes of SessionOptions."""
         return {"intra_op_num_threads": threads} if threads else {}
@@ -140,23 +164,22 @@ class OrtCpu(Target):
             providers.append((provider, own) if own else provider)
         return entries, providers
 
-    def _session(self, path: Path, options: Options, threads: int | None, profile: Path | None = None) -> Any:
+    def _session(self, path: Path, options: Options, threads: int | None, **attributes: object) -> Any:
         import onnxruntime
 
         settings, (entries, providers) = onnxruntime.SessionOptions(), self._parted(options)
-        for name, setting in self._settings(threads).items():
+        for name, setting in (self._settings(threads) | attributes).items():
             setattr(settings, name, setting)
         settings.log_severity_level = 4  # failures arrive as exceptions
         for key, value in entries.items():
             settings.add_session_config_entry(key, value)
-        if profile:
-            settings.enable_profiling, settings.profile_file_prefix = True, str(profile)
         with self._custom_ops(settings.register_custom_ops_library):
             return onnxruntime.InferenceSession(str(path), settings, providers=providers, enable_fallback=False)
 
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
         with tempfile.TemporaryDirectory() as folder:
-            session = self._session(path, options, threads, Path(folder) / "profile")
+            prefix = str(Path(folder) / "profile")
+            session = self._session(path, options, threads, enable_profiling=True, profile_file_prefix=prefix)
             for _ in range(_PROFILED_CALLS):
                 session.run(None, dict(feeds))
             events = json.loads(Path(session.end_profiling()).read_bytes())

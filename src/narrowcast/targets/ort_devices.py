@@ -51,12 +51,12 @@ class OrtDevice(OnDevice, OrtCpu):
     def _settings(self, threads: int | None) -> dict[str, object]:
         return super()._settings(threads) | ({"enable_mem_pattern": False} if self.device.sequential else {})
 
-    def _session(self, path: Path, options: Options, threads: int | None, profile: Path | None = None) -> Any:
+    def _session(self, path: Path, options: Options, threads: int | None, **attributes: object) -> Any:
         import onnxruntime
 
         if CUDA in self.providers:
             onnxruntime.preload_dlls()  # or CUDA's libraries are not found where pip put them
-        session = super()._session(path, {**self.float_options, **options}, threads, profile)
+        session = super()._session(path, {**self.float_options, **options}, threads, **attributes)
         if self.providers[0] not in session.get_providers():
             raise RuntimeError(f"{self._fell_back} to {session.get_providers()[0]} ({self.device.setup}).")
         return session

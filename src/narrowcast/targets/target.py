@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from narrowcast.errors import brief
+from narrowcast.targets.contents import Weights, no_weights, onnx_weights
+from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.runner import Feeds, Runner
 
 if TYPE_CHECKING:
@@ -126,6 +128,10 @@ class Target(ABC):
         found = {VNNI: self.sums_exactly(self.float_options), BF16: self._has_bf16()}
         return frozenset(feature for feature, present in found.items() if present)
 
+    def probe(self) -> frozenset[str]:
+        """`features`, as a call that can be made in another process."""
+        return self.features
+
     def sums_exactly(self, options: Options) -> bool:
         from narrowcast.targets.probe import sums_exactly
 
@@ -165,6 +171,18 @@ class Target(ABC):
 
     def file_options(self, floats: Format, has_integers: bool) -> Options:
         return {**self.options_for(floats), **(self.integer_options if has_integers else {})}
+
+    def sources(self, path: Path) -> dict[Path, Weights]:
+        """All that opening this file reads: itself, then the op libraries, each with the way to find its weights."""
+        return {path: onnx_weights if self.reads == "onnx" else no_weights, **dict.fromkeys(self.libraries, no_weights)}
+
+    def cache_refusal(self, options: Options) -> str | None:
+        """Why the engine cache cannot keep what it compiles."""
+        return f"narrowcast cannot keep the engines of {self.name}"
+
+    def open_cached(self, path: Path, options: Options, threads: int | None, cache: EngineCache) -> Runner:
+        """As `open`, for a target that has no `cache_refusal`."""
+        raise NotImplementedError
 
     @abstractmethod
     def recipes(self, features: frozenset[str]) -> list[Recipe]:

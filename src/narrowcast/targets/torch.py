@@ -6,18 +6,22 @@ import importlib.util
 import os
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from narrowcast.formats import format as formats
 from narrowcast.plan.recipe import Recipe
+from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import BF16, VNNI, KernelRun, Options, Target
 
 if TYPE_CHECKING:
     from narrowcast.graph.pipeline import Pass
     from narrowcast.lower.qdq import Lowering
+    from narrowcast.targets.torch_engines import Engine
 
 INSTALL = "install narrowcast with its torch extra, as in pip install '.[torch]'"
 _COMPILER = "compiler"
@@ -87,13 +91,25 @@ class TorchCpu(Target):
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         from narrowcast.targets import torch_engines
-        from narrowcast.targets.torch_calls import Calls
-        from narrowcast.targets.torch_runner import Program, TorchRunner
 
         if dict(options) not in ({}, self.float_options, dict(_INDUCTOR)):
             raise ValueError(f"{self.name} has one option, {_COMPILER}, which is inductor or none.")
-        calls = Calls.read(path)
         start = torch_engines.compiled if dict(options) == dict(_INDUCTOR) else torch_engines.eager
+        return self._runner(path, start, threads)
+
+    def cache_refusal(self, options: Options) -> str | None:
+        return None if dict(options) == dict(_INDUCTOR) else f"{self.name} runs this model without compiling it"
+
+    def open_cached(self, path: Path, options: Options, threads: int | None, cache: EngineCache) -> Runner:
+        from narrowcast.targets import torch_engines
+
+        return self._runner(path, partial(torch_engines.compiled, cache=cache), threads)
+
+    def _runner(self, path: Path, start: Callable[[Path, str, bool], Engine], threads: int | None) -> Runner:
+        from narrowcast.targets.torch_calls import Calls
+        from narrowcast.targets.torch_runner import Program, TorchRunner
+
+        calls = Calls.read(path)
         return TorchRunner(Program(calls, start(path, self.device, bool(calls.integer_layers)), self.device), threads)
 
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.metadata
 import logging
-import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from narrowcast.targets.contents import no_weights
+from narrowcast.targets.engine_cache import EngineCache
+
 Engine = Callable[[list[Any]], list[Any]]
 
-_MOST_BYTES = 4 * 2**30
-_ALWAYS_KEPT = 6  # the candidates of one search
 _SETTINGS = {
     "freezing": True,  # the weights are constants, which is what lets them be packed for the int8 kernels
     "cpp.dynamic_threads": True,
@@ -71,52 +67,24 @@ def eager(file: Path, device: str, has_integers: bool) -> Engine:
     return lambda tensors: list(torch.utils._pytree.tree_leaves(module(*tensors)))
 
 
-def compiled(file: Path, device: str, has_integers: bool) -> Engine:
-    root = Path(importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir()) / "narrowcast"
-    folder = root / _key(file, device)
-    load = partial(torch._C._aoti.AOTIModelPackageLoader, str(folder), "model", False, 1, -1)
-    try:
-        os.utime(folder)
-        loader = load()
-    except (OSError, RuntimeError):  # it is not there, or a cleaner of temporary files has been at it
-        shutil.rmtree(folder, ignore_errors=True)
-        _compile(read_program(file, device, has_integers), folder)
-        loader = load()
-        with suppress(OSError):  # another process may be at work here, and Windows keeps a library that is in use
-            _forget_oldest(root)
-    return lambda tensors: list(loader.run(tensors))
+def compiled(file: Path, device: str, has_integers: bool, cache: EngineCache | None = None) -> Engine:
+    """Without a cache, one beside Inductor's own is used."""
 
-
-def _key(file: Path, device: str) -> str:
-    """The code is for one kind of processor, and the weights are packed for its kernels."""
-    with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256")
-    host = [
-        dict(torch.cpu.get_capabilities()),
-        torch.backends.cpu.get_cpu_capability(),
-        os.getenv("ONEDNN_MAX_CPU_ISA"),
-    ]
-    name = device if device == "cpu" else getattr(torch, device).get_device_name()
-    digest.update(repr([torch.__version__, importlib.metadata.version("torchao"), host, name, _SETTINGS]).encode())
-    return digest.hexdigest()[:32]
-
-
-def _compile(program: Any, folder: Path) -> None:
-    """As an unpacked package, which loads in place. A packed one would leave a copy behind for each killed worker."""
-    folder.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as work, quietly(), free_recurrence(), torch.no_grad():
-        library = Path(work, "engine/data/aotinductor/model/model.so")
+    def build(folder: Path) -> None:
+        """As an unpacked package, which loads in place. A packed one would leave a copy for each killed worker."""
+        program, inductor = read_program(file, device, has_integers), importlib.import_module("torch._inductor")
+        library = folder / "data/aotinductor/model/model.so"
         settings = {**_SETTINGS, "aot_inductor.package": True, "aot_inductor.output_path": str(library)}
-        inductor = importlib.import_module("torch._inductor")
-        inductor.aot_compile(program.module(check_guards=False), program.example_inputs[0], options=settings)
-        with suppress(OSError):  # another process was first
-            Path(work, "engine").rename(folder)
+        with quietly(), free_recurrence(), torch.no_grad():
+            inductor.aot_compile(program.module(check_guards=False), program.example_inputs[0], options=settings)
 
+    def load(folder: Path) -> Engine:
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder), "model", False, 1, -1)
+        return lambda tensors: list(loader.run(tensors))
 
-def _forget_oldest(root: Path) -> None:
-    folders = sorted((path for path in root.iterdir() if path.is_dir()), key=lambda path: -path.stat().st_mtime)
-    total = 0
-    for place, folder in enumerate(folders):
-        total += sum(file.stat().st_size for file in folder.rglob("*"))
-        if place >= _ALWAYS_KEPT and total > _MOST_BYTES:
-            shutil.rmtree(folder)
+    if cache is None:
+        inductors = importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir()
+        cache = EngineCache(Path(inductors) / "narrowcast")
+    processor = torch.backends.cpu.get_cpu_capability() if device == "cpu" else getattr(torch, device).get_device_name()
+    settings = [torch.__version__, importlib.metadata.version("torchao"), device, processor, _SETTINGS]
+    return cache.engine({file: no_weights}, settings, build, load)

@@ -8,12 +8,14 @@ import pickle
 import signal
 import sys
 import threading
+import warnings
 from contextlib import suppress
 from typing import Any
 
 import psutil
 
 from narrowcast.errors import brief
+from narrowcast.targets.engine_cache import CacheWarning
 
 _PR_SET_PDEATHSIG = 1
 
@@ -47,8 +49,13 @@ def main() -> None:
         except EOFError:
             return
         try:
-            value = getattr(target or subject, method)(*arguments)
-            subject, reply = (value, (None, None)) if keep else (subject, (None, value))
+            call = getattr(target or subject, method)
+            if keep:
+                with warnings.catch_warnings(record=True, action="always", category=CacheWarning) as caught:
+                    subject = call(*arguments)
+                reply = None, [str(warning.message) for warning in caught if warning.category is CacheWarning]
+            else:
+                reply = None, call(*arguments)
         except Exception as error:
             reply = brief(error), None
         pickle.dump(reply, replies, protocol=pickle.HIGHEST_PROTOCOL)
