@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from narrowcast.cli.commands.bench import bench
+from narrowcast.cli.commands.compare import compare
 from narrowcast.cli.commands.compile import compile
 from narrowcast.cli.commands.convert import convert
 from narrowcast.cli.commands.graph import graph
@@ -44,7 +46,7 @@ def _options(
     pass
 
 
-for _command in (optimize, convert, verify, compile, run, inspect, targets):
+for _command in (optimize, convert, verify, bench, compare, compile, run, inspect, targets):
     app.command()(_command)
 # Its flags apply from left to right, so it reads them itself.
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(graph)

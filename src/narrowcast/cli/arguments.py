@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -42,9 +41,12 @@ def pairs(flag: str, given: Iterable[str] | None) -> dict[str, str]:
 
 
 def shapes(flag: str, given: Iterable[str] | None) -> dict[str, list[int]]:
+    from narrowcast.data.serving import parse_shape
+
     found = {}
     for name, text in pairs(flag, given).items():
-        if not re.fullmatch(r"\d+(\s*[x,]\s*\d+)*", text):
-            raise InputError(f"{flag} {name}={text} is not a shape. Write one such as {name}=1x128.")
-        found[name] = [int(size) for size in re.findall(r"\d+", text)]
+        try:
+            found[name] = parse_shape(text)
+        except ValueError:
+            raise InputError(f"{flag} {name}={text} is not a shape. Write one such as {name}=1x128.") from None
     return found

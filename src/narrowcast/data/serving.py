@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,12 @@ from narrowcast.data.decoder import Decoder
 from narrowcast.data.limits import MOST_ELEMENTS
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, require_one_of
+
+
+def parse_shape(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,18}(\s*[x,]\s*\d{1,18})*", text.strip().lower()):
+        raise ValueError("Write a shape such as 1x128")
+    return [int(size) for size in re.findall(r"\d+", text)]
 
 
 def serving_feed(

@@ -1,4 +1,4 @@
-"""One of the two models that `verify` compares, and the target that runs it."""
+"""A model that `verify` compares or `bench` times, and the target that runs it."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F16, F32, INT8, Format
 from narrowcast.graph.files import read_model
 from narrowcast.graph.precision import formats_in
-from narrowcast.jobs.load import saved_launch
+from narrowcast.jobs.load import saved_launch, saved_signature
 from narrowcast.jobs.models import Model, model_name, open_network
-from narrowcast.progress import NO_LIMIT
+from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.store.folder import read_report
 from narrowcast.targets.registry import OpLibraries, find_targets
 from narrowcast.targets.runner import Runner
@@ -42,6 +42,10 @@ class Side:
         return {"model": self.name, "target": self.launch.target.name, "runtime_options": dict(self.launch.options)}
 
 
+def is_saved(name: str) -> bool:
+    return Path(name).is_dir() and not hub.is_pretrained(name, or_beside_onnx=False)
+
+
 def open_side(
     model: Model,
     target: str | None,
@@ -50,32 +54,43 @@ def open_side(
     op_libraries: OpLibraries,
     scratch: Path,
     workers: ExitStack,
+    clock: Clock = NO_LIMIT,
+    as_served: bool = False,
 ) -> Side:
-    """On `target`; or else a saved result's own; or else `usual_target`; or else the first that can load it."""
+    """On `target`; or else a saved result's own; or else `usual_target`; or else the first that can load it.
+
+    With `as_served`, a runtime is told to compute in the file's own floats, and a PyTorch result opens too.
+    """
     scratch.mkdir()
     origin, launches = model_name(model), []
     name = origin or "a ModelProto"
-    if origin is not None and Path(origin).is_dir() and not hub.is_pretrained(origin, or_beside_onnx=False):
+    held, signature = set[Format](), None
+    if origin is not None and is_saved(origin):
         report = read_report(Path(origin))
         model = Path(origin) / report["file"]
-        if model.suffix == ".pt2":
+        if model.suffix == ".pt2" and not as_served:
             raise InputError(f"verify compares ONNX models, and {origin} holds a PyTorch program. Give an ONNX file.")
         if target in (None, report["target"]):
             launches = [saved_launch(Path(origin), threads, op_libraries)]
+            signature = saved_signature(Path(origin)) if model.suffix == ".pt2" else None
+        elif model.suffix == ".pt2":
+            raise InputError(f"{origin} holds a PyTorch program for {report['target']}. Leave the target out.")
         origin = report["model"] if (report.get("model") or "").startswith(hub.SCHEME) else str(model)
-    network = open_network(model, scratch)
-    held = formats_in(read_model(network.source))
+    if signature is None:
+        network = open_network(model, scratch)
+        held, signature = formats_in(read_model(network.source)), (network.inputs, network.outputs)
+    floats = next((half for half in (BF16, F16) if as_served and half in held), F32)
     for found in [] if launches else find_targets(target or usual_target, op_libraries):
         if found.reads != "onnx":
-            raise InputError(f"verify compares ONNX models, which {found.name} does not run. Choose another target.")
-        launches.append(Launch(found, network.runnable, found.file_options(F32, INT8 in held), threads))
+            raise InputError(f"{name} is an ONNX model, which {found.name} does not run. Choose another target.")
+        launches.append(Launch(found, network.runnable, found.file_options(floats, INT8 in held), threads))
     refusals: list[str] = []
     for launch in launches:
         try:
-            runner = workers.enter_context(RemoteRunner(launch, NO_LIMIT))
+            runner = workers.enter_context(RemoteRunner(launch, clock))
         except TrialError as error:
             refusals.append(f"{launch.target.name} cannot load {name}: {brief(error, 240)}")
             continue
         formats = held | {format for format in (BF16, F16) if format.element in launch.options.values()}
-        return Side(name, origin, network.inputs, network.outputs, formats, launch, runner, refusals)
+        return Side(name, origin, *signature, formats, launch, runner, refusals)
     raise InputError(f"{' '.join(refusals)} Choose another target, or give its custom ops with --op-library.")

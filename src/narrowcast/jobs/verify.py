@@ -39,7 +39,7 @@ from narrowcast.targets.registry import OpLibraries
 from narrowcast.targets.runner import Feeds
 
 _FORMAT = 1
-_GENERATED_SAMPLES = 8
+GENERATED_SAMPLES = 8
 _LONGEST_LAYOUT = 160
 _BISECT_FOLDER = "narrowcast-bisect"
 
@@ -99,14 +99,8 @@ def verify(
             first = open_side(model, target, None, threads, op_libraries, scratch / "reference", workers)
             second = open_side(other, other_target, target, threads, op_libraries, scratch / "other", workers)
             limits = Tolerance(first.formats | second.formats, tolerance, atol, rtol)
-            check = _Check(first, second, limits)
-            given = Generated(_GENERATED_SAMPLES, seed, input_dims or {}, fills or {}) if data is None else data
-            inputs = _fitting_both(first.inputs, second.inputs) if data is None else first.inputs
-            reference = Part(inputs, first.output_specs, lambda: nullcontext(first.runner))
-            reader = sample_reader(given, reference, first.origin, data_options, scratch, op_libraries)
-            with closing(iter(reader)) as samples:  # a failure ends the check early, and workers may be open
-                check.run((feeds for sample in samples for feeds in sample.steps()), reader.synthetic)
-            check.notes += [] if reader.synthetic else reader.notes
+            given = Generated(GENERATED_SAMPLES, seed, input_dims or {}, fills or {}) if data is None else data
+            check = check_sides(first, second, limits, given, data_options, scratch, op_libraries)
         report = check.report()
         if per_op or destination:
             try:
@@ -114,6 +108,25 @@ def verify(
             except TrialError as error:
                 report["notes"].append(f"The ops could not be compared one by one: {brief(error)}")
     return Verification(report)
+
+
+def check_sides(
+    first: Side,
+    second: Side,
+    limits: Tolerance,
+    data: Data | Generated,
+    options: DataOptions,
+    scratch: Path,
+    op_libraries: OpLibraries,
+) -> _Check:
+    check = _Check(first, second, limits)
+    inputs = _fitting_both(first.inputs, second.inputs) if isinstance(data, Generated) else first.inputs
+    reference = Part(inputs, first.output_specs, lambda: nullcontext(first.runner))
+    reader = sample_reader(data, reference, first.origin, options, scratch, op_libraries)
+    with closing(iter(reader)) as samples:  # a failure ends the check early, and workers may be open
+        check.run((feeds for sample in samples for feeds in sample.steps()), reader.synthetic)
+    check.notes += [] if reader.synthetic else reader.notes
+    return check
 
 
 def _fitting_both(inputs: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> list[TensorSpec]:

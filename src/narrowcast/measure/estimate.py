@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 _RESAMPLES = 400
+_ANGLES = 20_000
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,21 @@ def bootstrap(observations: np.ndarray, statistic: Callable[[np.ndarray], float]
     small_sample = np.sqrt(count / (count - 1)) * (1 + 1.25 / (count - 1))  # about Student's t over the normal's 1.96
     below, above = max(value - low, 0) * small_sample, np.hypot(max(high - value, 0) * small_sample, 1.96 * unseen)
     return Estimate(value, (float(value - below), float(value + above)), count)
+
+
+def student_t(tail: float, freedom: float) -> float:
+    """The value that Student's t exceeds with the probability `tail`, for at least one degree of freedom."""
+    # With t = sqrt(freedom) * tan(angle), the density is a power of the cosine on a finite range.
+    edges = np.linspace(0, np.pi / 2, _ANGLES + 1)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return float(np.sqrt(freedom) * np.tan(np.interp(1 - 2 * tail, mass / mass[-1], edges[1:])))
+
+
+def geometric_mean(observations: Sequence[float]) -> Estimate:
+    """Of a few independent figures, too few to resample."""
+    logs, count = np.log(observations), len(observations)
+    value = float(np.exp(logs.mean()))
+    if count < 2:
+        return Estimate(value, None, count)
+    factor = float(np.exp(student_t(0.025, count - 1) * logs.std(ddof=1) / np.sqrt(count)))
+    return Estimate(value, (value / factor, value * factor), count)

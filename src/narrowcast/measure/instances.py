@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
 
 from narrowcast.measure.cores import CAN_PIN
-from narrowcast.progress import NO_LIMIT
+from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.targets.runner import Feeds
 from narrowcast.workers.remote import Launch, RemoteRunner
 
@@ -40,14 +40,26 @@ def rows_in(feeds: Feeds) -> int:
     return next((len(array) for array in feeds.values() if array.ndim), 1)
 
 
+class Instances:
+    """One worker on each share of the CPUs. An empty share is not pinned. Raises TrialError if a worker fails."""
+
+    def __init__(self, launch: Launch, shares: Sequence[Sequence[int]], clock: Clock = NO_LIMIT) -> None:
+        with ExitStack() as stack:
+            # The workers close first, which frees the pool's threads after Ctrl-C.
+            self._pool = stack.enter_context(ThreadPoolExecutor(len(shares)))
+            self.runners = [stack.enter_context(RemoteRunner(launch, clock, own if CAN_PIN else ())) for own in shares]
+            self.close = stack.pop_all().close
+
+    def time(self, batches: Sequence[Feeds], warmup: int, calls: int, seconds: float = 0.0) -> list[list[float]]:
+        """The one timer, in all of them at once."""
+        return list(self._pool.map(lambda runner: runner._time_calls(batches, warmup, calls, seconds), self.runners))
+
+
 def time_instances(
     launch: Launch, shares: Sequence[Sequence[int]], batches: Sequence[Feeds], warmup: int, calls: int
 ) -> Rates:
-    """One worker on each share of the CPUs. Each goes round `batches`. Raises TrialError if one fails."""
-    # The workers close first, which frees the pool's threads after Ctrl-C.
-    with ThreadPoolExecutor(len(shares)) as pool, ExitStack() as workers:
-        runners = [workers.enter_context(RemoteRunner(launch, NO_LIMIT, cpus if CAN_PIN else ())) for cpus in shares]
-        # All are warm before any is timed, so that the timed calls overlap.
-        list(pool.map(lambda runner: runner._time_calls(batches[:warmup], warmup, 0, 0.0), runners))
-        seconds = list(pool.map(lambda runner: runner._time_calls(batches, 0, calls, 0.0), runners))
+    """Each instance goes round `batches`."""
+    with closing(Instances(launch, shares)) as instances:
+        instances.time(batches[:warmup], warmup, 0)  # all are warm before any is timed, so that timed calls overlap
+        seconds = instances.time(batches, 0, calls)
     return Rates(np.array(seconds), np.resize([rows_in(feeds) for feeds in batches], calls))

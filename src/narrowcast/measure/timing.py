@@ -30,13 +30,13 @@ class Race(Generic[Key]):
 
     def latency(self, key: Key) -> Estimate:
         pace = np.exp(np.mean(np.log(list(self.rounds.values())), axis=0))
-        return bootstrap(self.rounds[key] / pace, _middle).times(_middle(pace))
+        return bootstrap(self.rounds[key] / pace, middle).times(middle(pace))
 
     def speedup(self, key: Key, over: Key) -> Estimate:
-        return bootstrap(self.rounds[over] / self.rounds[key], _middle)
+        return bootstrap(self.rounds[over] / self.rounds[key], middle)
 
 
-def _middle(values: np.ndarray) -> float:
+def middle(values: np.ndarray) -> float:
     """The mean of the middle half: as deaf to outliers as a median, and steadier."""
     quarter = len(values) // 4
     return float(np.sort(values)[quarter : len(values) - quarter].mean())

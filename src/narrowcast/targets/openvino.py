@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -170,9 +171,10 @@ class OpenVinoCpu(Target):
             info = {key: value.astype(str) for key, value in node.get_rt_info().items()}
             if info["execTimeMcs"] != "not_executed":
                 names = tuple(info["originalLayersNames"].split(","))
-                integer = info["runtimePrecision"].lower() in _CODES
+                precision = info["runtimePrecision"].lower()
                 op, milliseconds = info["layerType"], float(info["execTimeMcs"]) / 1000
-                runs.append(KernelRun(names, op, op in _PRODUCTS, integer, milliseconds))
+                spelled = re.sub(r"^[ui](?=\d)", "int", precision)
+                runs.append(KernelRun(names, op, op in _PRODUCTS, precision in _CODES, milliseconds, spelled))
         return runs
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:

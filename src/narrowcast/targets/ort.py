@@ -6,6 +6,7 @@ import json
 import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -37,12 +38,23 @@ _INTEGER_OPS = (
     "MatMulNBits",
 )
 _PRODUCTS = re.compile("MatMul|Gemm|Conv|Attention|LSTM|GRU")
+_FLOATS = {"float": "f32", "float16": "f16", "bfloat16": "bf16", "double": "f64"}
 _PROFILED_CALLS = 5
 # Weights in a file of their own are mapped, not parsed. The runtime aligns only those past 1 MiB there.
 _WEIGHTS_APART = {
     "session.optimized_model_external_initializers_file_name": "weights",
     "session.optimized_model_external_initializers_min_size_in_bytes": str(2**20 + 1),
 }
+
+
+def _precision(kernel: Mapping[str, Any]) -> str:
+    """From a line of the profile, which gives the types that the kernel was handed after the runtime's own casts."""
+    if kernel["op_name"].startswith(_INTEGER_OPS):
+        return "packed" if kernel["op_name"] == "MatMulNBits" else "int8"
+    types = [name for side in ("input", "output") for port in kernel.get(f"{side}_type_shape", ()) for name in port]
+    return next(
+        (_FLOATS[name] for name in types if name in _FLOATS), types[0].removeprefix("u") if types else "unknown"
+    )
 
 
 class OrtCpu(Target):
@@ -184,13 +196,18 @@ class OrtCpu(Target):
                 session.run(None, dict(feeds))
             events = json.loads(Path(session.end_profiling()).read_bytes())
         microseconds: dict[tuple[str, str], list[int]] = defaultdict(list)
+        precisions = {}
         for event in events:
             if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
-                microseconds[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"])
+                node = event["name"].removesuffix("_kernel_time")
+                microseconds[node, event["args"]["op_name"]].append(event["dur"])
+                precisions[node] = _precision(event["args"])
         # A node in a loop runs many times a call, and the time of control flow is that of the nodes inside it.
         each_call = {key: float(np.median(times)) * len(times) / _PROFILED_CALLS for key, times in microseconds.items()}
         return [
-            KernelRun((node,), op, bool(_PRODUCTS.search(op)), op.startswith(_INTEGER_OPS), time / 1000)
+            KernelRun(
+                (node,), op, bool(_PRODUCTS.search(op)), op.startswith(_INTEGER_OPS), time / 1000, precisions[node]
+            )
             for (node, op), time in each_call.items()
             if op not in ("If", "Loop", "Scan")
         ]

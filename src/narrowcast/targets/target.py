@@ -46,6 +46,8 @@ class KernelRun:
     integer: bool
     """It reads its weights as codes."""
     milliseconds: float
+    precision: str = "unknown"
+    """The type that it computes on, in the spelling of `--dt`."""
 
 
 class Target(ABC):

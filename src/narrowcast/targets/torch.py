@@ -128,7 +128,8 @@ class TorchCpu(Target):
         runs = []
         for event in kernels:
             integer, milliseconds = bool(_INTEGER.search(event.name)), event.cpu_time_total / 1000 / _PROFILED_CALLS
-            runs.append(KernelRun(named * integer, event.name, integer or not named, integer, milliseconds))
+            precision = "int8" if integer else "float"
+            runs.append(KernelRun(named * integer, event.name, integer or not named, integer, milliseconds, precision))
         return runs
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:

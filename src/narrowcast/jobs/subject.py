@@ -1,0 +1,147 @@
+"""One case of `bench`, made ready to run: its file, target and feed, and the check against its float model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import cast
+
+from narrowcast.data import hub
+from narrowcast.data.decoding import Part
+from narrowcast.data.samples import Data, Generated, Samples
+from narrowcast.data.serving import serving_feed
+from narrowcast.errors import InputError, TrialError, brief
+from narrowcast.formats.format import F32
+from narrowcast.jobs.convert import convert
+from narrowcast.jobs.feeding import sample_reader
+from narrowcast.jobs.request import Request
+from narrowcast.jobs.sides import Side, is_saved, open_side
+from narrowcast.jobs.verify import GENERATED_SAMPLES, check_sides
+from narrowcast.measure.agreement import Tolerance
+from narrowcast.plan.pins import parse_types
+from narrowcast.progress import Clock
+from narrowcast.store.bench_file import Accuracy
+from narrowcast.store.folder import read_report
+from narrowcast.store.suite import Case
+from narrowcast.targets.registry import find_targets
+from narrowcast.targets.runner import Feeds
+from narrowcast.workers.remote import Launch
+
+_SAMPLES_FOR_A_MEDIAN = 256
+
+
+@dataclass
+class Subject:
+    launch: Launch
+    feeds: Feeds
+    accuracy: Accuracy | None
+    notes: list[str]
+
+
+class Preparation:
+    def __init__(self, case: Case, threads: int, op_libraries: Sequence[Path], scratch: Path, timeout: float) -> None:
+        """`scratch` is an empty folder that lasts until the case has been timed."""
+        self._case, self._threads, self._libraries = case, threads, op_libraries
+        self._scratch, self._timeout = scratch, timeout
+        self._data = case.data or Generated(GENERATED_SAMPLES, shapes=case.input_dims)
+        self._notes = [f"The suite's {key} overrules the flag." for key in case.overruled]
+
+    def subject(self, verifies: bool) -> Subject:
+        case = self._case
+        model, target = self._converted(case.dt) if case.dt else (case.model, case.target)
+        with ExitStack() as workers:
+            side = self._open(model, target, "model", workers)
+            side = replace(side, origin=case.model) if case.dt else side
+            self._notes += side.refusals
+            feeds = self._feeds(side)
+            accuracy = self._accuracy(side, workers) if verifies else None
+        return Subject(side.launch, feeds, accuracy, self._notes)
+
+    def _open(self, model: str, target: str | None, role: str, workers: ExitStack) -> Side:
+        scratch, clock = self._scratch / role, Clock(self._timeout)
+        served = role == "model"
+        return open_side(model, target, None, self._threads, self._libraries, scratch, workers, clock, served)
+
+    def _converted(self, dt: str) -> tuple[str, str]:
+        case, file = self._case, self._scratch / "converted.onnx"
+        if is_saved(case.model):
+            raise InputError(f"dt converts a float model, and {case.model} is a saved result. Leave dt out.")
+        target = case.target or find_targets(None)[0].name
+        # Noise says nothing of overflow, so generated samples serve only where ranges are a must.
+        needed = case.data or Request.parse(dt, None, None, None, False).quantizes
+        data = cast(Data, self._data) if needed else None
+        account = convert(case.model, dt, file, data, target, op_libraries=self._libraries, **case.reading)
+        if note := account["runtimes"][target]["note"]:
+            self._notes.append(f"On {target}: {note}")
+        self._notes += [] if parse_types(dt) == F32 else account["warnings"]
+        return str(file), target
+
+    def _feeds(self, side: Side) -> Feeds:
+        case, part = self._case, Part(side.inputs, side.output_specs, lambda: nullcontext(side.runner))
+        reader = sample_reader(
+            self._data,
+            part,
+            side.origin,
+            case.reading,
+            self._scratch / "model",
+            self._libraries,
+            shapes=case.input_dims,
+        )
+        with closing(iter(reader)) as samples:
+            typical = Samples(islice(samples, _SAMPLES_FOR_A_MEDIAN), self._scratch / "samples").typical()
+        self._notes += [] if reader.synthetic else reader.notes
+        feeds = serving_feed(typical, side.inputs, case.batch, case.input_dims, side.output_specs)
+        try:
+            side.runner._time_calls([feeds], 1, 0, 0.0)
+        except TrialError as error:
+            fix = " Its inputs were generated: give --data, or shape them with --input-dim." * reader.synthetic
+            raise TrialError(f"It fails on {side.launch.target.name}: {brief(error, 300).rstrip('.')}.{fix}") from error
+        return feeds
+
+    def _accuracy(self, side: Side, workers: ExitStack) -> Accuracy:
+        """A check that cannot be made fails, unless the cause is that no float model is to be had."""
+        case = self._case
+        try:
+            reference = self._reference(side, workers)
+            limits = Tolerance(reference.formats | side.formats, case.tolerance)
+            scratch = self._scratch / "reference"
+            report = check_sides(reference, side, limits, self._data, case.reading, scratch, self._libraries).report()
+        except InputError as error:
+            known = case.reference or (case.dt and side.formats - {F32})
+            return Accuracy(result="failed" if known else "not checked", detail=str(error))
+        outputs, against = report["outputs"], f"{reference.name} on {reference.launch.target.name}"
+        errors = [output["normalized_error"] for output in outputs]
+        worst = max(errors) if errors and None not in errors else None
+        problems = [*report["problems"], *(f"Output {o['name']!r}: {text}." for o in outputs for text in o["problems"])]
+        samples = f"{report['samples']}{' generated' * report['generated']} samples"
+        detail = problems[0] if problems else f"The error is {worst or 0:.2g} and the tolerance {limits.limit:.2g}."
+        self._notes += report["notes"]
+        return Accuracy(
+            result="passed" if report["passed"] else "failed",
+            detail=f"{detail} Checked on {samples}, against {against}.",
+            reference=reference.name,
+            error=worst,
+            tolerance=limits.limit,
+        )
+
+    def _reference(self, side: Side, workers: ExitStack) -> Side:
+        case, own = self._case, side.launch.target
+        fix = "Name it with --reference, or with reference in the suite."
+        if own.reads != "onnx":
+            raise InputError("Only ONNX models can be checked. Its report.json has the loss that optimize measured.")
+        if not (name := case.reference) and is_saved(case.model):
+            name = read_report(Path(case.model)).get("model")
+            if not name or not (name.startswith(hub.SCHEME) or Path(name).exists()):
+                raise InputError(f"Its float model{f', {name},' if name else ''} is not here. {fix}")
+        elif not name and not case.dt and side.formats - {F32}:
+            raise InputError(f"The file is lowered, and its float model is not known. {fix}")
+        elif not name and not side.formats - {F32}:
+            # It is its own float model, and would agree with itself whatever the runtime did.
+            if other := next((target.name for target in find_targets(None) if target.name != own.name), None):
+                with suppress(InputError):
+                    return self._open(case.model, other, "reference", workers)
+            raise InputError(f"It is a float model, and no runtime here but {own.name} loads it.")
+        return self._open(name or case.model, None, "reference", workers)

@@ -1,0 +1,147 @@
+"""What `bench --json` stores, and `compare` reads."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from narrowcast.errors import InputError
+from narrowcast.store.folder import FORMAT, read_stored, staged
+
+_FIX = "Give a file that `narrowcast bench --json` wrote."
+Positive = Annotated[float, Field(gt=0)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Interval(_Record):
+    value: Positive
+    low: float | None
+    high: float | None
+    samples: int
+
+
+class Latency(_Record):
+    p50: float
+    p90: float
+    p99: float
+
+
+class LoadRecord(_Record):
+    rate: Positive
+    control_rate: Positive | None
+    calls: int
+    latency_ms: Latency
+    load_seconds: float
+    peak_bytes: int
+
+
+class Speed(_Record):
+    rate: Interval
+    """Samples a second, of all instances together."""
+    calls: int
+    latency_ms: Latency
+    load_seconds: float
+    peak_bytes: int
+    loads: list[LoadRecord] = Field(min_length=1)
+
+
+class Accuracy(_Record):
+    result: Literal["passed", "failed", "not checked"]
+    detail: str
+    reference: str | None = None
+    error: float | None = None
+    tolerance: float | None = None
+
+
+class ProfileLine(_Record):
+    op: str
+    precision: str
+    kernels: int
+    milliseconds: float
+
+
+class CaseResult(_Record):
+    name: str
+    model: str
+    batch: int | None
+    """None if the case failed before its inputs were known."""
+    dt: str | None = None
+    target: str | None = None
+    runtime_options: dict[str, str] = {}
+    instances: int = 1
+    cores_per_instance: int | None = None
+    """None for a model that has devices of its own."""
+    shapes: dict[str, list[int]] = {}
+    failure: str | None = None
+    speed: Speed | None = None
+    accuracy: Accuracy | None = None
+    profile: list[ProfileLine] | None = None
+    notes: list[str] = []
+
+    @property
+    def label(self) -> str:
+        return self.name if self.batch in (None, 1) else f"{self.name} at batch {self.batch}"
+
+    @property
+    def fails_accuracy(self) -> bool:
+        return self.accuracy is not None and self.accuracy.result == "failed"
+
+
+class Host(_Record):
+    cpu: str
+    cores: int | None
+    system: str
+    narrowcast: str
+    python: str
+    targets: dict[str, dict[str, Any]]
+
+
+class BenchFile(_Record):
+    format: int = FORMAT
+    date: str
+    host: Host
+    control: str
+    cases: list[CaseResult] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _has_each_case_once(self) -> Self:
+        if len({(case.name, case.batch) for case in self.cases}) < len(self.cases):
+            raise ValueError("a case is there twice")
+        return self
+
+
+def read_bench_file(file: Path) -> BenchFile:
+    stored = read_stored(file, _FIX)
+    if "cases" not in stored:
+        raise InputError(f"{file} has no cases. {_FIX}")
+    try:
+        return BenchFile.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "cases"
+        raise InputError(f"{file} is damaged at {place}: {first['msg']}. {_FIX}") from None
+
+
+def check_destination(file: Path) -> None:
+    """Before minutes are spent: the file can be written, and only earlier results are lost with it."""
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Give --json the name of a file.")
+    if file.exists() and file.stat().st_size:
+        try:
+            read_bench_file(file)
+        except InputError:
+            raise InputError(f"{file} exists and holds no earlier results. Give --json another file.") from None
+    with staged(file.absolute().parent):
+        pass
+
+
+def write_bench_file(file: Path, results: BenchFile) -> None:
+    with staged(file.absolute().parent) as stage:
+        stage.write_text(json.dumps(results.model_dump(), indent=1) + "\n", encoding="utf-8")
+        stage.replace(file)
