@@ -11,6 +11,7 @@ from typing import Literal
 
 from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, F32, INT8, INT8_WEIGHTS, UINT8, Format
+from narrowcast.plan.dt import split_types
 from narrowcast.plan.layer import GRU, LSTM
 from narrowcast.plan.recipe import Recipe, family_of, operands
 
@@ -19,16 +20,10 @@ def parse_types(text: str) -> Format | dict[str, Format]:
     """The value of `--dt`: one format for the whole graph, or `NAME:FORMAT+NAME:FORMAT`. A name may hold colons."""
     if not isinstance(text, str):
         raise InputError(f"The type is a {type(text).__name__}. Give text, such as 'bf16' or 'NAME:int8+NAME:f32'.")
-    if ":" not in text and "+" not in text:
-        return Format.parse(text)
+    if isinstance(types := split_types(text), str):
+        return Format.parse(types)
     named: dict[str, Format] = {}
-    for part in text.split("+"):
-        name, _, format = part.rpartition(":")
-        if not name:
-            raise InputError(
-                f"--dt {text} has {part!r}, which names no tensor. Give either one type for the whole graph, with "
-                "exceptions through --keep-f32 and --pin, or NAME:TYPE+NAME:TYPE."
-            )
+    for name, format in types:
         if named.setdefault(name, Format.parse(format)) != Format.parse(format):
             raise InputError(f"--dt {text} gives {name!r} two types. Keep one.")
     return named

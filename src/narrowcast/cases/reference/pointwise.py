@@ -1,0 +1,138 @@
+"""Ops that work on one element at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from narrowcast.cases.case import Op
+from narrowcast.cases.reference.noisy import MARGIN, UNIT, Block, Noisy, mapped, plus, rounded, through, with_error
+
+Attributes = Mapping[str, Any]
+
+_APPROXIMATION = 4 * UNIT
+# NumPy has no erf. A cubic through points this close is right to 1e-13.
+_ERF_STEPS, _ERF_END = 1024, 6
+_ERF = np.array([math.erf(step / _ERF_STEPS) for step in range(_ERF_STEPS * _ERF_END + 1)])
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    size = np.fmin(np.abs(x), _ERF_END)
+    steps = np.rint(size * _ERF_STEPS)
+    near = steps / _ERF_STEPS
+    rest = size - near
+    slope = 2 / math.sqrt(math.pi) * np.exp(-near * near)
+    cubic = rest * (1 - rest * (near - rest * (2 * near * near - 1) / 3))
+    return np.asarray(np.copysign(_ERF[steps.astype(np.intp)] + slope * cubic, x))
+
+
+def _gelu(attrs: Attributes, x: np.ndarray) -> np.ndarray:
+    if attrs["mode"] == "gelu_tanh":
+        return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))))
+    return np.asarray(x / 2 * (1 + _erf(x / math.sqrt(2))))
+
+
+def _softplus(x: np.ndarray) -> np.ndarray:
+    return np.asarray(np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))))
+
+
+_EXACT: dict[str, Callable[..., Any]] = {
+    "TypeCast": lambda _, x: x,
+    "Abs": lambda _, x: np.abs(x),
+    "Round": lambda _, x: np.rint(x),
+    "ReLU": lambda _, x: np.maximum(x, 0),
+    "Clamp": lambda attrs, x: np.minimum(np.maximum(x, attrs["min"]), attrs["max"]),
+    "Maximum": lambda _, a, b: np.maximum(a, b),
+    "Minimum": lambda _, a, b: np.minimum(a, b),
+    "Select": lambda _, condition, a, b: np.where(condition > 0.5, a, b),
+}
+_ROUNDED: dict[str, Callable[..., np.ndarray]] = {
+    "Add": lambda _, a, b: a + b,
+    "BiasAdd": lambda _, a, b: a + b,
+    "Subtract": lambda _, a, b: a - b,
+    "Multiply": lambda _, a, b: a * b,
+    "Divide": lambda _, a, b: a / b,
+    "Reciprocal": lambda _, x: 1 / x,
+    "Square": lambda _, x: x * x,
+    "Sqrt": lambda _, x: np.sqrt(x),
+    "LeakyReLU": lambda attrs, x: np.where(x < 0, attrs["alpha"] * x, x),
+    "PReLU": lambda _, x, slope: np.where(x < 0, slope * x, x),
+}
+_APPROXIMATED: dict[str, Callable[..., np.ndarray]] = {
+    "Exp": lambda _, x: np.exp(x),
+    "Log": lambda _, x: np.log(x),
+    "Sigmoid": lambda _, x: 1 / (1 + np.exp(-x)),
+    "Tanh": lambda _, x: np.tanh(x),
+    "Mish": lambda _, x: x * np.tanh(_softplus(x)),
+    "SoftPlus": lambda attrs, x: _softplus(attrs["beta"] * x) / attrs["beta"],
+    "Elu": lambda attrs, x: np.where(x < 0, attrs["alpha"] * np.expm1(x), x),
+    "HardSigmoid": lambda attrs, x: np.clip(attrs["alpha"] * x + attrs["beta"], 0, 1),
+    "HardSwish": lambda _, x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "GELU": _gelu,
+}
+KINDS = (*_EXACT, *_ROUNDED, *_APPROXIMATED, "GreaterEqual")
+
+
+def pointwise(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
+    rank = len(operands[0].shape)
+    if op.kind == "BiasAdd" or (op.kind == "PReLU" and op.attrs["per_channel_broadcast"]):
+        follows_axis_1 = op.attrs["data_format"] == "NCX" and len(operands[1].shape) == 1
+        operands = [operands[0], _along(operands[1], 1, rank) if follows_axis_1 else operands[1]]
+    return mapped(lambda *parts: [_apply(op, dtypes[0], *parts)], operands, dtypes)
+
+
+def _apply(op: Op, dtype: str, *operands: Block) -> Block:
+    if op.kind == "GreaterEqual":
+        (a, _), (b, _) = operands
+        gap, squares = through(np.subtract, *operands)
+        return through(lambda gap: (gap >= 0) * 1.0, (np.where(a == b, 0, gap), squares))
+    values, squares = through(partial((_EXACT | _ROUNDED | _APPROXIMATED)[op.kind], op.attrs), *operands)
+    if op.kind in ("Divide", "Reciprocal") and squares is not None and (doubt := operands[-1][1]) is not None:
+        squares = np.where(np.abs(operands[-1][0]) <= MARGIN * np.sqrt(doubt), np.inf, squares)
+    if op.kind in _EXACT or dtype in ("s32", "s64"):
+        return values, squares
+    if op.kind in _ROUNDED:
+        return with_error((values, squares), UNIT * values)
+    floor = 2.0**-100 if op.kind == "Exp" else max(abs(op.attrs.get("alpha", 1)), 1)
+    if op.kind in ("GELU", "Mish"):  # x times a curve
+        return with_error((values, squares), _APPROXIMATION * (floor + np.abs(operands[0][0])))
+    return with_error((values, squares), _APPROXIMATION * (floor + np.abs(values)))
+
+
+def _along(vector: Noisy, axis: int, rank: int) -> Noisy:
+    return vector.reshape((-1, *[1] * (rank - axis - 1)))
+
+
+def requantize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
+    """Quantize and Dequantize, static or dynamic."""
+    x, *parameters = operands
+    shape = x.shape
+    parameters = parameters or [Noisy(np.array(op.attrs["scales"], np.float32)), Noisy(np.array(op.attrs["zps"]))]
+    if len(parameters) == 1:
+        parameters.append(Noisy(np.zeros(())))
+    for place, given in enumerate(parameters):
+        if given.values.size == 1:
+            parameters[place] = given.reshape(())
+        elif op.attrs["qtype"] == "per_channel":
+            parameters[place] = _along(given, op.attrs["axis"] % len(shape), len(shape))
+        else:
+            groups = op.attrs["group_shape"]
+            x = x.reshape([n for size, group in zip(shape, groups, strict=True) for n in (size // group, group)])
+            parameters[place] = given.reshape([n for size in given.shape for n in (size, 1)])
+
+    def quantize(x: Block, scale: Block, zero_point: Block) -> list[Block]:
+        steps, squares = through(lambda x, scale, zero_point: x / scale + zero_point, x, scale, zero_point)
+        squares = plus(squares, np.square(UNIT * (np.abs(steps) + np.abs(zero_point[0]))))
+        return [through(lambda steps: rounded(steps, dtypes[0]), (steps, squares))]
+
+    def dequantize(*parts: Block) -> list[Block]:
+        values, squares = through(lambda code, scale, zero_point: (code - zero_point) * scale, *parts)
+        # A runtime may multiply out the bracket.
+        return [(values, plus(squares, np.square(UNIT * (np.abs(values) + np.abs(parts[1][0] * parts[2][0])))))]
+
+    rule = quantize if op.kind.endswith("Quantize") else dequantize
+    return [mapped(rule, [x, *parameters], dtypes)[0].reshape(shape)]

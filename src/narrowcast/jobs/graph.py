@@ -1,0 +1,39 @@
+"""Running oneDNN's graph cases."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+from narrowcast.cases.running import INPUTS, MODEL, OUTPUTS, Bench, Outcome
+from narrowcast.cases.script import Run, read_runs
+from narrowcast.errors import InputError
+from narrowcast.graph.files import files_of
+from narrowcast.store.scratch import Scratch
+from narrowcast.targets.registry import TARGETS, find_target
+
+
+def run_cases(
+    flags: Sequence[str], target: str, root: Path, save: Path | None, threads: int | None
+) -> Generator[tuple[Run, Outcome]]:
+    """Each run with its outcome, as it ends."""
+    if not root.is_dir():
+        raise InputError(f"--root {root} is not a folder. Give the folder that holds the cases.")
+    if save and save.exists() and not save.is_dir():
+        raise InputError(f"--save {save} is a file. Give a folder.")
+    if target in TARGETS and TARGETS[target].reads != "onnx":
+        usable = ", ".join(name for name, other in TARGETS.items() if other.reads == "onnx")
+        raise InputError(f"Cases run as ONNX, which {target} does not read. Choose from: {usable}.")
+    runs, found = read_runs(flags, root), find_target(target)
+    scratch = Scratch(Path(tempfile.gettempdir()), 0o700)
+    try:
+        bench = Bench(found, threads, scratch.path)
+        for number, run in enumerate(runs):
+            folder = save and save / str(number)
+            # What an earlier command left there would pass for this run's.
+            for file in (*files_of(folder / MODEL), folder / INPUTS, folder / OUTPUTS) if folder else ():
+                file.unlink(missing_ok=True)
+            yield run, bench.execute(run, folder)
+    finally:
+        scratch.remove()
