@@ -119,6 +119,8 @@ class Preparation:
         samples = f"{report['samples']}{' generated' * report['generated']} samples"
         detail = problems[0] if problems else f"The error is {worst or 0:.2g} and the tolerance {limits.limit:.2g}."
         self._notes += report["notes"]
+        if problems and report["generated"] and not case.dt:
+            self._notes.append("A model that was calibrated on real samples can fail on generated ones. Give --data.")
         return Accuracy(
             result="passed" if report["passed"] else "failed",
             detail=f"{detail} Checked on {samples}, against {against}.",
