@@ -63,7 +63,8 @@ class Preparation:
     def _open(self, model: str, target: str | None, role: str, workers: ExitStack) -> Side:
         scratch, clock = self._scratch / role, Clock(self._timeout)
         served = role == "model"
-        return open_side(model, target, None, self._threads, self._libraries, scratch, workers, clock, served)
+        threads = self._threads if served else None
+        return open_side(model, target, None, threads, self._libraries, scratch, workers, clock, served)
 
     def _converted(self, dt: str) -> tuple[str, str]:
         case, file = self._case, self._scratch / "converted.onnx"
