@@ -27,6 +27,7 @@ from narrowcast.jobs.shapes import fit_shapes
 from narrowcast.lower.qdq import Lowering
 from narrowcast.networks.narrowing import Narrowing
 from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.plan.pins import Claims
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Statistics
@@ -93,15 +94,11 @@ def convert(
             claims = network.claims(request.pins)
             original, name = in_worker(network, op_libraries), model_name(model)
             reader = None if data is None else sample_reader(data, original, name, data_options, stage, op_libraries)
-            evidence = _Evidence(network, reader, stage, runtimes, Bars() if progress else Progress())
+            evidence = Evidence(network, reader, stage, runtimes, Bars() if progress else Progress())
             if chosen and chosen.shapes != "free":
                 fit_shapes(network, [chosen], evidence.samples)
                 claims = network.claims(request.pins)
-            plan, statistics = evidence.integer_plan(request, rules, chosen, portable)
-            refusal = chosen.float_refusal if chosen else lambda *_: None
-            listed, planned = request.lists if request.ops else None, {site.layer for site, _ in plan.choices}
-            asked = Narrowing(request.whole, claims, listed, convert_io, refusal, planned)
-            plan, warnings = network.narrowed(plan, asked, evidence.peaks() if request.narrows else None)
+            plan, statistics, warnings = evidence.plan(request, claims, rules, chosen, portable, convert_io)
             file = _write(
                 network, network.lowering(plan, statistics), request, chosen, stage / "done" / destination.name
             )
@@ -128,7 +125,7 @@ def convert(
     return report
 
 
-class _Evidence:
+class Evidence:
     """What the samples, if there are any, show of the float model."""
 
     def __init__(
@@ -178,7 +175,18 @@ class _Evidence:
         with self._feeds("Looking for overflow", len(self.samples)) as (feeds, _):
             return self._network.peaks(feeds, self._open)
 
-    def integer_plan(
+    def plan(
+        self, request: Request, claims: Claims, rules: MethodRules, target: Target | None, portable: bool, io: bool
+    ) -> tuple[Plan, Statistics, list[str]]:
+        """With warnings. `io` narrows the inputs and outputs too."""
+        plan, statistics = self._integer_plan(request, rules, target, portable)
+        refusal = target.float_refusal if target else lambda *_: None
+        listed, planned = request.lists if request.ops else None, {site.layer for site, _ in plan.choices}
+        asked = Narrowing(request.whole, claims, listed, io, refusal, planned)
+        plan, warnings = self._network.narrowed(plan, asked, self.peaks() if request.narrows else None)
+        return plan, statistics, warnings
+
+    def _integer_plan(
         self, request: Request, rules: MethodRules, target: Target | None, portable: bool
     ) -> tuple[Plan, Statistics]:
         if not request.quantizes:
@@ -210,13 +218,18 @@ def _write(network: OnnxNetwork, lowering: Lowering, request: Request, target: T
     if not plan.formats and not (network.has_halves and request.whole == F32):
         copy_model(network.runnable, file)  # even folding can change a last bit
         return file
+    return network.write(lowering_passes(lowering, target), file)
+
+
+def lowering_passes(lowering: Lowering, target: Target | None) -> list[Pass]:
+    plan = lowering.plan
     # A target's rewrites know nothing of casts, so a graph with narrow floats gets them only where its device's do.
     passes = (
         target.passes(lowering)
         if target and plan.integer_layers and (not plan.narrow_floats or _narrows(target))
         else standard.passes(lowering)
     )
-    return network.write([*passes, Pass("record_formats", partial(_record_formats, formats=plan.formats))], file)
+    return [*passes, Pass("record_formats", partial(_record_formats, formats=plan.formats))]
 
 
 def _narrows(target: Target) -> bool:

@@ -2,60 +2,86 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import numpy as np
 
-from narrowcast.data import hub
 from narrowcast.data.arrays import as_array, storable, write_npz
 from narrowcast.data.decoding import Part
 from narrowcast.data.options import DataOptions
+from narrowcast.data.samples import Sample
 from narrowcast.data.spool import Spool
-from narrowcast.errors import InputError, brief
+from narrowcast.deploy.runner import DeployedRunner
+from narrowcast.errors import InputError, WorkerLost, brief
 from narrowcast.jobs.feeding import sample_reader
-from narrowcast.jobs.load import load, saved_signature
+from narrowcast.jobs.load import load, saved_origin, saved_signature
 from narrowcast.store.folder import PLAN, REPORT, read_report, staged
 from narrowcast.targets.registry import OpLibraries
+from narrowcast.targets.runner import Feeds, Runner
 
 
 def run(
-    folder: Path, data: str, destination: Path, threads: int | None, op_libraries: OpLibraries, options: DataOptions
+    folder: Path,
+    data: str,
+    destination: Path,
+    threads: int | None,
+    op_libraries: OpLibraries,
+    options: DataOptions,
+    cluster: str | None = None,
 ) -> tuple[int, list[str]]:
     """Write the outputs to an .npz file, and return the number of feeds and the notes on the data."""
-    runner, report = load(folder, threads, op_libraries=op_libraries), read_report(folder)
-    model = folder / report["file"]
+    model = folder / read_report(folder)["file"]
     inputs = [file for file in (Path(data), model, folder / REPORT, folder / PLAN) if file.exists()]
+    inputs += folder.glob("stage-*.onnx*")
     if destination.is_dir() or (destination.exists() and any(map(destination.samefile, inputs))):
         raise InputError(f"{destination} is a folder, or one of the inputs. Give a new .npz file for the outputs.")
     if Path(data).is_dir() and destination.resolve().is_relative_to(Path(data).resolve()):
         raise InputError(f"{destination} is inside the data's folder, where it could pass for a sample. Give another.")
-    takes, gives = saved_signature(folder)
-    origin = report.get("model") or ""
-    origin = origin if origin.startswith(hub.SCHEME) else str(model)
-    result = Part(takes, gives, lambda: nullcontext(runner))
-    names = [spec.name for spec in gives]
-    with staged(destination.absolute().parent) as stage:
-        stage.mkdir()
-        reader = sample_reader(data, result, origin, options, stage, op_libraries, capped=False)
+    with ExitStack() as stack:
+        runner = load(folder, threads, op_libraries=op_libraries, cluster=cluster)
+        if isinstance(runner, DeployedRunner):
+            stack.enter_context(runner)
+        takes, gives = saved_signature(folder)
+        result, names = Part(takes, gives, lambda: nullcontext(runner)), [spec.name for spec in gives]
+        (stage := stack.enter_context(staged(destination.absolute().parent))).mkdir()
+        reader = sample_reader(data, result, saved_origin(folder), options, stage, op_libraries, capped=False)
         spools, count = {name: Spool[np.ndarray](stage / str(index)) for index, name in enumerate(names)}, 0
-        for number, sample in enumerate(reader, 1):
+        for sample, arrays in _answers(runner, reader, data):
             # Each step would repeat the whole cache.
             for name in sample.passage.decoder.state if sample.passage else ():
                 spools.pop(name, None)
-            for feeds in sample.steps():
-                try:
-                    outputs, count = dict(zip(names, runner(feeds), strict=True)), count + 1
-                except Exception as error:  # the runtimes share no base class for their errors
-                    raise InputError(
-                        f"The model fails on sample {number} of {data}: {brief(error)} Check that sample."
-                    ) from error
-                for name, spool in spools.items():
-                    spool.append(np.atleast_1d(storable(as_array(outputs[name]))))
+            outputs, count = dict(zip(names, arrays, strict=True)), count + 1
+            for name, spool in spools.items():
+                spool.append(np.atleast_1d(storable(as_array(outputs[name]))))
         write_npz(stage / "outputs.npz", _by_output(spools))
         (stage / "outputs.npz").replace(destination)
     return count, reader.notes + ["The KV cache was not written."] * (len(spools) < len(set(names)))
+
+
+def _answers(runner: Runner, samples: Iterable[Sample], data: str) -> Iterator[tuple[Sample, list[np.ndarray]]]:
+    """The outputs of each step, in order. A deployment reads ahead, to keep all of its devices at work."""
+    unanswered = deque[tuple[int, Sample]]()
+
+    def steps() -> Iterator[Feeds]:
+        for number, sample in enumerate(samples, 1):
+            for feeds in sample.steps():
+                unanswered.append((number, sample))
+                yield feeds
+
+    try:
+        for outputs in runner.stream(steps()) if isinstance(runner, DeployedRunner) else map(runner, steps()):
+            yield unanswered.popleft()[1], outputs
+    except Exception as error:  # the runtimes share no base class for their errors
+        if isinstance(error, InputError) or not unanswered:
+            raise
+        if isinstance(error, WorkerLost):
+            raise InputError(f"The run stopped at sample {unanswered[0][0]} of {data}. {error}") from error
+        raise InputError(
+            f"The model fails on sample {unanswered[0][0]} of {data}: {brief(error)} Check that sample."
+        ) from error
 
 
 def _by_output(spools: Mapping[str, Spool[np.ndarray]]) -> Iterator[tuple[str, Iterable[np.ndarray]]]:

@@ -13,10 +13,11 @@ from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F16, F32, INT8, Format
 from narrowcast.graph.files import read_model
 from narrowcast.graph.precision import formats_in
-from narrowcast.jobs.load import saved_launch, saved_signature
+from narrowcast.jobs.load import saved_launch, saved_origin, saved_signature
 from narrowcast.jobs.models import Model, model_name, open_network
 from narrowcast.progress import NO_LIMIT, Clock
-from narrowcast.store.folder import read_report
+from narrowcast.store.deployment import read_deployment
+from narrowcast.store.folder import DEPLOYMENT, read_report
 from narrowcast.targets.registry import OpLibraries, find_targets
 from narrowcast.targets.runner import Runner
 from narrowcast.workers.remote import Launch, RemoteRunner
@@ -72,10 +73,13 @@ def open_side(
             raise InputError(f"verify compares ONNX models, and {origin} holds a PyTorch program. Give an ONNX file.")
         if target in (None, report["target"]):
             launches = [saved_launch(Path(origin), threads, op_libraries)]
-            signature = saved_signature(Path(origin)) if model.suffix == ".pt2" else None
+            signature = saved_signature(Path(origin)) if model.suffix == ".pt2" or model.name == DEPLOYMENT else None
+            held = set(map(Format.parse, read_deployment(model).formats if model.name == DEPLOYMENT else ()))
+        elif model.name == DEPLOYMENT:
+            raise InputError(f"{origin} was compiled for {report['target']}. Leave the target out.")
         elif model.suffix == ".pt2":
             raise InputError(f"{origin} holds a PyTorch program for {report['target']}. Leave the target out.")
-        origin = report["model"] if (report.get("model") or "").startswith(hub.SCHEME) else str(model)
+        origin = saved_origin(Path(origin))
     if signature is None:
         network = open_network(model, scratch)
         held, signature = formats_in(read_model(network.source)), (network.inputs, network.outputs)

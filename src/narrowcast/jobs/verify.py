@@ -34,7 +34,7 @@ from narrowcast.measure.agreement import Agreement, Tolerance, finite, precision
 from narrowcast.measure.divergence import Divergence, Match, Subject
 from narrowcast.report.terminal import console
 from narrowcast.report.verification import show_verification
-from narrowcast.store.folder import staged
+from narrowcast.store.folder import DEPLOYMENT, staged
 from narrowcast.targets.registry import OpLibraries
 from narrowcast.targets.runner import Feeds
 
@@ -268,6 +268,8 @@ def _look_inside(
 ) -> dict[str, Any]:
     if check.worst is None:
         raise TrialError("no sample ran on both models.")
+    if any(side.launch.file.name == DEPLOYMENT for side in (check.reference, check.other)):
+        raise TrialError("a compiled folder holds no single graph.")
     _, sample, *feeds = check.worst
     first, second = (
         Subject(Flow(read_model(side.launch.file)), side.launch, feed)

@@ -56,6 +56,8 @@ class OnnxNetwork:
         self.has_halves = any(value.dtype in halves for node in graph.all_nodes() for value in node.inputs if value)
         self.preparation: Sequence[Pass] = PREPARATION
         """It can be changed until the layers are first asked for."""
+        self.tracer: Tracer | None = None
+        """Shown every pass that prepares or writes the model."""
         self._numbers = itertools.count()
         self._rounded = RoundedWeights(self._new_shelf())
         self._shapes: Shapes = {}
@@ -90,7 +92,7 @@ class OnnxNetwork:
     def _prepared(self) -> ir.Model:
         """Prepared in place, so that the weights are held once."""
         self._rounded.shelf.serve(self._model)
-        run_passes(self._model, self.preparation)
+        run_passes(self._model, self.preparation, self.tracer)
         return self._model
 
     @cached_property
@@ -172,7 +174,7 @@ class OnnxNetwork:
     def write(self, passes: Sequence[Pass], file: Path | None = None) -> Path:
         """The prepared model after those of `passes` that it has not been through."""
         with self._shelved(self._prepared.clone()) as model:
-            run_passes(model, [step for step in passes if step not in PREPARATION])
+            run_passes(model, [step for step in passes if step not in PREPARATION], self.tracer)
             write_model(model, file := file or self._new_file())
         return file
 

@@ -16,6 +16,8 @@ from narrowcast.store.scratch import Scratch
 
 FORMAT = 1
 REPORT, PAGE, PLAN, MODEL = "report.json", "report.html", "plan.json", "model.onnx"
+DEPLOYMENT = "deployment.json"
+"""The `file` of a folder that `compile` wrote."""
 _FILES = (MODEL, f"{MODEL}.data", "model.pt2", PLAN, PAGE, REPORT)
 PAGE_MARK = '<meta name="generator" content="narrowcast">'
 """Near the start of a result's page. Earlier releases wrote no page, so one beside their report is the user's own."""

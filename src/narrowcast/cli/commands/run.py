@@ -11,11 +11,14 @@ from narrowcast.cli.flags import OpLibraries, Quiet, Threads
 
 @reads_data
 def run(
-    folder: Annotated[Path, Argument(metavar="FOLDER", help="A folder that optimize wrote.")],
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="A folder that optimize or compile wrote.")],
     data: Annotated[str, DATA],
     output: Annotated[Path, Option("--output", "-o", help="The .npz file for the model's outputs.")],
     op_library: OpLibraries = None,
     threads: Threads = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Put a compiled folder's devices on this dask scheduler's workers.")
+    ] = None,
     quiet: Quiet = False,
     **data_options: Any,
 ) -> None:
@@ -24,7 +27,7 @@ def run(
     from narrowcast.jobs.run import run
     from narrowcast.report.terminal import printable
 
-    count, notes = run(folder, data, output, threads, op_library or (), cast(DataOptions, data_options))
+    count, notes = run(folder, data, output, threads, op_library or (), cast(DataOptions, data_options), cluster)
     if not quiet:
         for note in notes:
             print(f"Note: {printable(note)}")

@@ -1,0 +1,110 @@
+"""The devices of this machine: sets of pinned cores, or GPUs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from narrowcast.errors import InputError
+from narrowcast.measure.cores import CAN_PIN, share_out
+from narrowcast.progress import NO_LIMIT
+from narrowcast.store.deployment import Devices
+from narrowcast.targets.devices import CUDA, provider_prefix
+from narrowcast.targets.ort_devices import OrtDevice
+from narrowcast.targets.runner import Runner
+from narrowcast.targets.target import Options, Target
+from narrowcast.workers.remote import Launch, RemoteRunner
+
+
+@dataclass(frozen=True)
+class Device:
+    cpus: tuple[int, ...] = ()
+    options: Options = field(default_factory=dict)
+    """Those that choose a GPU."""
+
+    def launch(self, launch: Launch) -> Launch:
+        """A stage never takes more threads than its device has cores."""
+        counts = [count for count in (len(self.cpus), launch.threads) if count]
+        return replace(launch, options={**launch.options, **self.options}, threads=min(counts, default=None))
+
+    def open(self, launch: Launch) -> Runner:
+        return RemoteRunner(self.launch(launch), NO_LIMIT, self.cpus if CAN_PIN else ())
+
+
+def usable_cpus() -> list[int]:
+    return list((psutil.Process().cpu_affinity() if CAN_PIN else None) or range(psutil.cpu_count() or 1))
+
+
+def named_devices(target: Target, devices: Devices, cores_per_device: int | None) -> list[Device] | None:
+    """Those that a strategy lists, whether or not they are here."""
+    if not isinstance(devices, list):
+        return None
+    numbers = [entry for entry in devices if isinstance(entry, int)]
+    if not target.on_cpu:
+        if not numbers:
+            raise InputError(f"devices lists sets of cores, and {target.name} needs the GPUs' numbers, such as [0, 1].")
+        return [Device(options=_choosing(target, number)) for number in numbers]
+    each = cores_per_device or 1
+    sets = [entry for entry in devices if isinstance(entry, list)]
+    sets = sets or [numbers[start : start + each] for start in range(0, len(numbers), each)]
+    for cores in sets:
+        if len(set(cores)) != (wanted := cores_per_device or len(sets[0])):
+            raise InputError(f"devices gives one device the cores {cores}, but each must have {wanted} different ones.")
+    return [Device(tuple(cores)) for cores in sets]
+
+
+def devices_here(target: Target, devices: Devices, cores_per_device: int | None) -> list[Device]:
+    usable, each = usable_cpus(), cores_per_device or 1
+    if (named := named_devices(target, devices, cores_per_device)) is not None:
+        return [device for device in named if set(device.cpus) <= set(usable)]
+    most = devices if isinstance(devices, int) else None
+    if not target.on_cpu:  # ONNX Runtime cannot count them
+        return [Device(options=_choosing(target, number)) for number in range(most)] if most else [Device()]
+    count = len(usable) // each
+    return [Device(tuple(cores)) for cores in share_out(count, each)][:most] if count else []
+
+
+def shortage(target: Target, stages: int, replicas: int, here: int, cores_per_device: int | None) -> str | None:
+    if here >= stages * replicas:
+        return None
+    kind = f" of {cores_per_device} cores" if target.on_cpu and (cores_per_device or 1) > 1 else ""
+    return (
+        f"num_devices ({stages}) x replicas ({replicas}) needs {stages * replicas} devices{kind}, "
+        f"and there {'is' if here == 1 else 'are'} {here} here."
+    )
+
+
+def _choosing(target: Target, number: int) -> Options:
+    if isinstance(target, OrtDevice):
+        return {f"{provider_prefix(provider)}device_id": str(number) for provider in target.device.selectors}
+    return {"DEVICE_ID": str(number)}
+
+
+@dataclass(frozen=True)
+class LocalSite:
+    launches: Sequence[Launch]
+    devices: Sequence[Device]
+
+    def open(self, stage: int, replica: int) -> Runner:
+        return self.devices[replica * len(self.launches) + stage].open(self.launches[stage])
+
+    def close(self) -> None:
+        pass
+
+
+class _HalfPartials(OrtDevice):
+    def open(self, path: Path, options: Options, threads: int | None) -> Runner:
+        # Read once in a process, so this is for a worker's. Bit 0 has cuBLAS accumulate f16 products in f16.
+        os.environ["ORT_CUDA_GEMM_OPTIONS"] = "1"
+        return super().open(path, options, threads)
+
+
+def with_half_partials(target: Target) -> Target | None:
+    """None if the runtime has no switch for it."""
+    if isinstance(target, OrtDevice) and target.providers[0] == CUDA:
+        return _HalfPartials(target.device, target.libraries)
+    return None

@@ -1,0 +1,97 @@
+"""A target whose file is a deployment, so that whatever opens, times or profiles a Launch takes one too."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from narrowcast.deploy.batching import split
+from narrowcast.deploy.cluster_site import ClusterSite, OptionsFor
+from narrowcast.deploy.devices import Device, LocalSite, devices_here, shortage, with_half_partials
+from narrowcast.deploy.runner import DeployedRunner
+from narrowcast.errors import InputError
+from narrowcast.store.deployment import Deployment, read_deployment
+from narrowcast.targets.engine_cache import EngineCache
+from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.targets.target import KernelRun, Options, Target
+from narrowcast.workers.remote import Launch
+
+if TYPE_CHECKING:
+    from narrowcast.graph.pipeline import Pass
+    from narrowcast.lower.qdq import Lowering
+    from narrowcast.plan.recipe import Recipe
+
+
+class Deployed(Target):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target.libraries)
+        self._target, self.name, self.stand_in = target, target.name, target.stand_in
+
+    def __reduce__(self) -> tuple[type[Target], tuple[Any, ...]]:
+        return type(self), (self._target,)
+
+    @property
+    def runs_on(self) -> Target:
+        return self._target
+
+    @property
+    def on_cpu(self) -> bool:
+        return self._target.on_cpu
+
+    @property
+    def features(self) -> frozenset[str]:  # type: ignore[override]
+        return self._target.features
+
+    def absence(self) -> str | None:
+        return self._target.absence()
+
+    def version(self) -> str:
+        return self._target.version()
+
+    def recipes(self, features: frozenset[str]) -> list[Recipe]:
+        return self._target.recipes(features)
+
+    def passes(self, lowering: Lowering) -> list[Pass]:
+        return self._target.passes(lowering)
+
+    def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
+        return ["import narrowcast", f"outputs = narrowcast.load({str(Path(path).parent)!r})(feeds)"]
+
+    def _launches(self, deployment: Deployment, path: Path, options: Options, threads: int | None) -> list[Launch]:
+        target = (with_half_partials(self._target) if deployment.half_partials else None) or self._target
+        cache = EngineCache.named(deployment.cache_dir, deployment.cache_key)
+        # A worker that is replaced must find its file, wherever this process has moved to by then.
+        files = [path.absolute().with_name(stage.file) for stage in deployment.stages]
+        return [Launch(target, file, dict(options), threads, cache) for file in files]
+
+    def _devices(self, deployment: Deployment) -> list[Device]:
+        return devices_here(self._target, deployment.devices, deployment.cores_per_device)
+
+    def open(self, path: Path, options: Options, threads: int | None) -> Runner:
+        deployment = read_deployment(path)
+        devices, stages = self._devices(deployment), len(deployment.stages)
+        if problem := shortage(self, stages, deployment.replicas, len(devices), deployment.cores_per_device):
+            raise InputError(f"{path.parent} cannot run: {problem} Run it with --cluster, or compile it for fewer.")
+        return DeployedRunner(deployment, LocalSite(self._launches(deployment, path, options, threads), devices))
+
+    def open_on(
+        self, address: str, path: Path, options: Options, threads: int | None, options_for: OptionsFor | None
+    ) -> Runner:
+        deployment = read_deployment(path)
+        if isinstance(deployment.devices, list):
+            warnings.warn("On a cluster each device is a worker, so the list in devices has no effect.", stacklevel=4)
+        launches = self._launches(deployment, path, options, threads or deployment.cores_per_device)
+        return DeployedRunner(deployment, ClusterSite(address, launches, deployment.replicas, options_for))
+
+    def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
+        """Of the first micro-batch, stage after stage."""
+        deployment, runs = read_deployment(path), []
+        axes = {port.name: port.batch_axis for port in deployment.inputs if port.batch_axis is not None}
+        tensors = split(feeds, axes, size)[0] if (size := deployment.micro_batch_size) else dict(feeds)
+        device = [*self._devices(deployment), Device()][0]
+        for stage, launch in zip(deployment.stages, self._launches(deployment, path, options, threads), strict=True):
+            launch, given = device.launch(launch), {name: tensors[name] for name in stage.inputs}
+            runs += launch.target.profile(launch.file, launch.options, launch.threads, given)
+            tensors.update(zip(stage.outputs, launch.open()(given), strict=True))
+        return runs

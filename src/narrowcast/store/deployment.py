@@ -1,0 +1,136 @@
+"""The folder that `compile` writes: a file for each stage, and how they are joined and run."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from narrowcast.data.signature import TensorSpec
+from narrowcast.errors import InputError
+from narrowcast.store.folder import DEPLOYMENT, REPORT, check_destination, read_report, read_stored
+
+_STAGE_FILE = r"stage-\d+\.onnx"
+_FIX = "Copy the whole folder, or run `narrowcast compile` again."
+
+Devices = int | list[int] | list[list[int]] | None
+"""How many there are; the cores or GPUs to use; or the cores of each. None for whatever the machine has."""
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Port(_Stored):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+    index_limit: int | None = None
+    batch_axis: NonNegativeInt | None = None
+    """Where a batch is split or joined. An input without one goes whole to every micro-batch."""
+
+    @classmethod
+    def of(cls, spec: TensorSpec, batch_axis: int | None) -> Port:
+        shape = spec.shape
+        if shape and batch_axis is not None and spec.fixed(batch_axis):
+            shape = (*shape[:batch_axis], "batch", *shape[batch_axis + 1 :])
+        return cls(
+            name=spec.name, dtype=spec.dtype.name, shape=shape, index_limit=spec.index_limit, batch_axis=batch_axis
+        )
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, np.dtype(self.dtype), self.shape, self.index_limit)
+
+    @model_validator(mode="after")
+    def _has_a_type(self) -> Self:
+        if self.dtype not in np.sctypeDict:
+            raise ValueError(f"{self.dtype!r} is no type")
+        return self
+
+
+class Stage(_Stored):
+    file: Annotated[str, Field(pattern=f"^{_STAGE_FILE}$")]
+    inputs: list[str]
+    outputs: list[str]
+    releases: list[str]
+    """The tensors that no later stage reads."""
+
+
+class Deployment(_Stored):
+    format: Literal[1] = 1
+    inputs: list[Port]
+    outputs: list[Port]
+    stages: Annotated[list[Stage], Field(min_length=1)]
+    formats: list[str]
+    """The narrow types that the stages hold."""
+    micro_batch_size: PositiveInt | None
+    replicas: PositiveInt
+    in_flight: PositiveInt
+    """Micro-batches in one replica at a time. With 1, its stages take turns."""
+    queued: bool
+    devices: Devices
+    cores_per_device: PositiveInt | None
+    half_partials: bool
+    cache_dir: str | None
+    cache_key: str
+
+    @model_validator(mode="after")
+    def _is_joined_up(self) -> Self:
+        held = {port.name for port in self.inputs}
+        for stage in self.stages:
+            if missing := set(stage.inputs) - held:
+                raise ValueError(f"nothing gives {stage.file} its {missing.pop()!r}")
+            held = held.union(stage.outputs).difference(stage.releases)
+        if missing := {port.name for port in self.outputs} - held:
+            raise ValueError(f"no stage gives the output {missing.pop()!r}")
+        return self
+
+
+def read_deployment(file: Path) -> Deployment:
+    try:
+        deployment = Deployment.model_validate(read_stored(file, _FIX))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{file} is damaged ({' '.join(map(str, (*first['loc'], first['msg'])))}). {_FIX}") from error
+    for stage in deployment.stages:
+        if not file.with_name(stage.file).is_file():
+            raise InputError(f"{file.with_name(stage.file)} is missing. {_FIX}")
+    return deployment
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """The report comes last."""
+    stages = sorted(file for file in folder.glob("stage-*") if re.fullmatch(rf"{_STAGE_FILE}(\.data)?", file.name))
+    return [*stages, *(file for file in (folder / DEPLOYMENT, folder / REPORT) if file.exists())]
+
+
+def check_deployment_folder(folder: Path, sources: Sequence[Path]) -> None:
+    """Refuse a folder in which saving would destroy anything but an earlier deployment."""
+    if taken := _files_in(folder):
+        if not (folder / REPORT).exists() or read_report(folder)["file"] != DEPLOYMENT:
+            raise InputError(f"{taken[0]} exists, and `narrowcast compile` did not write it. Choose another folder.")
+        for source in sources:
+            if any(map(source.samefile, taken)):
+                raise InputError(f"Saving in {folder} would overwrite the input {source}. Choose another folder.")
+    elif not folder.is_dir():
+        check_destination(folder, ())
+
+
+def write_deployment(folder: Path, built: Path, deployment: Deployment, report: Mapping[str, Any]) -> None:
+    """`built` holds the stages, on the same disk, and is used up."""
+    for name, content in ((DEPLOYMENT, deployment.model_dump()), (REPORT, report)):
+        (built / name).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    if not folder.exists():
+        built.rename(folder)
+        return
+    # The report goes first and comes back last, so a folder that has one is never a mix of two deployments.
+    for file in reversed(_files_in(folder)):
+        file.unlink()
+    for file in _files_in(built):
+        file.rename(folder / file.name)
