@@ -18,7 +18,7 @@ def count_rows(feeds: Feeds, axes: Axes) -> int:
     if len(sizes := set(counts.values())) > 1 or 0 in sizes:
         listed = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
         raise InputError(f"Each input must have the same number of rows, and at least one, but {listed}.")
-    return sizes.pop()
+    return int(sizes.pop())
 
 
 def take_rows(feeds: Feeds, axes: Axes, rows: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:

@@ -37,7 +37,7 @@ class Span:
     sent: int
     weights: int
     working: int
-    """Its inputs and outputs, and the most that is alive at once if each tensor's buffer is reused after its last read."""
+    """Its inputs and outputs, and the most that is alive at once if each buffer is reused after its last read."""
 
     @property
     def memory(self) -> int:

@@ -61,7 +61,7 @@ class Strategy(_Strict):
     batches_per_step: _Rows | None = Field(None, description=_ROWS)
     precision: _Text | None = Field(None, description='a type as for --dt, such as "f16" or "int8"')
     half_partials: bool = Field(False, description=_SWITCH)
-    device_memory: Annotated[ByteSize, Field(gt=0, strict=False)] | None = Field(
+    device_memory: Annotated[ByteSize, Field(gt=0)] | None = Field(
         None, description='a number of bytes, or a size such as "512 MiB"'
     )
     available_memory_proportion: Annotated[float, Field(gt=0, le=1)] = Field(1.0, description="a share in (0, 1]")

@@ -40,7 +40,7 @@ class Deployed(Target):
         return self._target.on_cpu
 
     @property
-    def features(self) -> frozenset[str]:  # type: ignore[override]
+    def features(self) -> frozenset[str]:
         return self._target.features
 
     def absence(self) -> str | None:

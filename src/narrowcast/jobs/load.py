@@ -12,6 +12,7 @@ from narrowcast.data import hub
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 from narrowcast.store.folder import DEPLOYMENT, read_report
+from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.registry import TARGETS, OpLibraries, find_target
 from narrowcast.targets.runner import Runner
 from narrowcast.targets.target import Options, Target
@@ -58,8 +59,8 @@ def saved_launch(folder: Path, threads: int | None, op_libraries: OpLibraries) -
     if report["file"] == DEPLOYMENT:
         from narrowcast.deploy.target import Deployed  # a plain result has no need of it
 
-        target = Deployed(target)
-    return Launch(target, file, options, threads or report.get("threads"))
+        return Launch(Deployed(target), file, options, threads)  # each stage has its own engine
+    return Launch(target, file, options, threads or report.get("threads"), EngineCache.named())
 
 
 def options_on_cpu(
