@@ -61,9 +61,9 @@ def layers_run_in_float(runs: Sequence[KernelRun], layers: Collection[str], lowe
 
 
 def _layers_in(node: str, layers: Collection[str]) -> list[str]:
-    """Fused kernels join their nodes' names with `+`, and runtimes add suffixes."""
+    """Fused kernels join their nodes' names with `+`, and runtimes add suffixes, or `fused` in front."""
     found = []
-    for name in [node] if node in layers else node.split("+"):
+    for name in [node] if node in layers else node.removeprefix("fused ").split("+"):
         while name not in layers and (shorter := _LAST_SUFFIX.sub("", name)) != name:
             name = shorter
         if name in layers:

@@ -15,6 +15,7 @@ Json = Mapping[str, Any]
 _MARGIN = 0.06
 _MOST_TICKS = 6
 _FEW_MARKS = 6
+_FINEST_SHARE = 1e-9
 # Past these ratios a linear axis would crowd the trials that matter into a corner.
 _LINEAR_COSTS, _LINEAR_LOSSES = 5.0, 4.0
 # The room that a mark or a number needs on a phone, as percentages of the plot's width and height.
@@ -136,6 +137,7 @@ def _cost_axis(plot: Plot, costs: Sequence[float]) -> Axis:
 def _loss_axis(plot: Plot, losses: Sequence[float], budget: float, as_share: bool) -> Axis:
     low, high = min([0.0, *losses]), max([1.25 * budget, *losses]) or 0.01
     knee = budget or min((abs(loss) for loss in losses if loss), default=high)
+    knee = max(knee, _FINEST_SHARE * (high - low))
     plot.y_is_log = high - low > _LINEAR_LOSSES * knee
     if plot.y_is_log:
         axis = Axis(low, high, lambda loss: math.asinh(2 * loss / knee))
