@@ -1,6 +1,7 @@
 """Targets that misbehave on lowered files. A worker imports them from here."""
 
 import ctypes
+import json
 import os
 import sys
 import time
@@ -59,6 +60,26 @@ class _Misbehaving(OrtRunner):
         if "hang" in feeds:
             Path(str(feeds["hang"])).touch()
             time.sleep(3600)
+        return super().__call__(feeds)
+
+
+class Logged(OrtCpu):
+    """Each call adds a line to the file that CALL_LOG names. Its features are those that FEATURES names."""
+
+    features = frozenset(os.environ.get("FEATURES", "").split())
+
+    def open(self, path, options, threads):
+        runner = _Logging(super().open(path, options, threads).model)
+        runner.lowered = b"QuantizeLinear" in path.read_bytes()
+        return runner
+
+
+class _Logging(OrtRunner):
+    def __call__(self, feeds):
+        call = {"pid": os.getpid(), "parent": os.getppid(), "lowered": self.lowered, "from": time.time()}
+        time.sleep(float(os.environ.get("CALL_SECONDS", 0)))
+        with Path(os.environ["CALL_LOG"]).open("a") as log:
+            log.write(json.dumps(call | {"to": time.time(), "first": float(feeds["x"].flat[0])}) + "\n")
         return super().__call__(feeds)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Unpack
@@ -34,12 +35,14 @@ from narrowcast.plan.recipe import FAMILIES
 from narrowcast.plan.rules import MethodRules
 from narrowcast.progress import Clock, Progress
 from narrowcast.report.repeat import repeat_json
+from narrowcast.report.summary import relied_on
 from narrowcast.report.terminal import Bars
 from narrowcast.search.bench import Bench
 from narrowcast.search.candidates import add_original, analysis_target, offered, open_baseline
 from narrowcast.search.outcome import Goal
 from narrowcast.search.pinning import respecting
 from narrowcast.search.policy import USUAL, Policy
+from narrowcast.search.spread import Spread
 from narrowcast.search.strategy import Search
 from narrowcast.search.survey import survey
 from narrowcast.store.calibration import CALIBRATION
@@ -48,6 +51,7 @@ from narrowcast.store.plan_file import plan_json, read_plan
 from narrowcast.store.workdir import Workdir
 from narrowcast.targets.registry import TARGETS, OpLibraries, find_targets
 from narrowcast.targets.target import Target
+from narrowcast.workers.cluster import Cluster
 
 StrPath = str | os.PathLike[str]
 OBJECTIVES = ("latency", "throughput", "size")
@@ -82,6 +86,7 @@ def optimize(
     pins: Mapping[str, str] | None = None,
     trace: bool | StrPath = False,
     progress: bool = False,
+    cluster: str | None = None,
     _policy: Policy = USUAL,
     **data_options: Unpack[DataOptions],
 ) -> Result:
@@ -92,7 +97,8 @@ def optimize(
 
     With a `workdir`, the same call resumes a search that was cut off. Ctrl-C raises Interrupted, which holds the best
     result so far. With a `plan`, that is built and nothing is searched. With `cross`, the one target need not be here:
-    nothing is timed, and the most-lowered plan that is in budget on the CPU wins.
+    nothing is timed, and the most-lowered plan that is in budget on the CPU wins. With the address of a dask
+    `cluster`, its workers score the candidates, while timing and the final check stay here.
     """
     given = dict(locals())
     _check_arguments(evaluate, metric, objective, threads, batch, time_limit)
@@ -100,6 +106,8 @@ def optimize(
     clock, shown = Clock(time_limit), Bars() if progress else Progress()
     allowed, rules = Budget.parse(budget), MethodRules.parse(calibration, methods or {})
     pinned = Pins.parse(keep_f32, pins)
+    if plan is not None and cluster is not None:
+        raise InputError("A plan gets only the final check, which runs on this machine. Leave out --cluster.")
     if plan is not None and pinned.pins:
         raise InputError("A plan already holds its formats. Leave out --keep-f32 and --pin.")
     loss_is_a_share = evaluate is None and (metric is None or METRICS[metric].counts_answers)
@@ -113,7 +121,11 @@ def optimize(
     families = None if recipes is None else [recipes] if isinstance(recipes, str) else list(recipes)
     for family in families or ():
         require_one_of("recipe", family, FAMILIES)
-    with Workdir(None if workdir is None else Path(workdir)) as work:
+    with Workdir(None if workdir is None else Path(workdir)) as work, ExitStack() as stack:
+        spread = None
+        if cluster is not None:
+            with shown.stage("Reaching the cluster"):
+                spread = Spread(stack.enter_context(Cluster(cluster)), chosen_targets, relied_on)
         folder, by_size = work.scratch.path, objective == "size"
         # A plan says which kind of file it is for.
         readers = [_plan_target(Path(plan))] if plan is not None and named is None else chosen_targets
@@ -166,11 +178,18 @@ def optimize(
             job = job_identity(digest, samples, timed, [*chosen_targets, analyst], settings) if resumable else None
             data_digest = job["data"] if job else samples_digest(samples)
             # The baseline is opened with no time limit: without it there would be no result at all.
-            bench = Bench(network, timed, threads, Clock(), shown, work.journal(job))
+            bench = Bench(network, timed, threads, Clock(), shown, work.journal(job), spread)
             baseline, sample_seconds = open_baseline(bench, chosen_targets, typical)
             open_float, scorer = partial(bench.open, baseline), METRICS[metric] if metric else None
             comparison = Comparison(
-                samples, network.outputs, open_float, output_kinds or {}, scorer, folder / "outputs", shown
+                samples,
+                network.outputs,
+                open_float,
+                output_kinds or {},
+                scorer,
+                folder / "outputs",
+                shown,
+                partial(bench.open_anywhere, baseline),
             )
             judge = Judge(comparison, allowed, evaluate, higher_is_better, scorer, shown)
             analyst = analysis_target(bench, analyst, baseline)
@@ -185,10 +204,12 @@ def optimize(
             outcome = Search(bench, judge, goal, baseline, sample_seconds).run()
 
         outcome.warnings[:0] = notes
+        outcome.warnings += spread.warnings if spread else []
         method = "evaluate" if evaluate else metric or "distance"
         report = describe(outcome, bench, judge, chosen_targets, objective, method, allowed, synthetic, surveyor)
         report["model"] = name and (name if name.startswith(hub.SCHEME) else Path(name).name)
         report["portable"], report["op_libraries"] = portable, [file.name for file in chosen_targets[0].libraries]
+        report["cluster"] = spread and spread.to_json()
         if trace and not report["interrupted"] and isinstance(network, OnnxNetwork):
             report["trace"] = trace_json(network, bench, outcome, traces)
         files = files_of(network.detach(bench.launches[outcome.winner].file))

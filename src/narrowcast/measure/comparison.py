@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,9 +49,12 @@ class Comparison:
         metric: Metric | None,
         file: Path,
         progress: Progress,
+        spread_float: Callable[[], Runner] | None = None,
     ) -> None:
+        """`spread_float` opens the float model on a cluster."""
         self.samples, self.outputs = samples, outputs
         self._open_float, self._kinds, self._metric, self._progress = open_float, kinds, metric, progress
+        self._spread_float = spread_float or open_float
         if decoder := samples.decoder:
             self._kinds = {outputs[decoder.logits].name: "tokens", **dict.fromkeys(decoder.state, STATE), **kinds}
         self._phases = 2 if decoder and decoder.takes_prompts else 1
@@ -62,21 +66,25 @@ class Comparison:
         """Run the float model on those of these samples that it has not seen."""
         if not (missing := [index for index in indices if index not in self._places]):
             return
-        with self._progress.stage("Running the float model", len(missing)) as advance, self._open_float() as runner:
-            for index in missing:
-                try:
-                    steps, tally = self._answers(runner, index)
-                except TrialError as error:
-                    raise InputError(
-                        f"The float model fails on sample {index + 1}: {error} Check that sample."
-                    ) from error
-                if tally is not None and not np.isfinite(tally).all():
-                    raise InputError(
-                        f"Sample {index + 1} has NaN or inf in its label or in the float model's first output, "
-                        "so the metric cannot score it. Leave that sample out."
-                    )
-                self._places[index] = self._spool.append((steps, tally))
+        # All that the final check reads is computed on this machine, and so is what would not repay a journey.
+        final = self.samples.held_out or self.samples.search
+        opener = self._spread_float if len(missing) > _EXAMPLES and set(missing).isdisjoint(final) else self._open_float
+        with self._progress.stage("Running the float model", len(missing)) as advance, opener() as runner:
+            for index, answers in zip(missing, runner._map(partial(self._float_answers, runner), missing), strict=True):
+                self._places[index] = self._spool.append(answers)
                 advance()
+
+    def _float_answers(self, run: Run, index: int) -> tuple[list[list[np.ndarray]], np.ndarray | None]:
+        try:
+            steps, tally = self._answers(run, index)
+        except TrialError as error:
+            raise InputError(f"The float model fails on sample {index + 1}: {error} Check that sample.") from error
+        if tally is not None and not np.isfinite(tally).all():
+            raise InputError(
+                f"Sample {index + 1} has NaN or inf in its label or in the float model's first output, "
+                "so the metric cannot score it. Leave that sample out."
+            )
+        return steps, tally
 
     def fit_gauges(self) -> None:
         """Settle how each output is compared, from the float model's first few."""

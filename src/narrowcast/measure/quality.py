@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import Protocol
 
@@ -132,8 +133,8 @@ class Judge:
             self.comparison.prepare(indices)
             readings = []
             with self._progress.stage(description, len(indices)) as advance, subject.running() as runner:
-                for index in indices:
-                    readings.append(self.comparison.read(runner, index))
+                for reading in runner._map(partial(self.comparison.read, runner), indices):
+                    readings.append(reading)
                     advance()
             tallies = [reading.tallies for reading in readings if reading.tallies is not None]
             return {"terms": np.stack([reading.terms for reading in readings]), "tallies": np.array(tallies)}

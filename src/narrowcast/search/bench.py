@@ -20,6 +20,7 @@ from narrowcast.networks.network import Network
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.statistics import Statistics
 from narrowcast.progress import Clock, Progress
+from narrowcast.search.spread import Spread
 from narrowcast.store.journal import NOTE, Arrays, Journal, Value, fingerprint, stop_if_disk_full
 from narrowcast.store.trial import Trial
 from narrowcast.targets.runner import Feeds, Runner
@@ -43,6 +44,7 @@ class Bench:
     clock: Clock
     progress: Progress
     journal: Journal
+    spread: Spread | None = None
     trials: list[Trial] = field(default_factory=list)
     launches: dict[Trial, Launch] = field(default_factory=dict)
     keys: dict[Trial, str] = field(default_factory=dict)
@@ -91,12 +93,20 @@ class Bench:
         return list(trials[: max(sum(total <= self._room for total in totals), 2)])
 
     @contextmanager
-    def subject(self, trial: Trial) -> Iterator[Subject]:
+    def subject(self, trial: Trial, anywhere: bool = False) -> Iterator[Subject]:
+        """Unless it may be measured `anywhere`, each of its figures is this machine's own."""
         with ExitStack() as stack:
-            yield _Recorded(self, trial, stack, stays_open=math.isinf(self._room))
+            yield _Recorded(self, trial, stack, stays_open=math.isinf(self._room), anywhere=anywhere)
 
     def open(self, trial: Trial) -> Runner:
         return RemoteRunner(self.launches[trial], self.clock)
+
+    def open_anywhere(self, trial: Trial) -> Runner:
+        """For its outputs, never for timing."""
+        if self.spread is None:
+            return self.open(trial)
+        layers = self.network.layers() if trial.plan.choices else ()
+        return self.spread.open(self.launches[trial], trial.plan, layers, partial(self.open, trial), self.clock)
 
     def open_file(self, target: Target, file: Path) -> Runner:
         return RemoteRunner(Launch(target, file, target.float_options, self.threads), self.clock)
@@ -150,23 +160,31 @@ class Bench:
 class _Recorded(Subject):
     """A trial that is opened only for what the journal does not hold."""
 
-    def __init__(self, bench: Bench, trial: Trial, stack: ExitStack, stays_open: bool) -> None:
+    def __init__(self, bench: Bench, trial: Trial, stack: ExitStack, stays_open: bool, anywhere: bool) -> None:
         self.name, self._bench, self._trial, self._stack, self._stays_open = trial.name, bench, trial, stack, stays_open
+        self._anywhere, self._open = anywhere, bench.open_anywhere if anywhere else bench.open
         self._runner: Runner | None = None
 
     @contextmanager
     def running(self) -> Iterator[Runner]:
-        self._runner = self._runner or self._stack.enter_context(self._bench.open(self._trial))
+        self._runner = self._runner or self._stack.enter_context(self._open(self._trial))
         yield self._runner
         if not self._stays_open:  # the float model may be opened next
             self._stack.close()
             self._runner = None
 
     def readings(self, key: object, measure: Callable[[], Arrays]) -> Arrays:
-        return self._bench.journal.recall_arrays("readings", [self._bench.keys[self._trial], key], measure)
+        return self._bench.journal.recall_arrays("readings", self._key("readings", key), measure)
 
     def score(self, key: object, measure: Callable[[], float]) -> float:
-        return self._bench.journal.recall("score", [self._bench.keys[self._trial], key], measure)
+        return self._bench.journal.recall("score", self._key("score", key), measure)
+
+    def _key(self, kind: str, key: object) -> list[object]:
+        """A cluster's figures are kept apart, so that they serve any later search, but never its final check."""
+        here = [self._bench.keys[self._trial], key]
+        afar, journal = [*here, "cluster"], self._bench.journal
+        from_afar = journal.holds(kind, afar) or (self._bench.spread and not journal.holds(kind, here))
+        return afar if self._anywhere and from_afar else here
 
 
 def milliseconds(trial: Trial) -> float:

@@ -44,7 +44,7 @@ class Checks:
         """Whether the trial runs. If so, it has a drift."""
         if trial not in self.drifts:
             try:
-                with self._bench.subject(trial) as subject:
+                with self._bench.subject(trial, anywhere=True) as subject:
                     self.drifts[trial] = self._judge.drift(subject)
             except TrialError as error:
                 self._bench.fail(trial, str(error))
@@ -59,7 +59,7 @@ class Checks:
     def score(self, trial: Trial) -> float:
         """How many times the allowed loss the trial has."""
         sound, judge = math.isfinite(self.drifts[trial]), self._judge
-        with self._bench.subject(trial) as subject:
+        with self._bench.subject(trial, anywhere=True) as subject:
             self._qualities[trial] = quality = judge.measure(subject)
         trial.loss, trial.score = quality.loss, quality.score
         measured = self._excess(quality.loss.value) if sound else math.inf

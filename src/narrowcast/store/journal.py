@@ -82,6 +82,9 @@ class Journal:
     def values(self, kind: str) -> list[Any]:
         return [record["value"] for record in self._records.values() if record["kind"] == kind]
 
+    def holds(self, kind: str, key: object) -> bool:
+        return fingerprint([kind, key]) in self._records
+
     def recall(
         self,
         kind: str,

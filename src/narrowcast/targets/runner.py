@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 Feeds = Mapping[str, np.ndarray]
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 _IDLE_WAIT_SECONDS = 0.016  # one tick of the coarsest process clock, Windows'
 _MOST_IDLE_WAITS = 20
@@ -34,6 +36,10 @@ class Runner(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _map(self, work: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Value]:
+        """`work`, which calls this Runner, for each item in order. One that has several workers does many at once."""
+        return map(work, items)
 
     def _time(self, feeds: Feeds, seconds: float) -> list[float]:
         """How long each call of a burst takes, after a call that warms the caches."""

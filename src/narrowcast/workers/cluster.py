@@ -135,13 +135,14 @@ class Cluster:
                 raise TrialError(f"{file} cannot be read: {brief(error)}") from error
         (contents, parts), link = known, visit.link
         with link.shipping:
-            if (place := f"{contents.digest}/{file.name}") not in link.shipped:
-                for name, part in {file.name: file, **parts}.items():
-                    with part.open("rb") as stream:
-                        for offset in range(0, part.stat().st_size or 1, _BLOCK_BYTES):
-                            visit.ask("write", f"{contents.digest}/{name}", offset, stream.read(_BLOCK_BYTES))
-                link.shipped.add(place)
-        return place
+            for name, part in {file.name: file, **parts}.items():
+                place, size = f"{contents.digest}/{name}", part.stat().st_size
+                with part.open("rb") as stream:
+                    while place not in link.shipped or link.shipped[place] < size:
+                        offset = stream.seek(link.shipped.get(place, 0))
+                        visit.ask("write", place, offset, stream.read(_BLOCK_BYTES))
+                        link.shipped[place] = offset + _BLOCK_BYTES
+        return f"{contents.digest}/{file.name}"
 
     def close(self) -> None:
         """Ends its Runners. The workers then remove its files."""

@@ -84,7 +84,8 @@ class Link:
 
     def __init__(self, client: Any, worker: str) -> None:
         self.worker, self._client, self._name = worker, client, uuid.uuid4().hex
-        self.shipped: set[str] = set()
+        self.shipped: dict[str, int] = {}
+        """How many bytes of each file the worker has. A transfer that was cut off goes on from there."""
         self.shipping = threading.Lock()
         self.end: Exception | None = None
         """Why the worker is of no more use."""

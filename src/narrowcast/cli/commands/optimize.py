@@ -42,6 +42,7 @@ def optimize(
     pin: arguments.Pin = None,
     trace: Annotated[bool, Option("--trace", help="Show each pass, its time and what it changed.")] = False,
     trace_dir: Annotated[Path | None, Option(help="Trace, and save the graph there after each pass.")] = None,
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Score on this dask scheduler's workers.")] = None,
     quiet: Quiet = False,
     as_json: Json = False,
     **data_options: Any,
@@ -78,6 +79,7 @@ def optimize(
             keep_f32=keep_f32,
             pins=arguments.pins(pin),
             trace=trace_dir or trace,
+            cluster=cluster,
             progress=not (quiet or as_json),
             **data_options,
         )
@@ -100,6 +102,10 @@ def optimize(
         print(json.dumps(report, indent=1))
     elif saving and not quiet:
         show_result(report, output, op_library or ())
+        if spread := report["cluster"]:
+            calls = list(spread["calls"].values())
+            used = f"{sum(map(bool, calls))} of {len(calls)} workers"
+            print(f"{used} answered {sum(calls)} calls. Timing and the final check ran on this machine.")
     if report["interrupted"]:
         show_interruption(output, saving, workdir)
         raise Exit(_INTERRUPTED)
