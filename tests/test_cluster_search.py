@@ -62,9 +62,10 @@ def test_trials_are_shared_out_and_give_what_one_machine_gives(servers, calls, c
     assert not {call["first"] for call in afar} & set(held_out[:, 0].tolist())
     assert eventually(lambda: not servers.shipped() and not any(map(servers.runtimes, servers.workers)))
 
+    readings = set(Path("out.trials").glob("*/readings-*"))
     alone, resumed = optimize(), optimize(workdir="out.trials")
     assert losses(report) == losses(alone) == losses(resumed) and report["quality"] == alone["quality"]
-    assert resumed["measurements"]["new"] == 0 and alone["cluster"] is None
+    assert set(Path("out.trials").glob("*/readings-*")) == readings and alone["cluster"] is None
 
 
 def test_the_final_check_never_takes_a_workers_reading(servers, calls):
