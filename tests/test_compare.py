@@ -3,6 +3,9 @@
 import copy
 import json
 import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -141,6 +144,13 @@ def test_names_stay_text(compare, name):
         "strong_open",
         "strong_close",
     }
+
+
+def test_an_output_that_cannot_hold_a_name(tmp_path):
+    (file := tmp_path / "run.json").write_text(json.dumps(run(case("模型"))))
+    command = [sys.executable, "-m", "narrowcast", "compare", file, file, "--markdown"]
+    out = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"\u6a21\u578b" in out
 
 
 def test_a_stored_run_opens(cli):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -54,6 +55,8 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the output's encoding cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="narrowcast")
     except (InputError, OSError) as error:

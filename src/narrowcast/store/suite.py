@@ -107,7 +107,7 @@ def _read_suite(file: Path) -> list[tuple[str, dict[str, Any]]]:
         shared = _lower(tomllib.loads(read_utf8(file)), str(file))
     except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"Cannot read the suite {file}: {brief(error)}.") from error
-    if (version := shared.pop("format", FORMAT)) != FORMAT:
+    if str(version := shared.pop("format", FORMAT)) != str(FORMAT):
         raise InputError(f"{file} is in format {version!r}, and this release reads {FORMAT}. Upgrade narrowcast.")
     tables = shared.pop("case" if "case" in shared else "cases", None)
     if isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values()):  # [case.NAME]
