@@ -91,6 +91,7 @@ class _Planner:
         return {
             "Divide": [wanted, divisor],
             "PReLU": [wanted, factor],
+            "Dropout": [wanted, *[_Need(positive=True)] * 2, _Need(0.25, positive=True)],
             "Reciprocal": [divisor],
             **{name: [_Need(1, positive=True, octaves=3)] for name in ("Log", "Sqrt")},
             "Exp": [_Need(1)],
@@ -132,7 +133,7 @@ class _Planner:
             result = case.shape(op.outputs[0])
             terms = self._count(b) // max(result[1 if op.attrs["data_format"] == "NCX" else -1], 1)
         steps = [self._code_size(tensor) for tensor in (a, b)]
-        sources = [self._source(tensor, (*_KEEP_VALUES, "Quantize", "Dequantize")) for tensor in (a, b)]
+        sources = [self._source(tensor, (*_KEEP_VALUES, "Quantize", "Dequantize", "Dropout")) for tensor in (a, b)]
         gain = size / math.sqrt(max(terms, 1))
         if any(source and source.kind == "SoftMax" for source in sources):
             sizes = [2 * size] * 2  # a few probabilities hold most of the weight

@@ -123,6 +123,7 @@ KINDS: dict[str, Kind] = {
         },
     ),
     "Select": Kind((3,), _BROADCAST, takes=(("boolean",), _NUMBERS), gives=_NUMBERS, alike="values"),
+    "Dropout": Kind((4,), takes=(FLOATS, INDICES, INDICES, FLOATS)),
     "GenIndex": Kind(attrs={"axis": _REQUIRED}, takes=(_ANY,), gives=("s32",)),
     "SoftMax": Kind(attrs={"axis": 1, "mode": ("none", "inf_as_zero")}, outputs=(1, 2)),
     "LogSoftmax": Kind(attrs={"axis": -1}),

@@ -14,7 +14,7 @@ from narrowcast.cases.dtypes import FLOATS
 from narrowcast.cases.flags import UNCHANGED, Layout, Rewrites
 from narrowcast.cases.shapes import infer_shapes, require
 
-_NORMS_WITH_F32_PARAMETERS = ("BatchNormInference", "BatchNormForwardTraining", "GroupNorm", "LayerNorm")
+_KEEP_THEIR_PARAMETERS = ("BatchNormInference", "BatchNormForwardTraining", "GroupNorm", "LayerNorm", "Dropout")
 
 
 def check_ids(case: Case, rewrites: Rewrites) -> None:
@@ -225,6 +225,6 @@ def _for_whole_graph(case: Case, dtype: str, used: set[int]) -> dict[int, str]:
             kept.update(op.outputs)
         if op.kind in ("GreaterEqual", "Add", "Subtract") and case.dtype(op.inputs[0]) not in FLOATS:
             kept.update(op.inputs, op.outputs)
-        if op.kind in _NORMS_WITH_F32_PARAMETERS:
+        if op.kind in _KEEP_THEIR_PARAMETERS:
             kept.update(op.inputs[1:], op.outputs[1:])
     return dict.fromkeys(used - kept, dtype)

@@ -73,9 +73,8 @@ class Bench:
     def _execute(self, run: Run, save: Path | None, outcome: Outcome) -> None:
         check_ids(run.case, run.rewrites)
         for op in run.case.ops:
-            if is_gradient(op.kind) or op.kind == "Dropout":
-                kind = run.rewrites.op_kind.get(op.id, op.kind)
-                outcome.state, outcome.reason = "SKIPPED", f"{kind if is_gradient(kind) else op.kind} is not supported"
+            if is_gradient(op.kind):
+                outcome.state, outcome.reason = "SKIPPED", f"op {op.id} is a gradient op"
                 return
         case, outcome.notes = rewritten(run.case, run.rewrites)
         inputs = fill_inputs(case)

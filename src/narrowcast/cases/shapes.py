@@ -196,6 +196,12 @@ def _prelu(case: Case, op: Op, x: Shape, slope: Shape) -> list[Shape]:
     return [x]
 
 
+def _dropout(case: Case, op: Op, x: Shape, *scalars: Shape) -> list[Shape]:
+    for place, shape in enumerate(scalars, 1):
+        require(math.prod(shape) == 1, case, op, place, "it must hold one value")
+    return [x]
+
+
 def _quantizer(case: Case, op: Op, x: Shape, *_: Shape) -> list[Shape]:
     if op.attrs["qtype"] == "per_channel":
         axis_of(case, op, op.attrs["axis"])
@@ -217,4 +223,5 @@ _RULES: dict[str, Callable[..., list[Shape]]] = {
     "StaticTranspose": _transpose,
     "Concat": _concat,
     "PReLU": _prelu,
+    "Dropout": _dropout,
 }

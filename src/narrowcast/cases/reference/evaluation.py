@@ -67,6 +67,7 @@ _RULES: dict[str, Callable[[Op, Sequence[Noisy], Sequence[str]], list[Noisy]]] =
     **dict.fromkeys(("Convolution", "ConvTranspose"), spatial.convolve),
     **dict.fromkeys(("MaxPool", "AvgPool"), spatial.pool),
     "Interpolate": spatial.interpolate,
+    "Dropout": pointwise.dropout,
     "MatMul": products.matmul,
     "Reorder": lambda _, operands, __: list(operands),
     "StaticTranspose": lambda op, xs, _: [xs[0].moved(lambda array: array.transpose(op.attrs["order"] or None))],

@@ -107,6 +107,25 @@ def _along(vector: Noisy, axis: int, rank: int) -> Noisy:
     return vector.reshape((-1, *[1] * (rank - axis - 1)))
 
 
+def dropout(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
+    """Draws are a hash of the seed, the offset and the element's position, as the manual gives it."""
+    x, seed, offset, chance = operands
+    prime, count = 2039, x.values.size
+    cubes = (np.arange(prime) ** 3 % prime).astype(np.int16)
+    rows, key = np.arange(-(-count // prime)), seed.values.item() % prime
+    for part in (offset.values.item() % prime, rows // prime, rows):
+        key = (cubes[key] + part) % prime
+    draws, keys = np.arange(prime, dtype=np.int16), np.asarray(key, np.int16)[:, None]
+    for _ in range(2):
+        draws = cubes[(draws + keys) % prime]
+
+    def rule(*parts: Block) -> list[Block]:
+        kept = through(lambda x, draw, p: np.where(draw >= p * prime, x / (1 - p), 0), *parts)
+        return [with_error(kept, 2 * UNIT * kept[0])]
+
+    return mapped(rule, [x, Noisy(draws.ravel()[:count].reshape(x.shape)), chance.reshape(())], dtypes)
+
+
 def requantize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
     """Quantize and Dequantize, static or dynamic."""
     x, *parameters = operands

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.cases.dtypes import NUMPY
 from narrowcast.cases.kinds import REDUCTIONS
 from narrowcast.cases.translation.builder import Builder
 from narrowcast.cases.windows import channel_axis
@@ -30,6 +31,8 @@ _BROADCASTING = {
     "GreaterEqual": "GreaterOrEqual",
     "Select": "Where",
 }
+# Cubing permutes its residues, and their products are exact even where a runtime multiplies integers in f32.
+_PRIME = 2039
 _PARAMETERS = {"Elu": ("alpha",), "LeakyReLU": ("alpha",), "HardSigmoid": ("alpha", "beta")}
 
 SINGLE_OPS = {**_UNARY, **_BROADCASTING, "MatMul": "MatMul", "BiasAdd": "Add", "Square": "Mul", "GELU": "Gelu"}
@@ -72,6 +75,27 @@ def _prelu(b: Builder) -> list[ir.Value]:
         axis = channel_axis(b.op, rank) if b.op.attrs["per_channel_broadcast"] and rank > 1 else rank - 1
         slope = b.reshape(slope, [b.shape(1)[0] if each == axis else 1 for each in range(rank)])
     return [b("PRelu", x, slope)]
+
+
+def _dropout(b: Builder) -> list[ir.Value]:
+    """ONNX's Dropout takes no seed as an input, and draws differently on each runtime. This hash is the same on all."""
+    count, prime = math.prod(b.shape()), np.array(_PRIME, np.int32)
+
+    def reduced(place: int) -> ir.Value:
+        dtype = b.case.dtype(tensor := b.op.inputs[place])
+        return b.cast(b("Mod", b.reshape(b.whole(tensor), ()), prime.astype(NUMPY[dtype])), dtype, "s32")
+
+    def cubed(value: ir.Value) -> ir.Value:
+        return b("Mod", b("Mul", b("Mod", b("Mul", value, value), prime), value), prime)
+
+    rows, key = np.arange(math.ceil(count / _PRIME), dtype=np.int32).reshape(-1, 1), reduced(1)
+    for part in (reduced(2), rows // _PRIME, rows % _PRIME):
+        key = b("Mod", b("Add", cubed(key), part), prime)
+    once = cubed(b("Mod", b("Add", key, np.arange(_PRIME, dtype=np.int32)), prime))
+    draws = b.reshape(cubed(b("Mod", b("Add", key, once), prime)), [len(rows) * _PRIME])
+    draws, chance = b.reshape(b("Slice", draws, [0], [count]), b.shape()), b.reshape(b.operand(3), ())
+    kept = b("GreaterOrEqual", b.cast(draws, "s32", "f32"), b("Mul", chance, float(_PRIME)))
+    return [b("Where", kept, b("Div", b.operand(0), b("Sub", 1.0, chance)), 0.0)]
 
 
 def _matmul(b: Builder) -> list[ir.Value]:
@@ -122,6 +146,7 @@ RULES: dict[str, Rule] = {
     "SoftPlus": _softplus,
     "PReLU": _prelu,
     "BiasAdd": lambda b: [b("Add", b.operand(0), b.on_axis(b.operand(1), channel_axis(b.op, len(b.shape()))))],
+    "Dropout": _dropout,
     "MatMul": _matmul,
     "SoftMax": _softmax,
     "LogSoftmax": lambda b: [b("LogSoftmax", b.operand(0), axis=b.op.attrs["axis"])],

@@ -11,8 +11,6 @@ import onnx_ir as ir
 from narrowcast.cases.case import Case, Op
 from narrowcast.cases.dtypes import NUMPY
 
-OPSET = 22
-
 Operand = ir.Value | np.ndarray | float | list[int] | None
 """A float becomes a scalar of the type that is being computed in, and a list becomes int64."""
 
@@ -27,7 +25,7 @@ class Builder:
 
     def __init__(self, case: Case) -> None:
         self.case = case
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="case")
+        self.graph = ir.Graph([], [], nodes=[], name="case")
         self.working = "f32"
         """The type that the op computes in."""
         self.tensors: dict[int, ir.Value] = {}

@@ -12,13 +12,15 @@ from narrowcast.cases.case import Case, Op
 from narrowcast.cases.dtypes import F8, FLOATS, INDICES
 from narrowcast.cases.kinds import MOVES
 from narrowcast.cases.translation import arithmetic, layers, quantizers
-from narrowcast.cases.translation.builder import OPSET, Builder, onnx_type
+from narrowcast.cases.translation.builder import Builder, onnx_type
 from narrowcast.formats.format import Format
 from narrowcast.targets.target import Target
 
 _RULES = arithmetic.RULES | layers.RULES | quantizers.RULES
 _SINGLE_OPS = {**arithmetic.SINGLE_OPS, "Convolution": "Conv", "ConvTranspose": "ConvTranspose"}
 _IR_VERSION = 10
+# The later one only where int4 or bf16 arithmetic needs it: there ONNX Runtime can fail to load a Transpose of int8.
+_OPSET, _LATER_OPSET = 20, 22
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Translation:
 
 def translate(case: Case, inputs: Mapping[int, np.ndarray], target: Target) -> Translation:
     b, feeds, widened = Builder(case), {}, dict[str, list[str]]()
+    later = any(case.dtype(tensor) in ("s4", "u4") for tensor in case.tensors)
     constants = [tensor for tensor in inputs if case.tensors[tensor].property == "constant"]
     for tensor, values in inputs.items():
         if tensor in constants[len(constants) == len(inputs) :]:  # a model needs an input
@@ -42,6 +45,7 @@ def translate(case: Case, inputs: Mapping[int, np.ndarray], target: Target) -> T
             feeds[str(tensor)] = values
     for b.op in (op for op in case.ops if op.outputs):
         b.working = _working_type(case, b.op, target)
+        later |= b.working == "bf16" and b.op.kind not in MOVES
         for tensor, value in zip(b.op.outputs, _RULES[b.op.kind](b), strict=True):
             dtype = case.dtype(tensor)
             computed = dtype in FLOATS or b.op.kind in MOVES
@@ -55,6 +59,7 @@ def translate(case: Case, inputs: Mapping[int, np.ndarray], target: Target) -> T
             _release_name(b.graph, str(tensor))
             value = b("Identity", value)
         b.graph.outputs.append(_port(case, tensor, value))
+    b.graph.opset_imports[""] = _LATER_OPSET if later else _OPSET
     return Translation(ir.Model(b.graph, ir_version=_IR_VERSION, producer_name="narrowcast"), feeds, widened)
 
 
@@ -79,7 +84,7 @@ def _working_type(case: Case, op: Op, target: Target) -> str:
     format = Format.parse(dtype)
     if op.kind not in _SINGLE_OPS or (op.kind == "MatMul" and len(op.inputs) > 2) or target.float_note(format):
         return "f32"
-    return "f32" if target.float_refusal(_SINGLE_OPS[op.kind], OPSET, format) else dtype
+    return "f32" if target.float_refusal(_SINGLE_OPS[op.kind], _LATER_OPSET, format) else dtype
 
 
 def _narrow_types(case: Case, op: Op) -> list[str]:
