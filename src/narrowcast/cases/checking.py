@@ -10,7 +10,7 @@ import numpy as np
 from narrowcast.cases.case import Case, shape_text
 from narrowcast.cases.dtypes import NUMPY
 from narrowcast.cases.reference.evaluation import evaluate
-from narrowcast.cases.reference.noisy import MARGIN, Noisy, blocks, rounded, same
+from narrowcast.cases.reference.noisy import MARGIN, Noisy, blocks, half_step, rounded, same
 
 _LEAST_TELLING_SHARE = 0.02
 
@@ -49,6 +49,9 @@ def _compare_values(got: np.ndarray, expected: Noisy, dtype: str) -> tuple[int, 
     for index in blocks(expected.shape):
         values, squares = Noisy(expected.values, expected.noise).read(index)
         found, reach = got[index].astype(np.float64), 0 if squares is None else MARGIN * np.sqrt(squares)
+        if dtype in ("f16", "bf16"):
+            # Only a cast has to round to the nearest. A kernel that computes in the type may give either neighbour.
+            reach = reach + np.where(reach > 0, half_step(values, dtype), 0)
         low, high = rounded(values - reach, dtype), rounded(values + reach, dtype)
         unbounded = np.isinf(reach)
         right = ((low <= found) & (found <= high)) | same(found, values) | unbounded

@@ -114,9 +114,11 @@ def _opened(path: Path, reading: Reading) -> Iterator[dict[str, _Stored]]:
 def rows_as_feeds(arrays: Mapping[str, Rows], reading: Reading, source: object) -> Iterator[Item]:
     inputs = reading.inputs
     # Arrays that lack only their batch axis are one sample. Cut along axis 0, a text would become its single tokens.
-    if inputs and all(
-        spec.shape and len(spec.shape) > 1 and spec.takes((1, *arrays[spec.name].shape)) for spec in inputs
-    ):
+    unbatched = all(spec.shape and len(spec.shape) > 1 and spec.takes((1, *arrays[spec.name].shape)) for spec in inputs)
+    # So are arrays of exactly the model's fixed shapes, where those have no axis 0 in common.
+    firsts = {(spec.shape or (0,))[0] for spec in inputs}
+    fixed = all(spec.shape == arrays[spec.name].shape for spec in inputs) and (len(firsts) > 1 or firsts == {0})
+    if inputs and (unbatched or fixed):
         yield {name: array.whole() for name, array in arrays.items()}
         return
     if scalars := [name for name, array in arrays.items() if not array.shape]:

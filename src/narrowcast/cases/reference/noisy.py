@@ -57,11 +57,9 @@ class Noisy:
         squares = None if self.noise is None else np.square(self.noise[own], dtype=np.float64)
         if self.rounding is None:
             return values, squares
-        sizes, largest = np.abs(values), limits(self.rounding)[1]
-        half_step, least = float(described(self.rounding).eps) / 2, float(described(self.rounding).smallest_normal)
-        added = np.square(half_step * (sizes + least))
-        if not sizes.max(initial=0) <= largest:
-            added = np.where(np.isfinite(sizes), np.where(sizes > largest, np.inf, added), 0)
+        added, largest = np.square(half_step(values, self.rounding)), limits(self.rounding)[1]
+        if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
+            added = np.where(np.isfinite(values), np.where(np.abs(values) > largest, np.inf, added), 0)
         return values, added if squares is None else squares + added
 
     def write(self, index: Index, block: Block) -> None:
@@ -70,6 +68,11 @@ class Noisy:
         if squares is not None and self.noise is not None:
             noise = np.sqrt(squares)
             self.noise[index] = np.where(np.isnan(noise), np.inf, noise) if np.isnan(noise.sum()) else noise
+
+
+def half_step(values: np.ndarray, dtype: str) -> np.ndarray:
+    """The most that rounding to a float type changes each value."""
+    return np.asarray(float(described(dtype).eps) / 2 * (np.abs(values) + float(described(dtype).smallest_normal)))
 
 
 def rounded(values: np.ndarray, dtype: str) -> np.ndarray:

@@ -46,6 +46,8 @@ def _parameters(b: Builder) -> list[ir.Value]:
 
 def _quantize(b: Builder) -> list[ir.Value]:
     x, dtype = b.operand(0), b.case.dtype(b.op.outputs[0])
+    if dtype in F8:  # ONNX Runtime drops a Relu before a QuantizeLinear to f8
+        return [b.cast(b("Div", x, _parameters(b)[0]), "f32", dtype)]
     if b.op.kind == "Quantize":
         scales, zero_points, attributes = _lists(b)
         # ONNX adds the zero point after rounding, so with an odd one it would break ties the other way.
