@@ -63,7 +63,7 @@ class LoopbackCluster:
 
 
 def eventually(condition, seconds=30):
-    for _ in range(seconds * 50):
+    for _ in range(int(seconds * 50)):
         with suppress(OSError):
             if condition():
                 return True

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import psutil
-
 from narrowcast.errors import InputError
-from narrowcast.measure.cores import CAN_PIN, share_out
+from narrowcast.measure.cores import CAN_PIN, share_out, usable_cpus
 from narrowcast.progress import NO_LIMIT
 from narrowcast.store.deployment import Devices
 from narrowcast.targets.devices import CUDA, provider_prefix
@@ -33,10 +31,6 @@ class Device:
 
     def open(self, launch: Launch) -> Runner:
         return RemoteRunner(self.launch(launch), NO_LIMIT, self.cpus if CAN_PIN else ())
-
-
-def usable_cpus() -> list[int]:
-    return list((psutil.Process().cpu_affinity() if CAN_PIN else None) or range(psutil.cpu_count() or 1))
 
 
 def named_devices(target: Target, devices: Devices, cores_per_device: int | None) -> list[Device] | None:

@@ -15,14 +15,14 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.deploy.blocks import Blocks, Span
-from narrowcast.deploy.devices import Device, usable_cpus
+from narrowcast.deploy.devices import Device
 from narrowcast.deploy.partition import Costs, least_memory
 from narrowcast.deploy.sizes import observe_sizes
 from narrowcast.errors import InputError, TrialError
 from narrowcast.graph.files import files_of, write_model
 from narrowcast.graph.operands import complete_types
 from narrowcast.graph.shapes import infer_shapes
-from narrowcast.measure.cores import confined
+from narrowcast.measure.cores import confined, usable_cpus
 from narrowcast.measure.timing import race
 from narrowcast.store.deployment import Stage
 from narrowcast.targets.runner import Feeds, Runner

@@ -15,9 +15,13 @@ from narrowcast.errors import InputError
 CAN_PIN = hasattr(psutil.Process, "cpu_affinity")  # macOS cannot
 
 
+def usable_cpus() -> list[int]:
+    return list((psutil.Process().cpu_affinity() if CAN_PIN else None) or range(psutil.cpu_count() or 1))
+
+
 def share_out(instances: int, cores_each: int | None) -> list[list[int]]:
     """The CPUs of each instance. By default the physical cores are split evenly. Their second threads come last."""
-    usable = (psutil.Process().cpu_affinity() if CAN_PIN else None) or range(psutil.cpu_count() or 1)
+    usable = usable_cpus()
     threads, places = Counter[str](), {}
     for cpu in usable:
         places[cpu] = threads[core := _core_of(cpu)]
