@@ -24,7 +24,7 @@ from narrowcast.targets.ort import OrtCpu
 from narrowcast.targets.target import KernelRun
 
 from decoders import export
-from graphs import dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
+from graphs import convnet, convnet_feeds, dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
 
 STORED = Path(__file__).parent / "stored/format-1"
 
@@ -113,11 +113,13 @@ def test_sensitivity_is_what_lowering_that_layer_alone_does():
     assert found["loud_node"]["sensitivity"]["drift"] == pytest.approx(alone, rel=0.25)
 
 
-def test_full_range_weights_are_less_sensitive_than_seven_bit_ones_on_any_cpu():
+@pytest.mark.parametrize(("model", "feeds"), [(mlp, mlp_feeds), (convnet, convnet_feeds)])
+def test_full_range_weights_do_not_saturate_while_they_are_ranked(model, feeds):
     def drift(**settings):
-        return layers(optimize(twins(), **settings).report)["loud_node"]["sensitivity"]["drift"]
+        found = optimize(model(), feeds(12), budget="20%", **settings).report["layers"]
+        return sum(layer["sensitivity"]["drift"] for layer in found if layer["sensitivity"])
 
-    assert drift(targets="ort-tensorrt", cross=True, threads=None) < 2 * drift(portable=True)
+    assert 0 < drift(targets="ort-tensorrt", cross=True) < 4 * drift(portable=True)
 
 
 def test_a_repair_gives_its_reason_and_its_ranking_is_not_measured_twice():
@@ -192,7 +194,7 @@ def test_a_slow_model_under_a_limit_has_its_layers_measured_in_fewer_groups(monk
 
 def test_the_size_objective_is_plotted_against_size_too():
     text = Page(optimize(objective="size")).text["trials"]
-    assert 0 < text.index("Size. Lower left") < text.index("Latency in ms")
+    assert 0 < text.index("Size in KiB") < text.index("Latency in ms")
 
 
 def test_a_decoder_shows_its_tokens_per_second(tmp_path):

@@ -24,15 +24,19 @@ function manageLayers(table) {
   const body = table.tBodies[0];
   const pageSize = Number(table.dataset.page);
   const compareText = new Intl.Collator("en", { numeric: true }).compare;
-  const layers = [...body.rows].map((row) => {
-    const texts = [...row.cells].map((cell) => cell.textContent.trim());
-    const keys = [...row.cells].map((cell, column) =>
-      headers[column].dataset.kind === "text" ? texts[column] || null : cell.dataset.value ? Number(cell.dataset.value) : null,
-    );
-    const words = texts.filter((_, column) => headers[column].dataset.kind === "text").join(" ");
+  const kinds = headers.map((header) => header.dataset.kind);
+  const layers = Array.from(body.rows, (row) => {
+    const keys = [];
+    let words = "";
+    for (let cell = row.firstElementChild; cell; cell = cell.nextElementSibling) {
+      const isText = kinds[keys.length] === "text";
+      const key = isText ? cell.textContent.trim() : cell.getAttribute("data-value");
+      if (isText) words += ` ${key}`;
+      keys.push(key ? (isText ? key : Number(key)) : null);
+    }
     return { row, keys, words: words.toLowerCase() };
   });
-  const largest = headers.map((_, column) => layers.reduce((most, { keys }) => Math.max(most, keys[column]), 0));
+  const largest = kinds.map((kind, column) => kind === "share" && layers.reduce((most, { keys }) => Math.max(most, keys[column]), 0));
   let sorted = layers;
   let matching = layers;
   let start = 0;
@@ -42,8 +46,8 @@ function manageLayers(table) {
     const page = matching.slice(start, start + pageSize);
     for (const { row, keys } of page) {
       row.hidden = false;
-      headers.forEach((header, column) => {
-        if (header.dataset.kind === "share") row.cells[column].style.setProperty("--share", keys[column] / largest[column] || 0);
+      kinds.forEach((kind, column) => {
+        if (kind === "share") row.cells[column].style.setProperty("--share", keys[column] / largest[column] || 0);
       });
     }
     body.replaceChildren(...page.map(({ row }) => row));
@@ -67,10 +71,10 @@ function manageLayers(table) {
 
   function sort(header, column) {
     const was = header.getAttribute("aria-sort");
-    const descending = was ? was === "ascending" : header.dataset.kind === "share";
+    const descending = was ? was === "ascending" : kinds[column] === "share";
     for (const other of headers) other.removeAttribute("aria-sort");
     header.setAttribute("aria-sort", descending ? "descending" : "ascending");
-    const compare = header.dataset.kind === "text" ? compareText : (a, b) => a - b;
+    const compare = kinds[column] === "text" ? compareText : (a, b) => a - b;
     // A layer with nothing in this column comes last, either way.
     const known = layers.filter(({ keys }) => keys[column] !== null);
     known.sort((a, b) => (descending ? -1 : 1) * compare(a.keys[column], b.keys[column]));

@@ -57,7 +57,8 @@ def _method_text(text: str) -> str:
 
 def _shown(value: object) -> object:
     """Every value passes through here, before it is escaped."""
-    return printable(value) if type(value) is str and not value.isprintable() else value
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return printable(value) if is_text and not str(value).isprintable() else value
 
 
 @cache

@@ -8,11 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from narrowcast.report.terminal import ms_text, size_text
-
 Json = Mapping[str, Any]
 
-_MARGIN = 0.06
+_MARGIN = 0.08
 _MOST_TICKS = 6
 _FEW_MARKS = 6
 _FINEST_SHARE = 1e-9
@@ -57,6 +55,7 @@ class Mark:
 @dataclass
 class Plot:
     by_size: bool
+    unit: str = ""
     x_ticks: list[tuple[float, str]] = field(default_factory=list)
     y_ticks: list[tuple[float, str]] = field(default_factory=list)
     x_is_log: bool = False
@@ -127,10 +126,9 @@ def _cost_axis(plot: Plot, costs: Sequence[float]) -> Axis:
     plot.x_is_log = high > _LINEAR_COSTS * low
     room = max(0.1 * high - (high - low), 0) / 2  # so that noise does not look like a difference
     axis = Axis(low - room, high + room, (lambda cost: math.log(max(cost, low / 2))) if plot.x_is_log else float)
-    unit = (2**20 if high >= 2**20 else 2**10) if plot.by_size else 1
-    ticks = [unit * tick for tick in (_decades if plot.x_is_log else _steps)(axis.low / unit, axis.high / unit)]
-    text = (lambda size: size_text(round(size))) if plot.by_size else ms_text
-    plot.x_ticks = [(axis.place(tick), text(tick)) for tick in ticks]
+    plot.unit, unit = (("MiB", 2**20) if high >= 2**20 else ("KiB", 2**10)) if plot.by_size else ("ms", 1)
+    ticks = (_decades if plot.x_is_log else _steps)(axis.low / unit, axis.high / unit)
+    plot.x_ticks = [(axis.place(unit * tick), f"{tick:g}") for tick in ticks]
     return axis
 
 
