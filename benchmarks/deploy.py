@@ -77,7 +77,7 @@ def measure(arguments, scratch):
         predicted = report["prediction"]["samples_per_second"]
         stages = " + ".join(f"{stage['milliseconds']:.1f}" for stage in report["stages"])
         print(
-            f"{name:21} {rate:6.1f} samples/s  {gain.value:.2f}x ({gain.low:.2f} to {gain.high:.2f})  "
+            f"{name:21} {rate:6.1f} samples/s  {gain.value:.2f}x ({gain.interval[0]:.2f} to {gain.interval[1]:.2f})  "
             f"predicted {predicted:6.1f} ({predicted / rate - 1:+.1%}) from {stages} ms"
         )
 
