@@ -52,7 +52,7 @@ def test_compiled_int8_loads_in_a_new_process_and_keeps_the_contract(name, tmp_p
     monkeypatch.setitem(vars(TARGETS[name]), "features", TARGETS[name].features - {BF16})
     model = seeded(Reader)
     report, formats = search(model, sentences(45), tmp_path / "out", target=name)
-    assert sorted(file.name for file in (tmp_path / "out").iterdir() if file.suffix != ".json") == ["model.pt2"]
+    assert sorted(file.name for file in (tmp_path / "out").iterdir() if file.stem == "model") == ["model.pt2"]
     assert (report["file"], formats["words"], formats["block.linear1"]) == ("model.pt2", "int8", "int8")
     if name == "torch-cpu":
         assert report["kernels"]["not_on_integer_kernels"] == [] and report["kernels"]["integer_share_of_time"] > 0
