@@ -120,7 +120,7 @@ def test_the_reference_is_the_same_in_small_blocks(cli, monkeypatch):
     monkeypatch.setattr(noisy.blocks, "__defaults__", ((), 7))
     monkeypatch.setattr(products, "BLOCK", 1)
     cases = [write(f"{number}.json", one) for number, one in enumerate(FLOAT_OPS + TYPED_OPS)]
-    cases.append(write("wide.json", op("MatMul", "0[2x70x3] 1[3x130]", "2")))
+    cases.append(write("wide.json", op("MatMul", "0[2x130x3] 1[3x130]", "2")))
     assert states(cli("graph", *cases)[1]) == ["PASSED"] * len(cases)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ MARGIN = 4
 """A result may be this many times its noise from the reference."""
 UNIT = 2.0**-24
 """The most that one rounding to f32 changes a value, as a share of it."""
-_BLOCK = 2**15
+_BLOCK = 2**14
 
 Index = tuple[slice, ...]
 Block = tuple[np.ndarray, np.ndarray | None]
@@ -57,17 +58,28 @@ class Noisy:
         squares = None if self.noise is None else np.square(self.noise[own], dtype=np.float64)
         if self.rounding is None:
             return values, squares
-        added, largest = np.square(half_step(values, self.rounding)), limits(self.rounding)[1]
-        if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
-            added = np.where(np.isfinite(values), np.where(np.abs(values) > largest, np.inf, added), 0)
-        return values, added if squares is None else squares + added
+        # The square of `half_step`, in fewer passes.
+        added, (share, least, largest) = np.asarray(np.square(values)), _squared_limits(self.rounding)
+        if not added.max(initial=0) <= largest:
+            added = np.where(np.isfinite(added), np.where(added > largest, np.inf, added), 0)
+        added += least
+        added *= share
+        if squares is not None:
+            added += squares
+        return values, added
 
     def write(self, index: Index, block: Block) -> None:
         values, squares = block
         self.values[index] = values
         if squares is not None and self.noise is not None:
             noise = np.sqrt(squares)
-            self.noise[index] = np.where(np.isnan(noise), np.inf, noise) if np.isnan(noise.sum()) else noise
+            self.noise[index] = np.where(np.isnan(noise), np.inf, noise) if np.isnan(noise.max()) else noise
+
+
+@cache
+def _squared_limits(dtype: str) -> tuple[float, float, float]:
+    info = described(dtype)
+    return (float(info.eps) / 2) ** 2, float(info.smallest_normal) ** 2, float(info.max) ** 2
 
 
 def half_step(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -101,6 +113,7 @@ def mapped(
     """Applies `rule` to blocks of the broadcast operands. Its results may have size 1 along the axes in `whole`."""
     shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     results: list[Noisy] = []
+    exact = True
     for index in blocks(shape, whole):
         found = rule(*(operand.read(index) for operand in operands))
         for (values, _), dtype in () if results else zip(found, dtypes, strict=False):
@@ -108,7 +121,8 @@ def mapped(
             results.append(Noisy.blank(sizes, dtype))
         for result, block in zip(results, found, strict=False):
             result.write(index, block)
-    return results
+            exact &= block[1] is None
+    return [replace(result, noise=None) for result in results] if exact else results
 
 
 def through(function: Callable[..., np.ndarray], *operands: Block) -> Block:
@@ -117,12 +131,12 @@ def through(function: Callable[..., np.ndarray], *operands: Block) -> Block:
     result = np.asarray(function(*points), np.float64)
     total = None
     for place, (values, squares) in enumerate(operands):
-        if squares is None or not np.any(squares):
+        if squares is None or squares.max() == 0:
             continue
         reach = MARGIN * np.sqrt(squares)
         ends = [function(*points[:place], end, *points[place + 1 :]) for end in (values - reach, values + reach)]
         change = np.maximum(np.abs(ends[0] - result), np.abs(ends[1] - result))
-        if np.isnan(change.sum()):
+        if np.isnan(change.max()):
             steady = same(ends[0], result) & same(ends[1], result)
             change = np.where(steady, 0, np.where(np.isnan(change), np.inf, change))
         total = plus(total, np.square(change / MARGIN))
@@ -140,7 +154,8 @@ def plus(squares: np.ndarray | None, more: np.ndarray) -> np.ndarray:
 def with_error(block: Block, error: np.ndarray | float) -> Block:
     """Adds an op's own error, where its result is finite."""
     values, squares = block
-    return values, plus(squares, np.where(np.isfinite(values), np.square(error), 0))
+    added = np.square(error)
+    return values, plus(squares, added if np.isfinite(added.max()) else np.where(np.isfinite(values), added, 0))
 
 
 def summing_error(terms: int) -> float:

@@ -74,7 +74,8 @@ _APPROXIMATED: dict[str, Callable[..., np.ndarray]] = {
     "HardSwish": lambda _, x: x * np.clip(x / 6 + 0.5, 0, 1),
     "GELU": _gelu,
 }
-KINDS = (*_EXACT, *_ROUNDED, *_APPROXIMATED, "GreaterEqual")
+_FUNCTIONS = _EXACT | _ROUNDED | _APPROXIMATED
+KINDS = (*_FUNCTIONS, "GreaterEqual")
 
 
 def pointwise(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
@@ -90,7 +91,13 @@ def _apply(op: Op, dtype: str, *operands: Block) -> Block:
         (a, _), (b, _) = operands
         gap, squares = through(np.subtract, *operands)
         return through(lambda gap: (gap >= 0) * 1.0, (np.where(a == b, 0, gap), squares))
-    values, squares = through(partial((_EXACT | _ROUNDED | _APPROXIMATED)[op.kind], op.attrs), *operands)
+    function = partial(_FUNCTIONS[op.kind], op.attrs)
+    if (slopes := _squared_slopes(op.kind, operands)) is None:
+        values, squares = through(function, *operands)
+    else:
+        values, squares = function(*(values for values, _ in operands)), None
+        for (_, noise), slope in zip(operands, slopes, strict=True):
+            squares = squares if noise is None else plus(squares, slope(noise))
     if op.kind in ("Divide", "Reciprocal") and squares is not None and (doubt := operands[-1][1]) is not None:
         squares = np.where(np.abs(operands[-1][0]) <= MARGIN * np.sqrt(doubt), np.inf, squares)
     if op.kind in _EXACT or dtype in ("s32", "s64"):
@@ -101,6 +108,20 @@ def _apply(op: Op, dtype: str, *operands: Block) -> Block:
     if op.kind in ("GELU", "Mish"):  # x times a curve
         return with_error((values, squares), _APPROXIMATION * (floor + np.abs(operands[0][0])))
     return with_error((values, squares), _APPROXIMATION * (floor + np.abs(values)))
+
+
+def _squared_slopes(kind: str, operands: Sequence[Block]) -> list[Callable[[np.ndarray], np.ndarray]] | None:
+    """How an op that is linear in its noisy operands passes on the noise of each. It is quicker than `through`."""
+    (a, doubt), (b, last_doubt) = operands[0], operands[-1]
+    if kind in ("TypeCast", "Add", "BiasAdd", "Subtract"):
+        return [np.asarray] * len(operands)
+    if kind == "Multiply":
+        return [lambda noise: noise * np.square(b), lambda noise: noise * np.square(a)]
+    if kind == "Divide" and last_doubt is None:
+        return [lambda noise: noise * (1 / np.square(b))] * 2
+    if kind == "Select" and doubt is None:
+        return [np.asarray, lambda noise: noise * a, lambda noise: noise * (1 - a)]
+    return None
 
 
 def _along(vector: Noisy, axis: int, rank: int) -> Noisy:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from narrowcast.cases.case import Op
-from narrowcast.cases.reference.noisy import UNIT, Block, Noisy, blocks, mapped, summing_error, through, with_error
+from narrowcast.cases.reference.noisy import UNIT, Block, Noisy, blocks, mapped, plus, summing_error, through, with_error
 
-BLOCK = 2**20
+BLOCK = 2**19
 """Larger than for other ops, as a matrix product is slow in small parts."""
 _WHOLE = slice(None)
 
@@ -18,10 +18,12 @@ def product(a: Block, b: Block) -> Block:
     (left, left_noise), (right, right_noise) = a, b
     result, error = left @ right, summing_error(left.shape[-1])
     left, right = np.square(left), np.square(right)
-    squares = (error * left + (0 if left_noise is None else left_noise)) @ right
+    squares = np.square(result)
+    squares *= error
+    squares += plus(left_noise, error * left) @ right
     if right_noise is not None:
         squares += left @ right_noise
-    return result, squares + error * np.square(result)
+    return result, squares
 
 
 def with_bias(result: Noisy, bias: Sequence[Noisy], dtype: str) -> Noisy:
@@ -39,7 +41,7 @@ def matmul(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noi
     batch, (rows, terms), columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
     result = Noisy.blank((*batch, rows, columns), dtypes[0])
     width = min(columns, max(BLOCK // max(terms, 1), 64))
-    height = min(rows, max(BLOCK // max(terms, width), 64))
+    height = min(rows, max(BLOCK // 16 // max(terms, width), 128))
     each = max(height * terms, terms * width, height * width)
     for matrices in blocks(batch, elements=BLOCK // 8 // each):
         for (across,) in blocks((columns,), elements=width):

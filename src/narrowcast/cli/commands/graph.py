@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -37,6 +38,8 @@ def graph(
       --attr-fpmath=MODE[:true]    strict, bf16, f16, tf32 or any
       --expected-n-partitions=N    Taken, and reported as not checked
     """
+    # Before NumPy loads. Between the reference's small products, more threads would only spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from narrowcast.jobs.graph import run_cases
     from narrowcast.report.cases import CaseLog
     from narrowcast.report.terminal import printable
