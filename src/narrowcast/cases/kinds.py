@@ -15,10 +15,12 @@ from narrowcast.cases.dtypes import CODES, F8, FLOATS, INDICES, INTEGER_CODES, N
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 PROPERTIES = ("undef", "variable", "constant", "host_scalar")
 
-_Positive = Annotated[int, Field(gt=0)]
+_Positive = Annotated[int, Field(gt=0, lt=2**31)]
+_Pad = Annotated[int, Field(gt=-(2**16), lt=2**16)]
 _LISTS: dict[str, Any] = {
     **dict.fromkeys(("strides", "dilations", "kernel", "group_shape", "sizes"), _Positive),
-    **dict.fromkeys(("pads_begin", "pads_end", "output_padding", "axes", "order", "shape"), int),
+    **dict.fromkeys(("pads_begin", "pads_end", "output_padding"), _Pad),
+    **dict.fromkeys(("axes", "order", "shape"), int),
     "scales": Annotated[float, Field(gt=2.0**-126, le=2.0**127)],
     "zps": Annotated[int, Field(gt=-(2**24), lt=2**24)],
 }

@@ -113,9 +113,13 @@ def _pool(case: Case, op: Op, x: Shape) -> list[Shape]:
     channels, found = _channels(case, op, 3), windows(case, op)
     if op.attrs.get("exclude_pad", True):
         for axis, size in enumerate(spatial(op, x)):
-            last = (found.sizes[axis] - 1) * found.strides[axis] - found.before[axis]
-            reach = (found.kernel[axis] - 1) * found.dilations[axis]
-            require(found.before[axis] <= reach and last < size, case, op, 0, "a window holds only padding")
+            step, starts = (
+                found.dilations[axis],
+                np.arange(found.sizes[axis]) * found.strides[axis] - found.before[axis],
+            )
+            skipped = np.maximum(-(starts // step), 0)
+            filled = (skipped < found.kernel[axis]) & (starts + skipped * step < size)
+            require(filled.all(), case, op, 0, "a window holds only padding")
     return _laid_out(op, x[0], channels, found.sizes)
 
 

@@ -167,7 +167,10 @@ def requantize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list
     def quantize(x: Block, scale: Block, zero_point: Block) -> list[Block]:
         steps, squares = through(lambda x, scale, zero_point: x / scale + zero_point, x, scale, zero_point)
         squares = plus(squares, np.square(UNIT * (np.abs(steps) + np.abs(zero_point[0]))))
-        return [through(lambda steps: rounded(steps, dtypes[0]), (steps, squares))]
+        codes, doubt = through(lambda steps: rounded(steps, dtypes[0]), (steps, squares))
+        if np.isnan(codes.max()):  # no code stands for NaN, so any will do
+            doubt = plus(doubt, np.where(np.isnan(codes), np.inf, 0))
+        return [(np.where(np.isnan(codes), 0, codes), doubt)]
 
     def dequantize(*parts: Block) -> list[Block]:
         values, squares = through(lambda code, scale, zero_point: (code - zero_point) * scale, *parts)

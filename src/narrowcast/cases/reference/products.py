@@ -7,7 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from narrowcast.cases.case import Op
-from narrowcast.cases.reference.noisy import UNIT, Block, Noisy, blocks, mapped, plus, summing_error, through, with_error
+from narrowcast.cases.reference.noisy import (
+    UNIT,
+    Block,
+    Noisy,
+    blocks,
+    mapped,
+    plus,
+    summing_error,
+    through,
+    with_error,
+)
 
 BLOCK = 2**19
 """Larger than for other ops, as a matrix product is slow in small parts."""
