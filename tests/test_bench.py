@@ -23,6 +23,9 @@ from graphs import mlp, normal, parse, saved
 
 STORED = Path(__file__).parent / "stored/format-1"
 QUICK = ("--loads", 1, "--iterations", 2, "--warmup", 1)
+two_cpus = pytest.mark.skipif(
+    not CAN_PIN or len(psutil.Process().cpu_affinity()) < 2, reason="needs two CPUs to pin to"
+)
 needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO is not installed")
 
 
@@ -165,7 +168,7 @@ def test_a_runtime_that_crashes_or_hangs_costs_one_case(bench, monkeypatch, faul
     assert cases["mlp"]["speed"]["calls"] == 2
 
 
-@pytest.mark.skipif(not CAN_PIN or len(psutil.Process().cpu_affinity()) < 2, reason="needs two CPUs to pin to")
+@two_cpus
 def test_instances_are_pinned_apart_and_their_memory_is_counted(bench, monkeypatch):
     weights = np.ones((4096, 4096), np.float32)
     saved(parse("f (float[1, 4096] x) => (float[1, 4096] y) { y = MatMul(x, w) }", w=weights), Path("big.onnx"))
@@ -184,6 +187,16 @@ def test_instances_are_pinned_apart_and_their_memory_is_counted(bench, monkeypat
     assert speed["calls"] == 4
     assert 2 * weights.nbytes < held <= 1.02 * speed["peak_bytes"] < held + 6 * weights.nbytes
     assert speed["load_seconds"] > 0
+
+
+@two_cpus
+def test_a_compiled_folder_runs_on_its_own_devices(bench):
+    shutil.copytree(STORED.with_name("deploy-format-1"), ".", dirs_exist_ok=True)
+    status, cases, out = bench("compiled", "--batch", 3, "--verify", "--profile", *QUICK)
+    case = cases["compiled"]
+    assert (status, case["cores_per_instance"], case["accuracy"]["result"]) == (0, None, "passed")
+    assert case["profile"]
+    assert "Try --batch 32" in out
 
 
 def test_names_stay_text(bench, here):

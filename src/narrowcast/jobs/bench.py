@@ -23,6 +23,7 @@ from narrowcast.measure.loads import Load, Sampling, Schedule
 from narrowcast.progress import Clock, OutOfTime, Progress
 from narrowcast.report.summary import host_json
 from narrowcast.store.bench_file import BenchFile, CaseResult, Host, Interval, Latency, LoadRecord, ProfileLine, Speed
+from narrowcast.store.folder import DEPLOYMENT
 from narrowcast.store.suite import Case
 from narrowcast.store.trial import estimate_json
 from narrowcast.workers.remote import profile
@@ -45,21 +46,22 @@ def bench(
     strict: bool = False,
 ) -> BenchFile:
     """A case that fails becomes a row that says so. With `strict`, bad input is raised instead."""
-    shares = [share_out(case.instances or 1, case.cores_per_instance or 1) for case in cases]
+    shares = list(map(_shares, cases))
     rows = [_Row(CaseResult(name=case.name, model=case.model, batch=case.batch, dt=case.dt)) for case in cases]
     with TemporaryDirectory(prefix="narrowcast-") as folder:
         control = Control.written(Path(folder) / "control.onnx")
         for number, (case, row, cpus) in enumerate(zip(cases, rows, shares, strict=True)):
             with shown.stage(f"Preparing {row.result.label}"), _contained(row, schedule, strict):
                 (scratch := Path(folder) / str(number)).mkdir()
-                subject = Preparation(case, len(cpus[0]), op_libraries, scratch, schedule.timeout).subject(verifies)
+                threads = None if _is_compiled(case) else len(cpus[0])
+                subject = Preparation(case, threads, op_libraries, scratch, schedule.timeout).subject(verifies)
                 launch, result = subject.launch, row.result
                 row.sampling = Sampling(
                     launch, cpus, subject.feeds, schedule, control if launch.target.on_cpu else None
                 )
                 result.batch, result.accuracy = case.batch or rows_in(subject.feeds), subject.accuracy
                 result.target, result.runtime_options = launch.target.name, dict(launch.options)
-                result.instances, result.cores_per_instance = len(cpus), len(cpus[0])
+                result.instances, result.cores_per_instance = len(cpus), len(cpus[0]) or None
                 result.shapes = {name: list(array.shape) for name, array in subject.feeds.items()}
                 result.notes = list(dict.fromkeys(subject.notes))
                 result.notes += [] if CAN_PIN else ["This system cannot pin a process, so only its threads were set."]
@@ -78,6 +80,18 @@ def bench(
         control=Control.name(),
         cases=[row.result for row in rows],
     )
+
+
+def _is_compiled(case: Case) -> bool:
+    return (Path(case.model) / DEPLOYMENT).is_file()
+
+
+def _shares(case: Case) -> list[list[int]]:
+    """A compiled folder pins its own devices, among the cores that it is left."""
+    if not _is_compiled(case):
+        return share_out(case.instances or 1, case.cores_per_instance or 1)
+    confined = (case.instances or 1) > 1 or case.cores_per_instance
+    return share_out(case.instances or 1, case.cores_per_instance) if confined else [[]]
 
 
 def _load_each(rows: Sequence[_Row], schedule: Schedule, shown: Progress) -> None:

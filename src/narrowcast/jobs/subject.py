@@ -21,16 +21,19 @@ from narrowcast.jobs.request import Request
 from narrowcast.jobs.sides import Side, is_saved, open_side
 from narrowcast.jobs.verify import GENERATED_SAMPLES, check_sides
 from narrowcast.measure.agreement import Tolerance
+from narrowcast.measure.instances import rows_in
 from narrowcast.plan.pins import parse_types
 from narrowcast.progress import Clock
 from narrowcast.store.bench_file import Accuracy
-from narrowcast.store.folder import read_report
+from narrowcast.store.deployment import Deployment, read_deployment
+from narrowcast.store.folder import DEPLOYMENT, read_report
 from narrowcast.store.suite import Case
 from narrowcast.targets.registry import find_targets
 from narrowcast.targets.runner import Feeds
 from narrowcast.workers.remote import Launch
 
 _SAMPLES_FOR_A_MEDIAN = 256
+_MICRO_BATCHES_FOR_A_DEVICE = 8  # a pipeline then spends about a tenth of a call filling and draining
 
 
 @dataclass
@@ -42,7 +45,9 @@ class Subject:
 
 
 class Preparation:
-    def __init__(self, case: Case, threads: int, op_libraries: Sequence[Path], scratch: Path, timeout: float) -> None:
+    def __init__(
+        self, case: Case, threads: int | None, op_libraries: Sequence[Path], scratch: Path, timeout: float
+    ) -> None:
         """`scratch` is an empty folder that lasts until the case has been timed."""
         self._case, self._threads, self._libraries = case, threads, op_libraries
         self._scratch, self._timeout = scratch, timeout
@@ -57,6 +62,8 @@ class Preparation:
             side = replace(side, origin=case.model) if case.dt else side
             self._notes += side.refusals
             feeds = self._feeds(side)
+            if side.launch.file.name == DEPLOYMENT:
+                self._notes += _idle_devices(read_deployment(side.launch.file), rows_in(feeds))
             accuracy = self._accuracy(side, workers) if verifies else None
         return Subject(side.launch, feeds, accuracy, self._notes)
 
@@ -148,3 +155,16 @@ class Preparation:
                     return self._open(case.model, other, "reference", workers)
             raise InputError(f"It is a float model, and no runtime here but {own.name} loads it.")
         return self._open(name or case.model, None, "reference", workers)
+
+
+def _idle_devices(deployment: Deployment, batch: int) -> list[str]:
+    """Calls are timed one after another, so only the micro-batches of one call overlap."""
+    at_once = deployment.replicas * min(deployment.in_flight, len(deployment.stages))
+    if at_once == 1:
+        return []
+    if not (size := deployment.micro_batch_size):
+        return ["Without micro_batch_size a call keeps one device busy at a time, and calls are timed one by one."]
+    enough = size * at_once * _MICRO_BATCHES_FOR_A_DEVICE
+    return [f"A batch of {batch} leaves its devices idle for a part of each call. Try --batch {enough}."] * (
+        batch < enough
+    )
