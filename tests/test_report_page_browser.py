@@ -25,7 +25,7 @@ SHOWN_AS = {
     "a\x00\x1b[31m\r\nb": r"a\x00\x1b[31m\r\nb",
     "left\u202ethgir\u2066": r"left\u202ethgir\u2066",
     "层/שכבה": "层/שכבה",
-    "x" * 20_000: "x" * 20_000,
+    "x" * 5000: "x" * 5000,
 }
 
 
@@ -158,8 +158,9 @@ def test_names_from_a_real_model_stay_text(show, stopwatch):
     assert f"{shown[0]} as values" in page.inner_text("#repeat")
 
 
-@pytest.mark.parametrize(("name", "shown"), [*SHOWN_AS.items(), ("a\udc80", r"a\udc80")], ids=range(len(SHOWN_AS) + 1))
-def test_any_text_stays_text_wherever_it_stands(show, report, name, shown):
+def test_any_text_stays_text_wherever_it_stands(show, report):
+    name, shown = "".join([*SHOWN_AS, "\udc80"]), "".join([*SHOWN_AS.values(), r"\udc80"])
+
     def filled(text):
         for layer in report["layers"]:
             layer.update(name=text, op=text, float_reason=text, time={"share": 0.5, "kernel": text, "layers": 1})

@@ -17,8 +17,6 @@ _MOST_SAMPLES = 8
 # A slow model gets this many calls instead of the seconds. Scoring one candidate takes more.
 _SECONDS, _FEWEST_CALLS = 1.5, 80
 _SHARE_OF_LIMIT = 0.04
-# Building the model cannot be cut short, so it starts only if this share of a time limit is left.
-_RESERVE = 0.1
 
 
 def survey(
@@ -31,9 +29,11 @@ def survey(
     lowered, clock = plan.raisable_layers, bench.clock
     if not (layers := [layer for layer in outcome.layers if layer.name in lowered]):
         return None
-    if clock.remaining < _RESERVE * clock.limit:
+    seconds = clock.allowance(max(_SECONDS, _FEWEST_CALLS * sample_seconds), _SHARE_OF_LIMIT)
+    # Building the model cannot be cut short, so it needs as much time in hand as a candidate took on average.
+    if clock.remaining < seconds + clock.elapsed / len(bench.trials):
         raise OutOfTime
-    calls = clock.allowance(max(_SECONDS, _FEWEST_CALLS * sample_seconds), _SHARE_OF_LIMIT) / sample_seconds
+    calls = seconds / sample_seconds
     groups = [tuple(layer.name for layer in group) for group in group_layers(layers, max(int(calls), 2))]
     indices = comparison.samples.search[: int(np.clip(calls / len(groups), 1, _MOST_SAMPLES))]
     opener = partial(bench.open_file, analyst)
