@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from decoders import export
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -23,7 +24,6 @@ from narrowcast.report.repeat import repeat_json
 from narrowcast.targets.ort import OrtCpu
 from narrowcast.targets.target import KernelRun
 
-from decoders import export
 from graphs import convnet, convnet_feeds, dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
 
 STORED = Path(__file__).parent / "stored/format-1"
@@ -85,7 +85,7 @@ def test_an_ordinary_run_fills_every_column_and_its_code_runs(target, monkeypatc
     assert all(layer["time"] for layer in report["layers"] if layer["format"] == "int8")
     in_layers = sum(layer["time"]["share"] for layer in report["layers"] if layer["time"])
     assert in_layers + sum(report["time_outside_layers"].values()) == pytest.approx(1)
-    assert f"{report['speedup']['value']:.2f}×" in page.text["speedup"]
+    assert f"{report['speedup']['value']:.2f}\u00d7" in page.text["speedup"]
     assert "95% interval" in page.text["loss"]
     monkeypatch.chdir("out")
     for code in page.listings[:2]:

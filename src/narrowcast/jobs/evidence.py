@@ -132,6 +132,8 @@ def _survey(survey: Survey | None, outcome: Outcome, bench: Bench, comparison: C
     if survey is None:
         return "this interface ranks layers only when it must raise some"
     outcome.sensitivity = survey(outcome, bench, comparison)
+    if outcome.sensitivity is None and outcome.ending == "out of time":
+        raise OutOfTime
     return None if outcome.sensitivity else "no candidate lowered its layers one by one"
 
 

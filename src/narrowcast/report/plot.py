@@ -110,7 +110,7 @@ def lay_out(trials: Sequence[Json], budget: float, as_share: bool, by_size: bool
         mark.on_front = True
         plot.front += [*((mark.x, y) for _, y in plot.front[-1:]), (mark.x, mark.y)]
     plot.front += [(100.0, y) for _, y in plot.front[-1:]]
-    _place_numbers(plot.marks)
+    _place_numbers(plot.marks, plot.budget)
     plot.marks.sort(key=lambda mark: mark.trial["status"] == "chosen")  # so that it is drawn last
     return plot
 
@@ -167,9 +167,9 @@ def _decades(low: float, high: float) -> list[float]:
     return ticks[:: len(ticks) // (_MOST_TICKS + 1) + 1]
 
 
-def _place_numbers(marks: Sequence[Mark]) -> None:
+def _place_numbers(marks: Sequence[Mark], budget_line: float) -> None:
     """Each on the side of its mark that is least crowded. Names follow, the result's first, where they fit."""
-    taken = [(mark.x - 1, mark.x + 1, mark.y) for mark in marks]
+    taken = [(0.0, 100.0, budget_line), *((mark.x - 1, mark.x + 1, mark.y) for mark in marks)]
 
     def span(mark: Mark, side: str, width: float) -> tuple[float, float, float]:
         start = mark.x + 1 if _SIDES[side][0] > 0 else mark.x - 1 - width
