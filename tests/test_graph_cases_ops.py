@@ -131,7 +131,9 @@ def test_patterns_that_onnx_runtime_would_fuse_wrongly_pass(cli):
         op("BatchNormInference", "1 2[3]! 3[3]! 4[3]! 5[3]!", "6"),
         op("Quantize", "6", "7:s8", scales=[1.0]),
     )
-    assert states(cli("graph", write("relu.json", *relu), write("transposed.json", *transposed))[1]) == ["PASSED"] * 2
+    keys = op("Dequantize", "0:f8_e4m3[2x4x8]", "1", scales=[1.0]), op("MatMul", "2[2x4x8] 1", "3", transpose_b=True)
+    cases = write("relu.json", *relu), write("transposed.json", *transposed), write("keys.json", *keys)
+    assert states(cli("graph", *cases)[1]) == ["PASSED"] * 3
 
 
 def test_empty_tensors_pass(cli):

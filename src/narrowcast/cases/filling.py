@@ -21,7 +21,7 @@ _NEVER_NEGATIVE = ("Exp", "Sigmoid", "SoftMax", "Abs", "Square", "SoftPlus", "Re
 _PRODUCTS = ("MatMul", "Convolution", "ConvTranspose")
 _LOGITS = 2.0
 # Among larger codes, a zero point that is off by one would be lost in the rounding of bf16.
-_LARGEST_PRODUCT_CODES = 12.0
+_LARGEST_CODES = 12.0
 _SMALLEST_CODES = 0.8
 
 
@@ -122,7 +122,7 @@ class _Planner:
         return _typical(op.attrs["scales"]) if op and op.kind == "Dequantize" else None
 
     def _batch_norm(self, op: Op, size: float) -> list[_Need]:
-        spread = _LARGEST_PRODUCT_CODES * step if (step := self._code_size(op.inputs[0])) else 1
+        spread = _LARGEST_CODES * step if (step := self._code_size(op.inputs[0])) else 1
         return [_Need(spread), _Need(size), _Need(size), _Need(spread / 2), _Need(spread**2, True, 2)]
 
     def _factors(self, op: Op, size: float) -> list[_Need]:
@@ -138,10 +138,10 @@ class _Planner:
         if any(source and source.kind == "SoftMax" for source in sources):
             sizes = [2 * size] * 2  # a few probabilities hold most of the weight
         elif steps[0] and steps[1]:
-            codes = min(math.sqrt(gain / steps[0] / steps[1]), _LARGEST_PRODUCT_CODES)
+            codes = min(math.sqrt(gain / steps[0] / steps[1]), _LARGEST_CODES)
             sizes = [codes * steps[0], codes * steps[1]]
         elif step := steps[0] or steps[1]:
-            coded = _LARGEST_PRODUCT_CODES * step
+            coded = _LARGEST_CODES * step
             sizes = [coded if own else gain / coded for own in steps]
         else:
             sizes = [gain, 1] if sources[1] and not sources[0] else [1, gain]
@@ -160,6 +160,8 @@ class _Planner:
                 return [_Need(size, centre=centre.reshape(-1, *[1] * trailing))]
             return [_Need(size, centre=int(centre[0]))]
         if op.kind == "Quantize":
+            if any(tensor.dtype == "bf16" for tensor in self._case.tensors.values()):
+                usual = min(usual, _LARGEST_CODES)
             # With nothing before it to blur them, values reach past both ends of the range.
             return [_Need(_typical(op.attrs["scales"]) * usual * (1 if op.inputs[0] in self._producers else 5))]
         scale = 2.0 ** max(round(math.log2((wanted.size or 1) / usual / 2)), -12)

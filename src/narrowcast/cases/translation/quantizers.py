@@ -41,7 +41,8 @@ def _parameters(b: Builder) -> list[ir.Value]:
     """The scales, and any zero points, in f32."""
     if len(b.op.inputs) > 1:
         return [_broadcastable(b, b.operand(place), b.shape(place)) for place in range(1, len(b.op.inputs))]
-    return [_broadcastable(b, b.constant(array.astype(np.float32)), array.shape) for array in _lists(b)[:2]]
+    lists = (array for array in _lists(b)[:2] if array.any())
+    return [_broadcastable(b, b.constant(array.astype(np.float32)), array.shape) for array in lists]
 
 
 def _quantize(b: Builder) -> list[ir.Value]:
@@ -62,11 +63,11 @@ def _quantize(b: Builder) -> list[ir.Value]:
 def _dequantize(b: Builder) -> list[ir.Value]:
     codes, shape = b.op.inputs[0], b.shape()
     dtype = b.case.dtype(codes)
-    if b.op.kind == "Dequantize":
+    # ONNX Runtime moves a DequantizeLinear of f8 past a Transpose as if it were of uint8.
+    if b.op.kind == "Dequantize" and dtype not in F8:
         scales, zero_points, attributes = _lists(b)
         if _holds(dtype, zero_points):
-            offset = None if dtype in F8 else zero_points.astype(NUMPY[dtype])
-            return [b("DequantizeLinear", b.whole(codes), scales, offset, **attributes)]
+            return [b("DequantizeLinear", b.whole(codes), scales, zero_points.astype(NUMPY[dtype]), **attributes)]
     x, (scale, *zero_point) = b.operand(0), _parameters(b)
     if grouped := b.op.attrs["qtype"] == "per_group":
         groups = zip(b.shape(1), b.op.attrs["group_shape"], strict=True)
