@@ -164,6 +164,10 @@ class OpenVinoCpu(Target):
 
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
         runner = self.open(path, {**options, "PERF_COUNT": "YES"}, threads)
+        # Its counters are means over every call so far, and the first call also compiles kernels.
+        runner(feeds)
+        nodes = runner.model.get_runtime_model().get_ordered_ops()
+        first = {node.get_friendly_name(): node.get_rt_info()["execTimeMcs"].astype(str) for node in nodes}
         for _ in range(_PROFILED_CALLS):
             runner(feeds)
         runs = []
@@ -172,7 +176,9 @@ class OpenVinoCpu(Target):
             if info["execTimeMcs"] != "not_executed":
                 names = tuple(info["originalLayersNames"].split(","))
                 precision = info["runtimePrecision"].lower()
-                op, milliseconds = info["layerType"], float(info["execTimeMcs"]) / 1000
+                cold = first.get(node.get_friendly_name(), "not_executed")
+                total = float(info["execTimeMcs"]) * (_PROFILED_CALLS + 1) - float(cold.replace("not_executed", "0"))
+                op, milliseconds = info["layerType"], max(total, 0) / _PROFILED_CALLS / 1000
                 spelled = re.sub(r"^[ui](?=\d)", "int", precision)
                 runs.append(KernelRun(names, op, op in _PRODUCTS, precision in _CODES, milliseconds, spelled))
         return runs
