@@ -11,7 +11,8 @@ import narrowcast
 from narrowcast.cli.app import app
 from narrowcast.data.options import DataOptions
 
-PAGES = [Path(__file__).parents[1] / f"docs/{page}.md" for page in ("reference", "data", "convert", "verify")]
+TOPICS = ("reference", "data", "convert", "verify", "bench", "deploy", "graph")
+PAGES = [Path(__file__).parents[1] / f"docs/{page}.md" for page in TOPICS]
 REFERENCE = "".join(page.read_text(encoding="utf-8") for page in PAGES)
 NAMES = "EvaluatorError InputError Interrupted Result Runner Verification convert load optimize verify"
 # Those that may be given by position, and then the rest.
@@ -19,7 +20,7 @@ ARGUMENTS = {
     "optimize": (
         "model data evaluate higher_is_better budget objective targets threads time_limit workdir",
         """plan metric output_kinds op_libraries batch input_dims portable recipes calibration methods keep_f32 pins
-        cross trace progress example_inputs""",
+        cross trace progress example_inputs cluster""",
     ),
     "convert": (
         "model dt output data target",
@@ -29,7 +30,7 @@ ARGUMENTS = {
         "model other data",
         "target other_target tolerance atol rtol seed fills input_dims per_op bisect threads op_libraries",
     ),
-    "load": ("folder threads", "op_libraries"),
+    "load": ("folder threads", "op_libraries cluster"),
 }
 DATA_OPTIONS = (
     "labels tokenizer text_column pair_column preprocessor resize crop pixel_scale mean std layout channel_order"
@@ -40,11 +41,16 @@ SHARED = "--data --output -o --op-library --quiet -q " + " ".join(
 FLAGS = {
     "optimize": f"""{SHARED} --budget --target --objective --metric --output-kind --threads --batch --input-dim
         --time-limit --portable --recipe --calibration --method --keep-f32 --pin --plan --workdir --trace --trace-dir
-        --cross --json""",
+        --cross --cluster --json""",
     "convert": f"{SHARED} --dt --target --keep-f32 --pin --ops --convert-io --portable --calibration --method --json",
     "verify": f"""{SHARED} --target --other-target --tolerance --atol --rtol --seed --fill0 --fill1 --input-dim --per-op
         --bisect --threads --json""",
-    "run": f"{SHARED} --threads",
+    "bench": f"""{SHARED.replace("--output -o", "")} --target --dt --batch --input-dim --name --warmup --iterations --loads
+        --cores-per-instance --instances --timeout --profile --verify --reference --tolerance --json""",
+    "compare": "--threshold --markdown",
+    "compile": f"{SHARED} --strategy --target --input-dim --portable --explain --trace --json",
+    "graph": "--target --root --save --threads",  # and oneDNN's, which it reads itself
+    "run": f"{SHARED} --threads --cluster",
     "inspect": "--names --json",
     "targets": "--json",
 }
