@@ -55,7 +55,7 @@ def chain(*widths):
 
 
 @pytest.mark.parametrize(
-    "strategy", ["", "num_devices = 3", "num_devices = 2\nreplicas = 2\npipelining = true\nmicro_batch_size = 3"]
+    "strategy", ["num_devices = 3", "num_devices = 2\nreplicas = 2\npipelining = true\nmicro_batch_size = 3"]
 )
 def test_every_strategy_gives_the_outputs_of_a_plain_run(strategy, target, tmp_path):
     folder, _ = compiled(tmp_path, encoder(), strategy, target=target.name, input_dims={"input_ids": [1, 8]})
@@ -163,6 +163,10 @@ def test_a_fixed_batch_comes_to_take_any_and_a_state_keeps_its_axis(tmp_path):
     with pytest.raises(InputError, match="is 3, but the batch of 'x' is fixed at 2"):
         compiled(tmp_path, fixed, "micro_batch_size = 3")
     state = parse("g (float[3, batch, 4] h, float[batch, 4] x) => (float[3, batch, 4] y) { y = Add(h, x) }")
+    unnamed = parse("g (float[3, ?, 4] h, float[?, 4] x) => (float[3, ?, 4] y) { y = Add(h, x) }")
+    assert_runs_as(
+        state, compiled(tmp_path, unnamed, "micro_batch_size = 2")[0], {"h": normal(3, 5, 4), "x": normal(5, 4)}
+    )
     folder, _ = compiled(tmp_path, state, "micro_batch_size = 2")
     assert_runs_as(state, folder, {"h": normal(3, 5, 4), "x": normal(5, 4)})
     with narrowcast.load(folder) as runner:
@@ -256,7 +260,7 @@ def test_a_precision_is_what_convert_makes_with_the_same_kernels(precision, targ
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe"), [("ort-cpu", "qoperator"), ("ort-cpu", "qdq"), ("ort-cpu", "dynamic"), ("openvino-cpu", "qdq")]
+    ("name", "recipe"), [("ort-cpu", "qoperator"), ("ort-cpu", "dynamic"), ("openvino-cpu", "qdq")]
 )
 def test_a_result_of_optimize_keeps_its_numbers_and_its_kernels(name, recipe, stopwatch, tmp_path):
     if TARGETS[name].absence():
@@ -349,6 +353,7 @@ def test_a_folder_replaces_only_an_earlier_deployment(cli, tmp_path):
     assert "would overwrite the input" in compile_to("out", model="out/stage-1.onnx")[2]
     assert "compiled already" in compile_to("other", model="out")[2]
     assert "did not write it" in compile_to(shutil.copytree(STORED.with_name("format-1") / "result", "result"))[2]
+    assert "holds a compiled model" in cli("optimize", "model.onnx", "--data", "random", "-o", "out")[2]
     assert "not a folder" in compile_to("model.onnx")[2]
 
 

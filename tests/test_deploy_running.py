@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
@@ -103,6 +103,7 @@ def test_the_queue_is_bounded_and_keeps_its_own_copy_of_a_feed(folder):
         assert eventually(lambda: len(answers) == 16)
         assert not eventually(lambda: len(answers) > 16, seconds=0.1)
         assert answers[9].cancel()
+        assert wait([answers[9]], 0).done
         assert eventually(lambda: len(answers) == 17)
         gate.set()
         submitting.result(PATIENCE)
@@ -126,6 +127,7 @@ def test_a_micro_batch_that_always_kills_its_worker_fails_alone(folder):
         assert_equal(runner(feed(9)), run(MODEL, feed(9)))
 
 
+@pytest.mark.filterwarnings("ignore:Stage 2 of 2 lost its worker")
 def test_a_device_that_cannot_be_replaced_leaves_its_work_to_a_replica_or_ends_the_runner(folder):
     lost = {(1, 0)}
 

@@ -52,9 +52,9 @@ class Blocks:
         """For a weight or a copied op's result: the tensors, not copied, that it is made from."""
         self._weights: dict[ir.Value, set[ir.Value]] = {}
         self._reads = self._sort_out_copies()
-        groups = self._merged(self._grouped(self._is_heavy), wanted)
+        groups = self._merged(self._grouped(self._is_heavy), wanted, self._in_attention())
         if len(groups) < wanted and not any("Quantize" in node.op_type for node in model.graph):
-            groups = self._merged(self._grouped(lambda node: True), wanted)
+            groups = self._merged(self._grouped(lambda node: True), wanted, set())
         self._groups = groups
         made, last = self._lives(groups)
         self._made = made
@@ -135,20 +135,22 @@ class Blocks:
         made = {value: index for index, node in placed for value in node.outputs}
         return made, {value: index for index, node in placed for value in self._reads[node]}
 
-    def _merged(self, groups: list[list[ir.Node]], wanted: int) -> list[list[ir.Node]]:
-        """Joined wherever a cut is not allowed and, in a long graph, wherever a cut nearby carries less."""
-        made, last = self._lives(groups)
-        # Both operands of such a product belong to an attention kernel, with the ops round them.
-        attended = {
+    def _in_attention(self) -> set[ir.Value]:
+        """The operands of a product without weights. A runtime may fuse them with the ops on both sides."""
+        return {
             value
             for node, sources in self._reads.items()
             if re.search("MatMul|Einsum", node.op_type) and not self._is_heavy(node) and len(sources) > 1
             for value in sources
         }
+
+    def _merged(self, groups: list[list[ir.Node]], wanted: int, inner: set[ir.Value]) -> list[list[ir.Node]]:
+        """Joined wherever a cut is not allowed and, in a long graph, wherever a cut nearby carries less."""
+        made, last = self._lives(groups)
         steps = [0] * (len(groups) + 1)
         barriers = steps.copy()
         for value in made.keys() & last.keys():
-            barred = not self._can_cross(value) or (value in attended and len(groups) < len(self._reads))
+            barred = value in inner or not self._can_cross(value)
             for totals, amount in ((steps, self._bytes(value)), (barriers, barred)):
                 totals[made[value] + 1] += amount
                 totals[last[value] + 1] -= amount

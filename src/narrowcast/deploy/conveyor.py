@@ -6,6 +6,7 @@ The replicas of a stage share its queue, so a device that is slow, or is being r
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -101,6 +102,8 @@ class Conveyor:
     def _forget(self, call: _Call) -> None:
         with self._changed:
             self._calls.discard(call)
+        if call.answer.cancelled():  # or `concurrent.futures.wait` would never see that
+            call.answer.set_running_or_notify_cancel()
         call.pieces, call.join = (), lambda _: []  # the future keeps its callbacks, and so the call
 
     def _admit(self) -> None:
@@ -183,9 +186,11 @@ class Conveyor:
         with self._changed:
             self._living[stage] -= 1
             was_last = not self._living[stage]
+        problem = f"{self._name(stage)} lost its worker, and no other could take its place: {error}"
         if was_last:
-            problem = f"{self._name(stage)} lost its worker, and no other could take its place: {error}"
             self.stop(partial(WorkerLost, problem))
+        elif not self._end:
+            warnings.warn(f"{problem.rstrip('.')}. Its other replicas go on.", stacklevel=1)
 
     def stop(self, failure: Callable[[], TrialError] = _CLOSED) -> None:
         """Ends the workers, and fails the calls that have no answer yet."""
@@ -201,6 +206,11 @@ class Conveyor:
         for runner in runners:
             runner.close()
         self._site.close()
+
+    def stop_soon(self) -> None:
+        """For the garbage collector, whose thread may hold any lock."""
+        if not self._end:
+            threading.Thread(target=self.stop, daemon=True).start()
 
     def join(self) -> None:
         """After `stop`: a device that was still loading has ended too."""

@@ -47,7 +47,9 @@ class Batch:
                     f"{label}. Give {label}, or export the model with a free batch."
                 )
             return cls({name: 0 for name, shape in shapes.items() if shape[0] == label}, label)
-        axes = {name: 0 for name, shape in shapes.items() if isinstance(shape[0], str)}
+        # A state is [layers, batch, width], even where its batch has no name.
+        axes = {name: 1 for name, shape in shapes.items() if len(shape) == 3 and shape[1] == "?"}
+        axes |= {name: 0 for name, shape in shapes.items() if isinstance(shape[0], str)}
         return cls(axes | {name: s.index(label) for name, s in shapes.items() if label in s and label != "?"}, None)
 
     def rows_like(self, typical: Feeds, others: Iterable[Feeds]) -> dict[str, np.ndarray]:

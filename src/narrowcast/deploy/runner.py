@@ -30,7 +30,7 @@ class DeployedRunner(Runner):
         self._backlog = 2 * deployment.replicas * deployment.in_flight
         self._queue = threading.Semaphore(max(self._backlog, _LEAST_QUEUE))
         self._conveyor = Conveyor(deployment, site)
-        weakref.finalize(self, self._conveyor.stop)  # which also runs as the program ends
+        weakref.finalize(self, self._conveyor.stop_soon).atexit = False  # workers watch for the program's end
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         answer = self._start(self._checked(feeds))

@@ -165,7 +165,10 @@ class Sharding:
             times = race(openers, {}, min(_TIMED_CALLS * call, _MOST_TIMED_SECONDS))
         if times.failures:
             raise TrialError(next(iter(times.failures.values())))
-        return Built(folder, self._spans, ops, [times.latency(index).value for index in openers], tensors)
+        # Slow calls must not sway the balance, but a rate is a mean, and they count in that.
+        typical = np.array([times.latency(index).value for index in openers])
+        mean = sum(rounds.mean() for rounds in times.rounds.values())
+        return Built(folder, self._spans, ops, (typical * mean / typical.sum()).tolist(), tensors)
 
     def slowest_stage(self, stages: int) -> float | None:
         """Predicted milliseconds, were the model cut in this many. None if it cannot be."""

@@ -77,7 +77,7 @@ def micro_batch(
     def check_rows(model: ir.Model) -> None:
         refuse_reduced_batch(model, batch)
         names, rounding = [spec.name for spec in network.outputs], tolerance.default
-        with running(whole):
+        with running(whole, "on a batch of several rows"):
             axes.update(output_axes(whole.open(), names, batch, rows, rounding if is_dynamic else _NOISE, rounding))
 
     run_passes(read_model(whole.file), [Pass.of(check_rows)], log.record)
@@ -85,13 +85,13 @@ def micro_batch(
 
 
 @contextmanager
-def running(launch: Launch) -> Iterator[None]:
+def running(launch: Launch, how: str = "as it is") -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:  # the runtimes share no base class for their errors
         raise InputError(
-            f"{launch.target.name} cannot run the model: {brief(error)} If it has custom ops, give custom_ops and "
-            "op_library. If it needs particular inputs, give --data or --input-dim."
+            f"{launch.target.name} cannot run the model {how}: {brief(error)} If it has custom ops, give custom_ops "
+            "and op_library. If it needs particular inputs, give --data or --input-dim."
         ) from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -113,13 +114,19 @@ def _files_in(folder: Path) -> list[Path]:
 def check_deployment_folder(folder: Path, sources: Sequence[Path]) -> None:
     """Refuse a folder in which saving would destroy anything but an earlier deployment."""
     if taken := _files_in(folder):
-        if not (folder / REPORT).exists() or read_report(folder)["file"] != DEPLOYMENT:
+        if not _is_deployment(folder):
             raise InputError(f"{taken[0]} exists, and `narrowcast compile` did not write it. Choose another folder.")
         for source in sources:
             if any(map(source.samefile, taken)):
                 raise InputError(f"Saving in {folder} would overwrite the input {source}. Choose another folder.")
     elif not folder.is_dir():
         check_destination(folder, ())
+
+
+def _is_deployment(folder: Path) -> bool:
+    with suppress(InputError):
+        return bool(read_report(folder)["file"] == DEPLOYMENT)
+    return False
 
 
 def write_deployment(folder: Path, built: Path, deployment: Deployment, report: Mapping[str, Any]) -> None:

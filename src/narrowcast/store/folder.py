@@ -31,6 +31,8 @@ def check_destination(folder: Path, sources: Sequence[Path]) -> None:
         raise InputError(f"Cannot save in {folder}: {existing} is not a folder. Choose another place.")
     if not os.access(existing, os.W_OK):
         raise InputError(f"Cannot save in {folder}: {existing} is not writable. Choose another place.")
+    if (folder / DEPLOYMENT).exists() and (folder / REPORT).exists():
+        raise InputError(f"{folder} holds a compiled model, which saving would spoil. Choose another folder.")
     taken = [folder / name for name in _FILES if (folder / name).exists()]
     for source in sources:
         if source.exists() and any(file.samefile(source) for file in taken):
