@@ -100,6 +100,8 @@ def _apply(op: Op, dtype: str, *operands: Block) -> Block:
             squares = squares if noise is None else plus(squares, slope(noise))
     if op.kind in ("Divide", "Reciprocal") and squares is not None and (doubt := operands[-1][1]) is not None:
         squares = np.where(np.abs(operands[-1][0]) <= MARGIN * np.sqrt(doubt), np.inf, squares)
+    if op.kind == "Round":
+        return _whole_steps((values, squares))
     if op.kind in _EXACT or dtype in ("s32", "s64"):
         return values, squares
     if op.kind in _ROUNDED:
@@ -122,6 +124,12 @@ def _squared_slopes(kind: str, operands: Sequence[Block]) -> list[Callable[[np.n
     if kind == "Select" and doubt is None:
         return [np.asarray, lambda noise: noise * a, lambda noise: noise * (1 - a)]
     return None
+
+
+def _whole_steps(block: Block) -> Block:
+    """The margin allows for one value that fell the other side of a tie, but a sum may hold many."""
+    values, squares = block
+    return values, None if squares is None else squares * MARGIN**2
 
 
 def _along(vector: Noisy, axis: int, rank: int) -> Noisy:
@@ -172,10 +180,10 @@ def requantize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list
             doubt = plus(doubt, np.where(np.isnan(codes), np.inf, 0))
         return [(np.where(np.isnan(codes), 0, codes), doubt)]
 
-    def dequantize(*parts: Block) -> list[Block]:
-        values, squares = through(lambda code, scale, zero_point: (code - zero_point) * scale, *parts)
+    def dequantize(codes: Block, scale: Block, zero_point: Block) -> list[Block]:
+        values, squares = through(lambda q, scale, zero: (q - zero) * scale, _whole_steps(codes), scale, zero_point)
         # A runtime may multiply out the bracket.
-        return [(values, plus(squares, np.square(UNIT * (np.abs(values) + np.abs(parts[1][0] * parts[2][0])))))]
+        return [(values, plus(squares, np.square(UNIT * (np.abs(values) + np.abs(scale[0] * zero_point[0])))))]
 
     rule = quantize if op.kind.endswith("Quantize") else dequantize
     return [mapped(rule, [x, *parameters], dtypes)[0].reshape(shape)]
