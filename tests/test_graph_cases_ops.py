@@ -260,7 +260,7 @@ def test_a_widened_op_is_rounded_at_each_tensor_and_says_so(cli):
     for number, dtype in enumerate(("bf16", "f16")):
         x, y = np.load(f"saved/{number}/inputs.npz")["0"], np.load(f"saved/{number}/outputs.npz")["2"]
         np.testing.assert_allclose(y, np.sqrt((x * x).astype(NUMPY[dtype]).astype(np.float32)), rtol=1e-6)
-        assert f"in run {number}, for lack of {dtype} kernels on ort-cpu, Square, Sqrt computed wider, in f32" in out
+        assert f"in run {number}, Square, Sqrt computed wider than {dtype}, with f32 kernels, and rounded" in out
 
 
 def test_a_target_with_the_kernel_gets_the_narrow_op(cli, monkeypatch):
@@ -273,7 +273,7 @@ def test_a_target_with_the_kernel_gets_the_narrow_op(cli, monkeypatch):
     assert states(out) == ["PASSED"] * 2
     assert [node.op_type for node in onnx.load("saved/0/model.onnx").graph.node] == ["MatMul"]
     assert "in run 0" not in out
-    assert "in run 1, for lack of bf16 kernels" in out
+    assert "in run 1, MatMul computed wider than bf16" in out
 
 
 def test_the_reference_and_the_translation_share_only_the_case():

@@ -108,10 +108,11 @@ class Bench:
         for file in files_of(self.scratch / MODEL):
             file.unlink()
         write_model(translation.model, self.scratch / MODEL)
+        dropped = f", though {self.target.name} may drop a rounding between two ops" * self.target.sets_floats_itself
         for dtype, kinds in translation.widened.items():
             notes.append(
-                f"for lack of {dtype} kernels on {self.target.name}, {', '.join(kinds)} computed wider, in f32, "
-                "and rounded at each tensor."
+                f"{', '.join(kinds)} computed wider than {dtype}, with f32 kernels, "
+                f"and rounded at each tensor{dropped}."
             )
         if case.fpmath != "strict":
             notes.append(f"fpmath {case.fpmath} permits lower precision, and none was asked of the target.")
