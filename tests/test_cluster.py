@@ -189,10 +189,18 @@ def test_an_address_without_a_scheduler_gets_one_message(listener, monkeypatch):
             Cluster(address)
 
 
-def test_what_else_is_missing_gets_one_message(tmp_path, monkeypatch):
+def test_what_else_is_missing_gets_one_message(launch, tmp_path, monkeypatch):
     monkeypatch.setattr("narrowcast.workers.cluster._FIRST_WORKER_SECONDS", 0.25)
-    with LoopbackCluster(tmp_path) as empty, pytest.raises(InputError, match="has no workers"):
-        Cluster(empty.address)
+    with LoopbackCluster(tmp_path) as empty:
+        with pytest.raises(InputError, match="has no workers"):
+            Cluster(empty.address)
+        (worker,) = empty.add_workers()
+        monkeypatch.undo()
+        with Cluster(empty.address) as cluster:
+            empty.kill(empty.address)
+            assert eventually(lambda: cluster.workers() == [])
+            with pytest.raises(WorkerLost):
+                cluster.open(launch, worker)
     for address in ("", None, "127.0.0.1", "http://127.0.0.1:1"):
         with pytest.raises(InputError, match="Write it as tcp://HOST:PORT"):
             Cluster(address)

@@ -153,7 +153,7 @@ def test_past_its_size_it_forgets_the_least_used_and_only_its_own(cache, tmp_pat
     use("a")
     (root,) = cache.folder.iterdir()
     theirs = [cache.folder / "notes", root / "notes.engine/model", root / ("0" * 32) / "model", tmp_path / "far/model"]
-    abandoned = root / f"{'1' * 32}.partial/half"
+    abandoned = root / f"{'1' * 32}.{'1' * 32}.partial/half"
     for file in (*theirs, abandoned):
         file.parent.mkdir(exist_ok=True)
         file.write_bytes(bytes(1000))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import mmap
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,9 @@ def no_weights(file: Path) -> dict[str, Path]:
 
 
 def onnx_weights(file: Path) -> dict[str, Path]:
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(b"location") < 0:  # the key that names another file. Parsing would cost more than a load
+            return {}
     import onnx
 
     from narrowcast.graph.external import external_locations, weight_file

@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import shutil
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -31,7 +32,7 @@ _MOST_BYTES = 4 * 2**30
 _ALWAYS_KEPT = 6  # the candidates of one search
 _MOST_NOTES = 1000
 _ENTRY = re.compile(r"[0-9a-f]{32}\.[0-9a-f]{8}\.engine")
-_SCRAP = re.compile(r"[0-9a-f]{32}\.(partial|lock)")
+_SCRAP = re.compile(r"[0-9a-f]{32}\.([0-9a-f]{32}\.partial|lock)")
 _NOTE = re.compile(r"[0-9a-f]{32}\.contents")
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
@@ -119,7 +120,7 @@ class EngineCache:
         from filelock import FileLock
 
         with FileLock(self._root / f"{key}.lock", timeout=-1 if wait else 0):
-            shutil.rmtree(partial := self._root / f"{key}.partial", ignore_errors=True)
+            partial = self._root / f"{key}.{uuid.uuid4().hex}.partial"  # its own, as not every network disk locks
             try:
                 yield partial
             finally:
@@ -147,9 +148,9 @@ class EngineCache:
                         _remove(entry, partial)
         kept = {entry.name[:32] for entry in self._newest_first(_ENTRY)}
         for scrap in self._newest_first(_SCRAP):  # of entries that are gone, or whose builder was killed
-            if scrap.stem not in kept or scrap.suffix == ".partial":
-                with suppress(OSError), self._turn(scrap.stem, wait=False):
-                    (self._root / f"{scrap.stem}.lock").unlink()
+            if (key := scrap.name[:32]) not in kept or scrap.suffix == ".partial":
+                with suppress(OSError), self._turn(key, wait=False):
+                    (shutil.rmtree if scrap.is_dir() else os.unlink)(scrap)
 
 
 def _remove(entry: Path, by_way_of: Path) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import importlib.util
 import re
+import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -41,6 +42,7 @@ class Cluster:
         self._links: dict[str, Link] = {}
         self._shunned: dict[str, float] = {}
         self._contents: dict[Path, tuple[Contents, dict[str, Path]]] = {}
+        self._reading = threading.Lock()
         self._features: dict[tuple[Link, str], frozenset[str]] = {}
         self._client: Any = None
         importlib.import_module("distributed")  # here, where the time that it takes is not held against the scheduler
@@ -124,16 +126,20 @@ class Cluster:
             visit.close()
             raise
 
+    def _read(self, file: Path, weights: Weights) -> tuple[Contents, dict[str, Path]]:
+        with self._reading:  # once, for all the workers that are about to get it
+            known = self._contents.get(file)
+            if not (known and known[0].is_settled and known[0].is_current):
+                try:
+                    named = weights(file)
+                    known = self._contents[file] = Contents.of(file, lambda _: named), named
+                except Exception as error:  # as a runtime would, had it been given the file
+                    raise TrialError(f"{file} cannot be read: {brief(error)}") from error
+            return known
+
     def _ship(self, visit: Visit, file: Path, weights: Weights) -> str:
         """Where the file lies on the worker, with its weights beside it. The same content is sent only once."""
-        known = self._contents.get(file)
-        if not (known and known[0].is_settled and known[0].is_current):
-            try:
-                named = weights(file)
-                known = self._contents[file] = Contents.of(file, lambda _: named), named
-            except Exception as error:  # as a runtime would, had it been given the file
-                raise TrialError(f"{file} cannot be read: {brief(error)}") from error
-        (contents, parts), link = known, visit.link
+        (contents, parts), link = self._read(file, weights), visit.link
         with link.shipping:
             for name, part in {file.name: file, **parts}.items():
                 place, size = f"{contents.digest}/{name}", part.stat().st_size

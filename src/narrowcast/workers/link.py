@@ -151,7 +151,7 @@ class Link:
         await self.greeted()
         try:
             return await patiently(self._unless_gone(self._connect(host.VISIT)), SILENT_SECONDS)
-        except OSError as error:
+        except Exception as error:  # dask has several, for a scheduler that has gone
             raise self.lost(error) from None
 
     def lost(self, why: object) -> WorkerLost:
