@@ -190,3 +190,14 @@ def test_load_uses_the_folder_that_the_variable_names(cache, builds, stopwatch, 
     monkeypatch.delenv("NARROWCAST_CACHE_PATH")
     np.testing.assert_array_equal(found, [narrowcast.load(tmp_path / "out")(feeds[0])] * 2)
     assert len(builds) == len(entries(cache)) == 1
+
+
+def test_a_torch_program_goes_in_the_named_cache_or_beside_inductors_own(cache, tmp_path, monkeypatch):
+    """Compiling takes too long here, so the cache is only asked. test_torch_targets.py fills and reads one."""
+    asked = []
+    monkeypatch.setattr(EngineCache, "engine", lambda self, *arguments: asked.append(self.folder))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    file = Path(__file__).parent / "stored/torch-format-1/model.pt2"
+    for named in (cache, None):
+        Launch(TARGETS["torch-cpu"], file, {"compiler": "inductor"}, 1, named).open()
+    assert asked == [cache.folder, tmp_path / "narrowcast"]
