@@ -146,6 +146,14 @@ def test_a_check_without_a_float_model_says_so(bench, here):
     assert bench("fast", "--verify", "--reference", "gone.onnx", *QUICK)[1]["fast"]["accuracy"]["result"] == "failed"
 
 
+def test_a_folder_is_checked_only_against_the_model_that_it_was_made_from(bench, here):
+    shutil.copytree(STORED / "result-with-page", "fast")
+    shutil.copy("mlp.onnx", "source.onnx")
+    assert "not checked. source.onnx is not the model that it was made from" in bench("fast", "--verify", *QUICK)[2]
+    shutil.copy(STORED / "source.onnx", ".")
+    assert bench("fast", "--verify", *QUICK)[1]["fast"]["accuracy"]["result"] == "passed"
+
+
 def test_cases_that_fail_become_rows(bench, here):
     Path("torn.onnx").write_bytes(Path("mlp.onnx").read_bytes()[:999])
     saved(parse("f (float[n] x) => (float[3] y) { y = Reshape(x, s) }", s=[3]), Path("shaped.onnx"))

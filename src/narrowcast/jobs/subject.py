@@ -17,6 +17,7 @@ from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F32
 from narrowcast.jobs.convert import convert
 from narrowcast.jobs.feeding import sample_reader
+from narrowcast.jobs.models import open_source
 from narrowcast.jobs.request import Request
 from narrowcast.jobs.sides import Side, is_saved, open_side
 from narrowcast.jobs.verify import GENERATED_SAMPLES, check_sides
@@ -32,6 +33,7 @@ from narrowcast.targets.registry import find_targets
 from narrowcast.targets.runner import Feeds
 from narrowcast.workers.remote import Launch
 
+_NAME_IT = "Name its float model with --reference, or with reference in the suite."
 _SAMPLES_FOR_A_MEDIAN = 256
 _MICRO_BATCHES_FOR_A_DEVICE = 8  # a pipeline then spends about a tenth of a call filling and draining
 
@@ -137,17 +139,26 @@ class Preparation:
             tolerance=limits.limit,
         )
 
+    def _source_of_folder(self) -> str:
+        """A report names it as it was typed, and by now that may be another file."""
+        report = read_report(Path(self._case.model))
+        repeat = report.get("repeat") or {}
+        name: str | None = repeat.get("settings", {}).get("model") or report.get("model")
+        if not name or not (name.startswith(hub.SCHEME) or Path(name).exists()):
+            raise InputError(f"Its float model{f', {name},' if name else ''} is not here. {_NAME_IT}")
+        digest = repeat.get("model_sha256") if Path(name).is_file() else None
+        if digest and open_source(name, find_targets(None), None, None, {}, self._scratch).sha256 != digest:
+            raise InputError(f"{name} is not the model that it was made from. {_NAME_IT}")
+        return name
+
     def _reference(self, side: Side, workers: ExitStack) -> Side:
         case, own = self._case, side.launch.target
-        fix = "Name it with --reference, or with reference in the suite."
         if own.reads != "onnx":
             raise InputError("Only ONNX models can be checked. Its report.json has the loss that optimize measured.")
         if not (name := case.reference) and is_saved(case.model):
-            name = read_report(Path(case.model)).get("model")
-            if not name or not (name.startswith(hub.SCHEME) or Path(name).exists()):
-                raise InputError(f"Its float model{f', {name},' if name else ''} is not here. {fix}")
+            name = self._source_of_folder()
         elif not name and not case.dt and side.formats - {F32}:
-            raise InputError(f"The file is lowered, and its float model is not known. {fix}")
+            raise InputError(f"The file is lowered, and its float model is not known. {_NAME_IT}")
         elif not name and not side.formats - {F32}:
             # It is its own float model, and would agree with itself whatever the runtime did.
             if other := next((target.name for target in find_targets(None) if target.name != own.name), None):
