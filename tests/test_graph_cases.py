@@ -132,9 +132,10 @@ def test_convert_gives_the_same_error_for_mixed_styles(cli):
     assert err == cli("graph", "--dt=f16", "--dt=0:f16")[2]
 
 
-def test_flags_that_apply_to_no_case_are_refused(graph):
+def test_flags_that_apply_to_no_case_are_pointed_out(graph):
     assert "no case to run" in graph("--dt=f16")[2]
-    assert "--dt=f16 comes after the last case" in graph(write("relu.json", RELU), "--dt=f16")[2]
+    with pytest.warns(match="--dt comes after the last case"):
+        assert repros(graph(write("relu.json", RELU), "--dt=f16")[1]) == ["--case=relu.json"]
 
 
 @pytest.mark.parametrize(
@@ -204,10 +205,11 @@ def test_only_the_inputs_shapes_are_trusted(graph):
     ],
 )
 def test_a_rewrite_that_cannot_be_taken_fails_its_case_alone(graph, ops, flags, message):
-    status, out, _ = graph(*flags.split(), flag := write("case.json", *ops, output_ports=[9]), "--reset", flag)
+    flag = write("case.json", *ops, output_ports=[9])
+    status, out, _ = graph(*flags.split(), flag, "--reset", write("relu.json", RELU))
     assert status == 1
     assert message in out
-    assert states(out)[0] in ("UNTESTED_FAILED", "INVALID_ARGUMENTS")
+    assert states(out) in (["UNTESTED_FAILED", "PASSED"], ["INVALID_ARGUMENTS", "PASSED"])
 
 
 def test_the_whole_graphs_type_spares_conditions_indices_and_statistics(graph):
@@ -255,9 +257,8 @@ def test_groups_and_scales_follow_each_other(graph):
 
 def test_ops_are_swapped_and_deleted(graph):
     flag = write("case.json", op("Exp", "0[8]", "1"), op("Add", "2[8] 1", "3"), op("Abs", "3", "4"))
-    kinds = "--op-kind=0:undef+2:LeakyReLU,1:undef+2:Square,1:Subtract+2:undef"
-    graph("--save=saved", kinds, "--op-attrs=", flag)
-    graph("--save=saved", "--op-kind=0:undef+2:LeakyReLU", "--op-attrs=2:alpha:0.5", flag)
+    leaky = "--op-kind=0:undef+2:LeakyReLU", "--op-attrs=2:alpha:0.5", flag
+    graph("--save=saved", *leaky, "--reset", "--op-kind=1:undef+2:Square,1:Subtract+2:undef", flag)
     first, second, third = map(saved, range(3))
     total = first["2"] + first["0"]
     np.testing.assert_allclose(first["4"], np.where(total < 0, total / 2, total), rtol=1e-6)
@@ -284,6 +285,11 @@ def test_a_saved_model_works_with_the_other_commands(graph, cli, ops):
     model, data = "saved/0/model.onnx", ("--data", "saved/0/inputs.npz")
     assert cli("convert", model, "--dt", "f16", *data, "-o", "f16.onnx")[0] == 0
     assert cli("verify", model, "f16.onnx", *data)[0] == 0
+
+
+def test_a_saved_model_can_be_benchmarked(graph, cli):
+    graph("--save=saved", write("case.json", *attention()))
+    assert cli("bench", "saved/0/model.onnx", "--data=saved/0/inputs.npz", "--loads=2", "--iterations=2")[0] == 0
 
 
 class CrashesOnRelu(OrtCpu):

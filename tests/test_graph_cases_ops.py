@@ -247,6 +247,16 @@ def test_a_fault_in_the_model_is_caught(cli, monkeypatch, ops, plant):
     assert "failed:1" in out
 
 
+def test_ties_may_fall_either_way_in_a_long_sum(cli):
+    ops = (
+        op("SoftMax", "0:bf16[512x64]", "1:bf16"),
+        op("Quantize", "1", "2:u8", scales=[0.005]),
+        op("Dequantize", "2", "3", scales=[0.005]),
+        op("MatMul", "3 4[64x64]", "5"),
+    )
+    assert states(cli("graph", write("case.json", *ops))[1]) == ["PASSED"]
+
+
 def test_a_result_of_zeros_is_mistrusted(cli):
     flag = write("case.json", op("Subtract", "0[64] 0", "1"))
     status, out, _ = cli("graph", flag, write("clamp.json", op("Clamp", "0[64]", "1", min=0.0, max=0.0)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ def read_runs(arguments: Sequence[str], root: Path) -> list[Run]:
     if not script.runs:
         raise InputError("There is no case to run. Give --case=FILE or --batch=FILE, after the flags that apply to it.")
     if script.unused:
-        raise InputError(f"{script.unused} comes after the last case, and flags apply to the cases after them.")
+        warnings.warn(f"{script.unused} comes after the last case, so it applies to none.", stacklevel=2)
     return script.runs
 
 
@@ -69,7 +70,7 @@ class _Script:
                     raise InputError(f"{flag} has no value. Write {flag}=VALUE.")
                 batch = self._apply(flag, value)
             if not place and flag != "--reset":
-                self.unused = "" if flag in ("--case", "--batch") else f"{flag}={value}"
+                self.unused = "" if flag in ("--case", "--batch") else flag
             if batch:
                 self._open_batches.append(batch)
                 self.follow(_tokens(batch))
