@@ -95,6 +95,7 @@ def test_both_forms_say_the_same(read, saved):
         ("custom_ops = [['a', 'b', 'c', 1], ['a', 'd', 'c', 1]]", "'a' twice"),
         ("replicas: 2", "is not TOML"),
         ("ipu_device_num,2\nipu_devices,2", "Line 2 .* unknown key 'ipu_devices'"),
+        ("My config\nipu_device_num,2", "Line 1 .* unknown key 'myconfig'"),
         ("ipu_device_num,two", "sets ipu_device_num to 'two'"),
         ("ipu_device_num,inf", "sets ipu_device_num to inf"),
         ("ipu_device_num,1\nipu_device_num,2", "second value"),

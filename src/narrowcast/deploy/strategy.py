@@ -96,7 +96,7 @@ def read_strategy(file: Path) -> tuple[Strategy, list[str]]:
     if not file.exists() or file.is_dir() or file.stat().st_size > _LARGEST_BYTES:
         raise InputError(f"The strategy {file} is not a file of at most 1 MiB. Give a TOML file, or an IPU config.")
     text = read_utf8(file)
-    is_ipu = bool(re.match(r"(\s*#.*\n)*\W*ipu_\w+(?!\w|\s*=)", text, re.IGNORECASE))
+    is_ipu = bool(re.search(r"""^[ \t,"']*ipu_\w+(?![\w"']*[ \t]*=)""", text, re.IGNORECASE | re.MULTILINE))
     try:
         given = ipu_config.parse(text, file) if is_ipu else tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
