@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, without_workers, write
 
 from narrowcast.targets.ort import OrtCpu
 from narrowcast.targets.registry import TARGETS
-
-from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, without_workers, write
 
 RELU = op("ReLU", "0[4x8]", "1")
 CONVOLUTION = (
