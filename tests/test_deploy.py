@@ -7,7 +7,6 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 from deploying import assert_equal, assert_runs_as, compiled, hurry, stages_of
