@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from deploying import assert_equal, assert_runs_as, compiled, hurry, stages_of
 
 import narrowcast
 from narrowcast import InputError
@@ -18,6 +17,7 @@ from narrowcast.jobs.load import saved_launch, saved_signature
 from narrowcast.measure.cores import usable_cpus
 from narrowcast.targets.registry import TARGETS
 
+from deploying import assert_equal, assert_runs_as, compiled, hurry, stages_of
 from graphs import (
     convnet,
     dense,

@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import psutil
 import pytest
-from clusters import LoopbackCluster, eventually
-from deploying import assert_equal, compiled, hurry
 
 import narrowcast
 from narrowcast import InputError
@@ -22,6 +20,8 @@ from narrowcast.store.deployment import read_deployment
 from narrowcast.targets.registry import TARGETS
 from narrowcast.targets.runner import Runner
 
+from clusters import LoopbackCluster, eventually
+from deploying import assert_equal, compiled, hurry
 from graphs import dense, normal, parse, run
 
 MODEL = parse(

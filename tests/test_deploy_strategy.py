@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-from deploying import compiled, hurry
 
 from narrowcast import InputError
 from narrowcast.deploy import ipu_config
@@ -12,6 +11,7 @@ from narrowcast.deploy.patterns import PATTERNS
 from narrowcast.deploy.strategy import CustomOp, Strategy, read_strategy
 from narrowcast.targets.registry import TARGETS
 
+from deploying import compiled, hurry
 from graphs import mlp
 
 IPU = """ipu_device_num,2
