@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from clusters import LoopbackCluster, eventually
 
 from narrowcast.errors import InputError, TrialError, WorkerLost
 from narrowcast.progress import NO_LIMIT
@@ -23,6 +22,7 @@ from narrowcast.targets.registry import find_target
 from narrowcast.workers.cluster import Cluster
 from narrowcast.workers.remote import Launch, RemoteRunner
 
+from clusters import LoopbackCluster, eventually
 from faulty import Misbehaves
 from graphs import dense, mlp, mlp_feeds, normal, parse, run, saved
 

@@ -8,7 +8,6 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from clusters import LoopbackCluster, eventually
 
 import narrowcast
 from narrowcast.errors import InputError, TrialError, WorkerLost
@@ -17,6 +16,7 @@ from narrowcast.targets.registry import TARGETS
 from narrowcast.targets.target import VNNI
 from narrowcast.workers.pool import Pool
 
+from clusters import LoopbackCluster, eventually
 from faulty import Logged
 from graphs import error_energy, mlp, mlp_feeds, normal, run, saved
 

@@ -45,8 +45,8 @@ FLAGS = {
     "convert": f"{SHARED} --dt --target --keep-f32 --pin --ops --convert-io --portable --calibration --method --json",
     "verify": f"""{SHARED} --target --other-target --tolerance --atol --rtol --seed --fill0 --fill1 --input-dim --per-op
         --bisect --threads --json""",
-    "bench": f"""{SHARED.replace("--output -o", "")} --target --dt --batch --input-dim --name --warmup --iterations --loads
-        --cores-per-instance --instances --timeout --profile --verify --reference --tolerance --json""",
+    "bench": f"""{SHARED.replace("--output -o", "")} --target --dt --batch --input-dim --name --warmup --iterations
+        --loads --cores-per-instance --instances --timeout --profile --verify --reference --tolerance --json""",
     "compare": "--threshold --markdown",
     "compile": f"{SHARED} --strategy --target --input-dim --portable --explain --trace --json",
     "graph": "--target --root --save --threads",  # and oneDNN's, which it reads itself

@@ -26,7 +26,11 @@ def check_devices(strategy: Strategy, target: Target, explain: bool) -> list[str
                 f"{problem}{given} Ask for fewer, or set `devices = {needed}` to compile for a cluster or a larger "
                 "machine. --explain predicts the rate all the same."
             )
-        warnings.append(f"{problem} It can run only on a cluster, or where there are enough.")
+        elsewhere = "" if promised and promised < needed else ", or where there are enough"
+        warnings.append(f"{problem} It can run only on a cluster{elsewhere}.")
+    elif named and len(here) < len(named):
+        absent = [list(device.cpus) for device in named if device not in here]
+        warnings.append(f"devices lists cores that this process cannot use, and those are passed over: {absent}.")
     shares = [share for device in here[:needed] for share in device.cpus or [str(device.options)]]
     if len(set(shares)) < len(shares):
         warnings.append("Some devices share their hardware, so the predicted rate is too high.")

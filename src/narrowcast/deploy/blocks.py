@@ -199,8 +199,11 @@ class Blocks:
 
     def cut_out(self, span: Span) -> ir.Model:
         graph = ir.convenience.extract(self._model.graph, span.inputs, span.outputs)
+        # A Squeeze without axes makes even the rank depend on the feed.
+        ranked = not any(n.op_type == "Squeeze" and len(n.inputs) == 1 and not n.attributes for n in self._reads)
         for port, value in zip((*graph.inputs, *graph.outputs), (*span.inputs, *span.outputs), strict=True):
-            if (seen := self._sizes.get(str(value.name))) is not None and (value.shape is None or self._static):
+            seen = self._sizes.get(str(value.name))
+            if seen is not None and ((value.shape is None and ranked) or self._static):
                 port.shape = ir.Shape(seen if self._static else [None] * len(seen))
         model = ir.Model(graph, ir_version=self._model.ir_version, producer_name="narrowcast")
         model.metadata_props.update(self._model.metadata_props)

@@ -5,6 +5,7 @@ The replicas of a stage share its queue, so a device that is slow, or is being r
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections import deque
@@ -61,7 +62,7 @@ class Conveyor:
     def __init__(self, deployment: Deployment, site: Site) -> None:
         """Returns once every device has loaded its stage."""
         self._stages, self._replicas, self._site = deployment.stages, deployment.replicas, site
-        self._changed = threading.Condition()
+        self._changed, self._pid = threading.Condition(), os.getpid()
         self._waiting = deque[_Piece]()
         self._queues = [deque[_Piece]() for _ in self._stages]
         self._room = deployment.replicas * deployment.in_flight
@@ -89,6 +90,8 @@ class Conveyor:
             raise
 
     def put(self, pieces: Sequence[Tensors], join: Callable[[Sequence[Tensors]], list[np.ndarray]]) -> Answer:
+        if os.getpid() != self._pid:
+            raise TrialError("A compiled model's Runner does not survive a fork. Load it in the new process.")
         call = _Call(pieces, join, len(pieces))
         with self._changed:
             if self._end:
@@ -194,6 +197,8 @@ class Conveyor:
 
     def stop(self, failure: Callable[[], TrialError] = _CLOSED) -> None:
         """Ends the workers, and fails the calls that have no answer yet."""
+        if os.getpid() != self._pid:  # after a fork they are still the parent's
+            return
         with self._changed:
             if self._end:
                 return

@@ -31,7 +31,7 @@ def extract_forward(model: ir.Model, warnings: list[str]) -> None:
             training.update(node.outputs)
         elif is_op(node, "Dropout"):
             _drop_dropout(editor, node, warnings)
-        elif is_op(node, "BatchNormalization") and attribute(node, "training_mode"):
+        elif is_op(node, "BatchNormalization") and (attribute(node, "training_mode") or len(node.outputs) > 1):
             training.update(node.outputs[1:])
             result = editor.succeed(node, node.op_type, *node.inputs, epsilon=attribute(node, "epsilon", 1e-5))
             editor.replace(node.outputs[0], result)

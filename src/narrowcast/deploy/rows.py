@@ -49,7 +49,8 @@ class Batch:
             return cls({name: 0 for name, shape in shapes.items() if shape[0] == label}, label)
         # A state is [layers, batch, width], even where its batch has no name.
         axes = {name: 1 for name, shape in shapes.items() if len(shape) == 3 and shape[1] == "?"}
-        axes |= {name: 0 for name, shape in shapes.items() if isinstance(shape[0], str)}
+        inner = {size for shape in shapes.values() if shape[0] == label for size in shape[1:]} - {"?"}
+        axes |= {name: 0 for name, shape in shapes.items() if isinstance(shape[0], str) and shape[0] not in inner}
         return cls(axes | {name: s.index(label) for name, s in shapes.items() if label in s and label != "?"}, None)
 
     def rows_like(self, typical: Feeds, others: Iterable[Feeds]) -> dict[str, np.ndarray]:
@@ -63,6 +64,20 @@ class Batch:
             if is_new and can_stack(typical, feeds, self.axes):
                 found.append(feeds)
         return stack(found, self.axes)
+
+    def ragged(self, rows: Feeds) -> dict[str, np.ndarray] | None:
+        """`rows` at different lengths, where their masks or lengths are all alike and so would hide any mixing."""
+        changed = {}
+        for name, array in rows.items():
+            if self.axes.get(name) != 0 or array.dtype.kind not in "biuf" or np.unique(array).size != 1:
+                continue
+            cut, first = np.arange(len(array)), array.flat[0]
+            if array.ndim == 1 and array.dtype.kind in "iu" and "len" in name.lower() and first > 1:
+                changed[name] = (first - cut % first).astype(array.dtype)
+            elif array.ndim == 2 and "mask" in name.lower() and (width := array.shape[1]) > 1:
+                is_tail = np.arange(width) >= width - cut[:, None] % width
+                changed[name] = np.where(is_tail, not first, array).astype(array.dtype)
+        return {**rows, **changed} if changed else None
 
     def filled(self, rows: Feeds, order: Iterable[int]) -> dict[str, np.ndarray]:
         return take_rows(rows, self.axes, np.fromiter(order, int) % count_rows(rows, self.axes))

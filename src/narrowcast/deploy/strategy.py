@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import hashlib
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -110,7 +111,7 @@ def read_strategy(file: Path) -> tuple[Strategy, list[str]]:
     warnings = [f"narrowcast has no pattern {name!r}, so that switch has no effect." for name in unknown]
 
     def beside(path: str) -> str:
-        return str(file.absolute().parent / Path(path).expanduser())
+        return str(file.absolute().parent / os.path.expanduser(path))  # noqa: PTH111 (that raises for ~word)
 
     resolved = {
         "patterns": {name: on for name, on in strategy.patterns.items() if name in PATTERNS},

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from narrowcast.deploy.batching import split
 from narrowcast.deploy.cluster_site import ClusterSite, OptionsFor
+from narrowcast.deploy.conveyor import Site
 from narrowcast.deploy.devices import Device, LocalSite, devices_here, shortage, with_half_partials
 from narrowcast.deploy.runner import DeployedRunner
-from narrowcast.errors import InputError
+from narrowcast.errors import InputError, TrialError
 from narrowcast.store.deployment import Deployment, read_deployment
+from narrowcast.targets.contents import stamp_of
 from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import KernelRun, Options, Target
@@ -21,6 +23,20 @@ if TYPE_CHECKING:
     from narrowcast.graph.pipeline import Pass
     from narrowcast.lower.qdq import Lowering
     from narrowcast.plan.recipe import Recipe
+
+
+class _SameFolder:
+    """A worker that replaces a lost one must not get its stage from a model that was compiled there since."""
+
+    def __init__(self, site: Site, file: Path) -> None:
+        self._site, self._file, self._stamp, self.close = site, file.absolute(), stamp_of(file), site.close
+
+    def open(self, stage: int, replica: int) -> Runner:
+        runner = self._site.open(stage, replica)
+        if not self._file.exists() or stamp_of(self._file) != self._stamp:
+            runner.close()
+            raise TrialError(f"{self._file.parent} has changed since it was loaded. Load it again.")
+        return runner
 
 
 class Deployed(Target):
@@ -73,7 +89,8 @@ class Deployed(Target):
         devices, stages = self._devices(deployment), len(deployment.stages)
         if problem := shortage(self, stages, deployment.replicas, len(devices), deployment.cores_per_device):
             raise InputError(f"{path.parent} cannot run: {problem} Run it with --cluster, or compile it for fewer.")
-        return DeployedRunner(deployment, LocalSite(self._launches(deployment, path, options, threads), devices))
+        site = LocalSite(self._launches(deployment, path, options, threads), devices)
+        return DeployedRunner(deployment, _SameFolder(site, path))
 
     def open_on(
         self, address: str, path: Path, options: Options, threads: int | None, options_for: OptionsFor | None
@@ -82,7 +99,8 @@ class Deployed(Target):
         if isinstance(deployment.devices, list):
             warnings.warn("On a cluster each device is a worker, so the list in devices has no effect.", stacklevel=4)
         launches = self._launches(deployment, path, options, threads or deployment.cores_per_device)
-        return DeployedRunner(deployment, ClusterSite(address, launches, deployment.replicas, options_for))
+        site = ClusterSite(address, launches, deployment.replicas, options_for)
+        return DeployedRunner(deployment, _SameFolder(site, path))
 
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
         """Of the first micro-batch, stage after stage."""

@@ -142,12 +142,17 @@ def _as_input_errors() -> Iterator[None]:
 
 
 def _idle_patterns(strategy: Strategy, log: Log, target: Target) -> list[str]:
-    ran = {step.name for step in log.trace}
-    return [
-        f"The pattern {name} has no effect: {target.name} does not apply it to a model of this precision."
-        for name, on in strategy.patterns.items()
-        if on and name not in ran
-    ]
+    ran, fused = {step.name for step in log.trace}, {step.name for step in log.trace if step.changes}
+    warnings = []
+    for name, on in strategy.patterns.items():
+        if on and name not in ran:
+            why = f"{target.name} does not apply it to a model of this precision"
+            warnings.append(f"The pattern {name} has no effect: {why}.")
+        elif on and name.startswith("fuse_") and name not in fused:
+            warnings.append(f"The pattern {name} has no effect: nothing in the model matches it.")
+        elif not on and name in ("fuse_gelu", "fuse_layer_norm"):
+            warnings.append(f"{name} is off in the files, but {target.name} may still fuse those ops as it loads them.")
+    return warnings
 
 
 class _Cutting:

@@ -77,8 +77,16 @@ def micro_batch(
     def check_rows(model: ir.Model) -> None:
         refuse_reduced_batch(model, batch)
         names, rounding = [spec.name for spec in network.outputs], tolerance.default
+        noise = rounding if is_dynamic else _NOISE
         with running(whole, "on a batch of several rows"):
-            axes.update(output_axes(whole.open(), names, batch, rows, rounding if is_dynamic else _NOISE, rounding))
+            axes.update(output_axes(runner := whole.open(), names, batch, rows, noise, rounding))
+        if ragged := batch.ragged(rows):
+            try:
+                output_axes(runner, names, batch, ragged, noise, rounding)
+            except InputError:
+                raise
+            except Exception as error:  # the runtimes share no base class for their errors
+                log.warnings.append(f"Rows of different lengths could not be tried for mixing: {brief(error, 200)}")
 
     run_passes(read_model(whole.file), [Pass.of(check_rows)], log.record)
     return MicroBatch(batch.filled(rows, range(size)), batch.axes, axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tomllib
 from collections import Counter
@@ -140,7 +141,7 @@ def _check_keys(table: Mapping[str, Any], where: str) -> None:
 def _beside(suite: Path, value: object) -> object:
     if not isinstance(value, str) or value in ("", "random") or value.startswith(hub.SCHEME):
         return value
-    return str(suite.parent / Path(value).expanduser())
+    return str(suite.parent / os.path.expanduser(value))  # noqa: PTH111 (that raises for ~word)
 
 
 def _cases(keys: Mapping[str, Any], where: str, overruled: list[str]) -> list[Case]:

@@ -40,9 +40,9 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, file: Path, weights: Weights) -> Contents:
-        now, digest, stamps = time.time_ns(), hashlib.sha256(), {str(file.absolute()): _stamp(file)}
+        now, digest, stamps = time.time_ns(), hashlib.sha256(), {str(file.absolute()): stamp_of(file)}
         for name, part in {"": file, **weights(file)}.items():
-            stamps.setdefault(str(part.absolute()), _stamp(part))
+            stamps.setdefault(str(part.absolute()), stamp_of(part))
             with part.open("rb") as stream:
                 digest.update(ascii(name).encode() + hashlib.file_digest(stream, "sha256").digest())
         changed = max(max(stamp[:2]) for stamp in stamps.values())
@@ -50,9 +50,9 @@ class Contents(NamedTuple):
 
     @property
     def is_current(self) -> bool:
-        return all(Path(file).exists() and _stamp(Path(file)) == stamp for file, stamp in self.stamps.items())
+        return all(Path(file).exists() and stamp_of(Path(file)) == stamp for file, stamp in self.stamps.items())
 
 
-def _stamp(file: Path) -> list[int]:
+def stamp_of(file: Path) -> list[int]:
     status = file.stat()
     return [status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino, status.st_dev]
