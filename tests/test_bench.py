@@ -135,6 +135,30 @@ def test_a_wrong_model_fails_its_check_and_is_still_timed(bench, here):
     assert "wrong: accuracy failed. Output 'y'" in out
 
 
+def test_the_timed_batch_is_checked_with_rows_that_differ(bench, here):
+    signature = "f (float[n, 8] x) => (float[n, 8] y) "
+    saved(parse(signature + "{ y = Identity(x) }"), Path("same.onnx"))
+    saved(parse(signature + "{ most = ReduceMax(x, rows)  y = Max(x, most) }", rows=[0]), Path("mixed.onnx"))
+    for batch, result in ((1, "passed"), (4, "failed")):
+        cases = bench("mixed.onnx", "--batch", batch, "--verify", "--reference", "same.onnx", *QUICK)[1]
+        assert cases["mixed"]["accuracy"]["result"] == result
+
+
+@pytest.mark.parametrize(
+    ("inputs", "batch"), [("float[64] x", 1), ("float[64] g, float[n, 64] x", 1), ("float[64] g, float[8, 64] x", 8)]
+)
+def test_a_vector_is_not_taken_for_a_batch(bench, here, inputs, batch):
+    saved(parse(f"f ({inputs}) => (float[] y) {{ y = Relu(x) }}"), Path("m.onnx"))
+    assert bench("m.onnx", *QUICK)[1]["m"]["batch"] == batch
+
+
+def test_a_case_that_needs_too_many_cores_is_a_row(bench, here):
+    Path("s.toml").write_text('model = "mlp.onnx"\n[case.wide]\ninstances = 5000\n[case.plain]')
+    status, cases, _ = bench("s.toml", *QUICK)
+    assert (status, bool(cases["plain"]["speed"])) == (1, True)
+    assert "5000 instances" in cases["wide"]["failure"]
+
+
 def test_a_check_without_a_float_model_says_so(bench, here):
     shutil.copytree(STORED / "result", "fast")
     status, cases, out = bench("fast", "fast/model.onnx", "--verify", *QUICK)
@@ -233,6 +257,7 @@ def test_the_host_and_the_versions_are_stored(bench, here):
         (["mlp.onnx", "--instances", 5000], "5000 instances"),
         (["mlp.onnx", "--reference", "mlp.onnx"], "are for --verify"),
         (["mlp.onnx", "--target", "abacus"], "Unknown target"),
+        (["mlp.onnx", "--loads", 4, "--iterations", 1], "Give at least 4"),
         (["mlp.onnx", "--timeout", 0], "--timeout"),
     ],
 )

@@ -51,7 +51,8 @@ def compare(cli):
         ({"rate": 93}, ["--threshold", "10%"], 0, "-7.0%  same"),
         ({"rate": 96}, ["--threshold", "3"], 1, "REGRESSION"),
         ({"rate": 120}, [], 0, "+20.0%  faster"),
-        ({"rate": 87, "noise": NOISY}, [], 0, "1 too noisy to tell"),
+        ({"rate": 87, "noise": NOISY}, [], 0, "Cannot tell: 1 case slowed"),
+        ({"rate": 100, "noise": NOISY}, [], 0, "1 too noisy to tell"),
         ({"rate": 50, "noise": NOISY}, [], 1, "REGRESSION"),
         ({"rate": 50, "noise": [1]}, [], 0, "noise unknown"),
         ({"rate": 85, "machine": 0.85}, [], 0, "-15.0%  same (+0.0%"),
@@ -62,7 +63,8 @@ def test_a_regression_is_past_both_the_threshold_and_the_noise(compare, new, fla
     found, out = compare(case(), case(**new), *flags)
     assert found == status
     assert words in out.replace("-0.0%", "+0.0%")
-    assert out.splitlines()[-1].startswith("Do not merge: 1 regression." if status else "OK to merge")
+    assert out.splitlines()[-1].startswith("Do not merge: 1 regression." if status else ("OK to merge", "Cannot tell"))
+    assert ("OK to merge" in out) == (not status and (new["rate"] > 90 or "noise" not in new))
 
 
 def test_a_slower_runtime_does_not_pass_for_a_slower_machine(compare):
@@ -86,6 +88,10 @@ def test_changed_settings_warn(compare):
     assert "shapes changed" in out
     assert "checked in the old run only" in out
     assert "accuracy was not checked in 1" in out
+    old, new = ({"result": "passed", "detail": "", "error": x, "tolerance": 2 * x} for x in (0.002, 0.4))
+    out = compare(case(accuracy=old), case(accuracy=new))[1]
+    assert "The old run's error was 0.002." in out
+    assert "tolerance changed from 0.004 to 0.8" in out
 
 
 FAILED = {"speed": None, "failure": "It crashed.", "accuracy": None}

@@ -18,7 +18,6 @@ from narrowcast.jobs.subject import Preparation
 from narrowcast.measure.control import Control
 from narrowcast.measure.cores import CAN_PIN, share_out
 from narrowcast.measure.estimate import geometric_mean
-from narrowcast.measure.instances import rows_in
 from narrowcast.measure.loads import Load, Sampling, Schedule
 from narrowcast.progress import Clock, OutOfTime, Progress
 from narrowcast.report.summary import host_json
@@ -46,20 +45,20 @@ def bench(
     strict: bool = False,
 ) -> BenchFile:
     """A case that fails becomes a row that says so. With `strict`, bad input is raised instead."""
-    shares = list(map(_shares, cases))
     rows = [_Row(CaseResult(name=case.name, model=case.model, batch=case.batch, dt=case.dt)) for case in cases]
     with TemporaryDirectory(prefix="narrowcast-") as folder:
         control = Control.written(Path(folder) / "control.onnx")
-        for number, (case, row, cpus) in enumerate(zip(cases, rows, shares, strict=True)):
+        for number, (case, row) in enumerate(zip(cases, rows, strict=True)):
             with shown.stage(f"Preparing {row.result.label}"), _contained(row, schedule, strict):
                 (scratch := Path(folder) / str(number)).mkdir()
+                cpus = _shares(case)
                 threads = None if _is_compiled(case) else len(cpus[0])
                 subject = Preparation(case, threads, op_libraries, scratch, schedule.timeout).subject(verifies)
                 launch, result = subject.launch, row.result
                 row.sampling = Sampling(
                     launch, cpus, subject.feeds, schedule, control if launch.target.on_cpu else None
                 )
-                result.batch, result.accuracy = case.batch or rows_in(subject.feeds), subject.accuracy
+                result.batch, result.accuracy = subject.batch, subject.accuracy
                 result.target, result.runtime_options = launch.target.name, dict(launch.options)
                 result.instances, result.cores_per_instance = len(cpus), len(cpus[0]) or None
                 result.shapes = {name: list(array.shape) for name, array in subject.feeds.items()}

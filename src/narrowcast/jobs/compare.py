@@ -11,7 +11,7 @@ from narrowcast.measure.regression import Change, change
 from narrowcast.report.regressions import Comparison, Pair, Status
 from narrowcast.store.bench_file import BenchFile, CaseResult, Speed, read_bench_file
 
-_SETTINGS = ("target", "dt", "instances", "cores_per_instance", "shapes")
+_SETTINGS = ("target", "dt", "runtime_options", "instances", "cores_per_instance", "shapes")
 _BLIND = 3  # noise of this many thresholds could hide a regression that anyone would notice
 
 
@@ -105,3 +105,6 @@ def _case_warnings(old: CaseResult, new: CaseResult) -> Iterator[str]:
         and (not new.accuracy or new.accuracy.result == "not checked")
     ):
         yield f"{new.label}: its accuracy was checked in the old run only."
+    limits = [case.accuracy.tolerance for case in (old, new) if case.accuracy and case.accuracy.tolerance is not None]
+    if len(set(limits)) > 1:
+        yield f"{new.label}: its tolerance changed from {limits[0]:.3g} to {limits[1]:.3g}."

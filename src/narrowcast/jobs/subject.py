@@ -9,10 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from narrowcast.data import hub
 from narrowcast.data.decoding import Part
 from narrowcast.data.samples import Data, Generated, Samples
 from narrowcast.data.serving import serving_feed
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F32
 from narrowcast.jobs.convert import convert
@@ -22,7 +25,6 @@ from narrowcast.jobs.request import Request
 from narrowcast.jobs.sides import Side, is_saved, open_side
 from narrowcast.jobs.verify import GENERATED_SAMPLES, check_sides
 from narrowcast.measure.agreement import Tolerance
-from narrowcast.measure.instances import rows_in
 from narrowcast.plan.pins import parse_types
 from narrowcast.progress import Clock
 from narrowcast.store.bench_file import Accuracy
@@ -42,6 +44,7 @@ _MICRO_BATCHES_FOR_A_DEVICE = 8  # a pipeline then spends about a tenth of a cal
 class Subject:
     launch: Launch
     feeds: Feeds
+    batch: int
     accuracy: Accuracy | None
     notes: list[str]
 
@@ -63,11 +66,12 @@ class Preparation:
             side = self._open(model, target, "model", workers)
             side = replace(side, origin=case.model) if case.dt else side
             self._notes += side.refusals
-            feeds = self._feeds(side)
+            feeds, is_reshaped = self._feeds(side)
+            batch = case.batch or _batch_of(feeds, side.inputs)
             if side.launch.file.name == DEPLOYMENT:
-                self._notes += _idle_devices(read_deployment(side.launch.file), rows_in(feeds))
-            accuracy = self._accuracy(side, workers) if verifies else None
-        return Subject(side.launch, feeds, accuracy, self._notes)
+                self._notes += _idle_devices(read_deployment(side.launch.file), batch)
+            accuracy = self._accuracy(side, [feeds] * is_reshaped, workers) if verifies else None
+        return Subject(side.launch, feeds, batch, accuracy, self._notes)
 
     def _open(self, model: str, target: str | None, role: str, workers: ExitStack) -> Side:
         scratch, clock = self._scratch / role, Clock(self._timeout)
@@ -89,7 +93,8 @@ class Preparation:
         self._notes += [] if parse_types(dt) == F32 else account["warnings"]
         return str(file), target
 
-    def _feeds(self, side: Side) -> Feeds:
+    def _feeds(self, side: Side) -> tuple[Feeds, bool]:
+        """What is timed, and whether its shape is another than the sample's."""
         case, part = self._case, Part(side.inputs, side.output_specs, lambda: nullcontext(side.runner))
         reader = sample_reader(
             self._data,
@@ -101,24 +106,31 @@ class Preparation:
             shapes=case.input_dims,
         )
         with closing(iter(reader)) as samples:
-            typical = Samples(islice(samples, _SAMPLES_FOR_A_MEDIAN), self._scratch / "samples").typical()
+            held = Samples(islice(samples, _SAMPLES_FOR_A_MEDIAN), self._scratch / "samples")
         self._notes += [] if reader.synthetic else reader.notes
-        feeds = serving_feed(typical, side.inputs, case.batch, case.input_dims, side.output_specs)
+        if case.data_options and not case.data:
+            self._notes.append(f"Without data, these have no effect: {', '.join(case.data_options)}.")
+        typical = held.typical()
+        rows = _distinct_rows(held, side.inputs, case.batch) if case.batch and not held.decoder else typical
+        feeds = serving_feed(rows, side.inputs, case.batch, case.input_dims, side.output_specs)
         try:
             side.runner._time_calls([feeds], 1, 0, 0.0)
         except TrialError as error:
             fix = " Its inputs were generated: give --data, or shape them with --input-dim." * reader.synthetic
             raise TrialError(f"It fails on {side.launch.target.name}: {brief(error, 300).rstrip('.')}.{fix}") from error
-        return feeds
+        return feeds, any(array.shape != typical[name].shape for name, array in feeds.items())
 
-    def _accuracy(self, side: Side, workers: ExitStack) -> Accuracy:
+    def _accuracy(self, side: Side, timed: list[Feeds], workers: ExitStack) -> Accuracy:
         """A check that cannot be made fails, unless the cause is that no float model is to be had."""
         case = self._case
         try:
             reference = self._reference(side, workers)
             limits = Tolerance(reference.formats | side.formats, case.tolerance)
-            scratch = self._scratch / "reference"
-            report = check_sides(reference, side, limits, self._data, case.reading, scratch, self._libraries).report()
+            if timed and not all(s.takes(timed[0][s.name].shape) for s in reference.inputs if s.name in timed[0]):
+                self._notes.append("Its float model does not take the timed shape, so that shape was not checked.")
+                timed = []
+            reading = self._data, case.reading, self._scratch / "reference", self._libraries
+            report = check_sides(reference, side, limits, *reading, timed).report()
         except InputError as error:
             known = case.reference or (case.dt and side.formats - {F32})
             return Accuracy(result="failed" if known else "not checked", detail=str(error))
@@ -166,6 +178,23 @@ class Preparation:
                     return self._open(case.model, other, "reference", workers)
             raise InputError(f"It is a float model, and no runtime here but {own.name} loads it.")
         return self._open(name or case.model, None, "reference", workers)
+
+
+def _batch_of(feeds: Feeds, inputs: Sequence[TensorSpec]) -> int:
+    """A plain vector, such as a waveform, is one sample unless its axis is named as the batch."""
+    named = [spec for spec in inputs if spec.shape and "batch" in str(spec.shape[0]).lower()]
+    tables = sorted((spec for spec in inputs if feeds[spec.name].ndim > 1), key=lambda spec: spec.fixed(0) is not None)
+    return next((len(feeds[spec.name]) for spec in (*named, *tables)), 1)
+
+
+def _distinct_rows(samples: Samples, inputs: Sequence[TensorSpec], batch: int) -> Feeds:
+    """The typical sample and others of its shape. Copies of one row would hide a fault between rows."""
+    typical = samples.typical()
+    free = [spec.name for spec in inputs if spec.fixed(0) is None and typical[spec.name].ndim]
+    others = (samples[index].feeds for index in range(len(samples)) if index != samples.median)
+    alike = (feeds for feeds in others if all(feeds[name].shape == typical[name].shape for name in free))
+    chosen = [typical, *islice(alike, batch - 1)]
+    return typical | {name: np.concatenate([feeds[name] for feeds in chosen]) for name in free}
 
 
 def _idle_devices(deployment: Deployment, batch: int) -> list[str]:

@@ -36,6 +36,9 @@ class Pair:
         assert case is not None
         return case
 
+    def may_be_slower(self, threshold: float) -> bool:
+        return self.change is not None and -math.expm1(self.change.net) > threshold
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -55,6 +58,8 @@ class Comparison:
             return f"Do not merge: {', '.join(self.blockers)}."
         compared = sum(pair.change is not None for pair in self.pairs)
         noisy = sum(pair.status == "too noisy" for pair in self.pairs)
+        if doubts := sum(pair.status == "too noisy" and pair.may_be_slower(self.threshold) for pair in self.pairs):
+            return f"Cannot tell: {_counted(doubts, 'case')} slowed, but within the noise. Measure with more --loads."
         unchecked = sum(_accuracy(pair)[0] != "passed" for pair in self.pairs)
         speed = f"no regression past {100 * self.threshold:g}% in {_counted(compared, 'case')}"
         speed += f" ({noisy} too noisy to tell)" * bool(noisy)
@@ -89,7 +94,9 @@ def _accuracy(pair: Pair) -> tuple[str, str]:
         return "not checked", f"The case failed: {pair.new.failure}"
     if pair.new.accuracy is None:
         return "not checked", "bench ran without --verify."
-    return pair.new.accuracy.result, pair.new.accuracy.detail
+    before = pair.old.accuracy.error if pair.old and pair.old.accuracy else None
+    earlier = "" if before is None else f" The old run's error was {before:.2g}."
+    return pair.new.accuracy.result, pair.new.accuracy.detail + earlier
 
 
 def _legend(comparison: Comparison) -> str:

@@ -130,8 +130,8 @@ def read_bench_file(file: Path) -> BenchFile:
 
 def check_destination(file: Path) -> None:
     """Before minutes are spent: the file can be written, and only earlier results are lost with it."""
-    if file.is_dir():
-        raise InputError(f"{file} is a folder. Give --json the name of a file.")
+    if file.exists() and not file.is_file():
+        raise InputError(f"{file} is a folder, a pipe or a device. Give --json the name of a file.")
     if file.exists() and file.stat().st_size:
         try:
             read_bench_file(file)

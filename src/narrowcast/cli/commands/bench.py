@@ -54,6 +54,8 @@ def bench(
 
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")
+    if iterations and loads and iterations < loads:
+        raise InputError(f"--iterations {iterations} cannot be shared among {loads} loads. Give at least {loads}.")
     if not verify and (reference or tolerance is not None):
         raise InputError("--reference and --tolerance are for --verify. Add it, or leave them out.")
     flags = {
@@ -73,11 +75,13 @@ def bench(
         shown=Progress() if quiet else Bars(),
         strict=len(cases) == 1 and not is_suite(models[0]),
     )
-    if quiet:
-        show_failures(console(stderr=True), results)
-    else:
-        show_rates(output_console(), results)
-    if results_file:
-        write_bench_file(results_file, results)
+    try:
+        if results_file:
+            write_bench_file(results_file, results)
+    finally:  # neither a full disk nor a closed pipe costs both copies
+        if quiet:
+            show_failures(console(stderr=True), results)
+        else:
+            show_rates(output_console(), results)
     if any(case.failure or case.fails_accuracy for case in results.cases):
         raise Exit(1)
