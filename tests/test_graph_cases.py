@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, without_workers, write
 
 from narrowcast.targets.ort import OrtCpu
 from narrowcast.targets.registry import TARGETS
+
+from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, without_workers, write
 
 RELU = op("ReLU", "0[4x8]", "1")
 CONVOLUTION = (
@@ -303,3 +304,22 @@ def test_a_crash_of_the_runtime_costs_one_case(cli, monkeypatch):
     status, out, _ = cli("graph", "--op-kind=0:ReLU,0:Exp", write("relu.json", RELU))
     assert (status, states(out)) == (1, ["FAILED", "PASSED"])
     assert "the runtime crashed [exit status 139]" in out
+
+
+def test_an_attribute_that_an_op_lacks_is_ignored_with_a_note(graph):
+    status, out, _ = graph(write("c.json", op("RMSNorm", "0[4x8] 1[8]", "2", use_affine=False)))
+    assert (status, states(out)) == (0, ["PASSED"])
+    assert "has no attribute 'use_affine'" in out
+    out = graph("--op-kind=0:Elu,0:Tanh", "--op-attrs=0:alpha:0.5", write("r.json", RELU))[1]
+    assert (states(out), out.count("has no attribute 'alpha'")) == (["PASSED"] * 2, 1)
+
+
+def test_mb_overrules_an_output_shape_too(graph):
+    file = write("r.json", RELU, output_ports=[1])
+    assert states(graph("--save=saved", "--mb=5", "--in-shapes=0:3x8+1:3x8", file)[1]) == ["PASSED"]
+    assert shapes()[1] == (5, 8)
+
+
+def test_a_long_sum_of_magnitudes_does_not_saturate_the_curve_after_it(graph):
+    graph("--save=saved", write("c.json", op("ReduceL1", "0[4x4096]", "1", axes=[1]), op("Tanh", "1", "2")))
+    assert saved()["2"].max() < 0.999

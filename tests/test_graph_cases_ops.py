@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from graph_cases import COMPRESSED, QUANTIZED, attention, op, states, without_workers, write
 
 import narrowcast.cases
 from narrowcast.cases import running
@@ -21,6 +20,8 @@ from narrowcast.cases.reference.evaluation import evaluate
 from narrowcast.cases.rewriting import rewritten
 from narrowcast.targets.ort import OrtCpu
 from narrowcast.targets.registry import TARGETS
+
+from graph_cases import COMPRESSED, QUANTIZED, attention, op, states, without_workers, write
 
 NCX = {"data_format": "NCX"}
 PADDED = {"strides": [2, 1], "pads_begin": [1, 0], "pads_end": [0, 2]}

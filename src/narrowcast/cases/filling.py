@@ -98,7 +98,8 @@ class _Planner:
             "Round": [_Need(4, step=0.25)],
             "GreaterEqual": [_Need(1, step=0.25)] * 2,
             "ReduceProd": [_Need(1, octaves=min(2 / math.sqrt(terms), 1))],
-            **{name: [_Need(size / math.sqrt(terms))] for name in ("ReduceSum", "ReduceL1", "ReduceL2")},
+            **{name: [_Need(size / math.sqrt(terms))] for name in ("ReduceSum", "ReduceL2")},
+            "ReduceL1": [_Need(size / terms)],  # nothing cancels
             **{name: [_Need(), affine, affine] for name in ("LayerNorm", "GroupNorm", "RMSNorm")},
             "BatchNormForwardTraining": [_Need(), _Need(), variance, affine, affine],
             "GenIndex": [],

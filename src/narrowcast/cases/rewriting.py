@@ -34,11 +34,12 @@ def rewritten(original: Case, rewrites: Rewrites) -> tuple[Case, list[str]]:
         if rewrites.mb:
             reshaped |= _set_batch(case, original, rewrites.mb)
         _infer(case)
-        notes = _check_output_shapes(case, rewrites.in_shapes)
+        notes = _check_output_shapes(case, rewrites.in_shapes, bool(rewrites.mb))
         for op in case.ops:
             if op.kind in ("Quantize", "Dequantize"):
                 _fit_lists(case, op)
         _set_kinds(case, rewrites.op_kind)
+        notes += _drop_foreign_attributes(case, rewrites)
         case.fpmath = rewrites.attr_fpmath or case.fpmath
         for op in case.ops:
             if op.kind in ("DynamicQuantize", "DynamicDequantize"):
@@ -87,12 +88,14 @@ def _set_input_shapes(case: Case, layouts: Mapping[int, Layout]) -> set[int]:
     return reshaped
 
 
-def _check_output_shapes(case: Case, layouts: Mapping[int, Layout]) -> list[str]:
+def _check_output_shapes(case: Case, layouts: Mapping[int, Layout], has_mb: bool) -> list[str]:
     notes = []
     for tensor, layout in layouts.items():
         if tensor not in case.tensors:
             continue
-        if layout.shape not in (None, shape := case.shape(tensor)) and (op := case.producers().get(tensor)):
+        shape, first = case.shape(tensor), int(has_mb)  # --mb overrules axis 0
+        differs = layout.shape is not None and layout.shape[first:] != shape[first:]
+        if differs and (op := case.producers().get(tensor)):
             problem = f"{op} makes tensor {tensor} as {shape_text(shape)}, and not as --in-shapes has it"
             if tensor in case.declared_outputs:
                 raise CaseError(problem)
@@ -108,10 +111,23 @@ def _set_attributes(case: Case, rewrites: Rewrites) -> None:
         if op.kind == "Interpolate" and "scales" in given:
             op.attrs.pop("sizes", None)
         for name, text in given.items():
-            own = (kinds.KINDS.get(kind, kinds.Kind()).attrs for kind in (op.kind, rewrites.op_kind.get(op.id, "")))
+            # One --op-attrs may serve several kinds that --op-kind swaps in.
+            family = kinds.UNARY if op.kind in kinds.UNARY else (op.kind, rewrites.op_kind.get(op.id, ""))
+            own = (kinds.KINDS.get(kind, kinds.Kind()).attrs for kind in family)
             if name not in op.attrs and not any(name in attrs for attrs in own):
                 raise CaseError(f"{op} has no attribute {name!r}")
             op.attrs[name] = None if text == "-" else kinds.attribute_from_text(name, text)
+
+
+def _drop_foreign_attributes(case: Case, rewrites: Rewrites) -> list[str]:
+    """Those that a swap left behind go without a note."""
+    notes = []
+    for op in case.ops:
+        for name in sorted(op.attrs.keys() - kinds.KINDS[op.kind].attrs.keys()):
+            del op.attrs[name]
+            if op.id not in rewrites.op_kind or name in rewrites.op_attrs.get(op.id, ()):
+                notes.append(f"{op} has no attribute {name!r}, so that was ignored.")
+    return notes
 
 
 def _set_batch(case: Case, original: Case, size: int) -> set[int]:

@@ -20,11 +20,12 @@ from narrowcast.cases.script import Run
 from narrowcast.cases.translation.model import translate
 from narrowcast.errors import TrialError
 from narrowcast.graph.files import files_of, write_model
-from narrowcast.progress import NO_LIMIT
+from narrowcast.progress import Clock, OutOfTime
 from narrowcast.targets.target import Target
 from narrowcast.workers.remote import Launch, RemoteRunner
 
 MODEL, INPUTS, OUTPUTS = "model.onnx", "inputs.npz", "outputs.npz"
+_MOST_SECONDS = 900
 _WARMUP_CALLS, _FEWEST_CALLS, _TIMING_SECONDS = 1, 5, 1.0
 
 
@@ -65,6 +66,8 @@ class Bench:
             outcome.reason = str(error)
         except TrialError as error:
             outcome.state, outcome.reason = "FAILED", f"{self.target.name}: {error}"
+        except OutOfTime:
+            outcome.state, outcome.reason = "FAILED", f"{self.target.name} gave no answer in {_MOST_SECONDS} s"
         except MemoryError:
             outcome.state, outcome.reason = "FAILED", "there is not enough memory for this case"
         outcome.milliseconds = 1000 * (time.perf_counter() - started)
@@ -85,7 +88,7 @@ class Bench:
                 shutil.copyfile(file, save / file.name)
             _save_arrays(case, inputs, save / INPUTS)
         launch = Launch(self.target, self.scratch / MODEL, self.target.float_options, self.threads)
-        with RemoteRunner(launch, NO_LIMIT) as runner:
+        with RemoteRunner(launch, Clock(_MOST_SECONDS)) as runner:
             outputs = dict(zip(case.outputs(), runner(feeds), strict=True)) if save or not run.timed else {}
             if run.timed:
                 seconds = runner._time_calls([feeds], _WARMUP_CALLS, _FEWEST_CALLS, _TIMING_SECONDS)
