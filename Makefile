@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/narrowcast optimize hf://Xenova/all-MiniLM-L6-v2 --data examples/sentences.txt -o build/demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.distances import LOSS, Gauge, worst_ratio
 from narrowcast.networks.onnx import OnnxNetwork
 from narrowcast.progress import Progress
+from narrowcast.targets.registry import TARGETS
 from narrowcast.workers import remote
 
 from graphs import normal, parse, run, saved
@@ -235,7 +236,7 @@ def test_calibration_meets_both_kinds_of_step(read, tmp_path, form, count):
 def losses(read, tmp_path, runner):
     """For the prompt and for the decode steps: of the logits, and the worse of the two caches."""
     samples = Samples(read(TEXTS[:1]), tmp_path / "spool")
-    opener = here(read.network).running
+    opener = partial(TARGETS["ort-cpu"].open, read.network.runnable, {}, 1)
     comparison = Comparison(samples, read.network.outputs, opener, {}, None, tmp_path / "outputs", Progress())
     comparison.fit_gauges()
     terms = comparison.read(runner, 0).terms[LOSS][None]
