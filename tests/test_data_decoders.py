@@ -1,6 +1,5 @@
 """A decoder's steps, built from text or tokens, and how they are compared and timed."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -21,7 +20,6 @@ from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.distances import LOSS, Gauge, worst_ratio
 from narrowcast.networks.onnx import OnnxNetwork
 from narrowcast.progress import Progress
-from narrowcast.targets.registry import TARGETS
 from narrowcast.workers import remote
 
 from graphs import normal, parse, run, saved
@@ -29,8 +27,18 @@ from graphs import normal, parse, run, saved
 TEXTS = np.random.default_rng(0).integers(WORDS, size=(12, 20))
 
 
+class OpByOp(narrowcast.Runner):
+    model = None
+
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, feeds):
+        return run(self.model, feeds)
+
+
 def here(network, *_):
-    return Part(network.inputs, network.outputs, lambda: nullcontext(partial(run, network.source)))
+    return Part(network.inputs, network.outputs, partial(OpByOp, network.source))
 
 
 @pytest.fixture
@@ -236,7 +244,7 @@ def test_calibration_meets_both_kinds_of_step(read, tmp_path, form, count):
 def losses(read, tmp_path, runner):
     """For the prompt and for the decode steps: of the logits, and the worse of the two caches."""
     samples = Samples(read(TEXTS[:1]), tmp_path / "spool")
-    opener = partial(TARGETS["ort-cpu"].open, read.network.runnable, {}, 1)
+    opener = here(read.network).running
     comparison = Comparison(samples, read.network.outputs, opener, {}, None, tmp_path / "outputs", Progress())
     comparison.fit_gauges()
     terms = comparison.read(runner, 0).terms[LOSS][None]
