@@ -1,14 +1,16 @@
 """Throughput of two pipelined stages and of two replicas, beside one device of one core and beside the prediction.
 
-    python benchmarks/deploy.py MODEL --data PATH [--target NAME] [--batch 32] [--rounds 6]
+    python benchmarks/deploy.py MODEL --data PATH [--target NAME] [--batch 32] [--rounds 30]
     python benchmarks/deploy.py MODEL --data PATH [--target NAME] --outputs
 
-The three are loaded together, and take turns with one call of the whole batch each. With --outputs nothing is timed:
+The three are loaded together, and take turns with one call of the whole batch each. So do two processes that exchange
+nothing, which show what the machine's second core is worth. With --outputs nothing is timed:
 each kind of strategy is compiled, and its outputs are compared with those of the runtime by itself.
 """
 
 import argparse
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -25,6 +27,7 @@ TIMED = {
     "two pipelined stages": "micro_batch_size = 1\nnum_devices = 2\npipelining = true",
     "two replicas": "micro_batch_size = 1\nreplicas = 2",
 }
+APART = "two processes, apart"
 COMPARED = {
     **TIMED,
     "two stages in turn, whole calls": "num_devices = 2",
@@ -59,27 +62,38 @@ def compare(arguments, scratch):
         print(f"{name:45} normalized error {max(map(tensor_error, wanted, got)):.1e}", flush=True)
 
 
+def seconds_apart(replicas, feeds, count):
+    """For `count` rows, at the summed rate of the replicas' workers when each repeats one row by itself."""
+    row, workers = {name: array[:1] for name, array in feeds.items()}, replicas._conveyor.runners.values()
+    with ThreadPoolExecutor() as pool:
+        rates = pool.map(lambda worker: 1 / np.mean(worker._time_calls([row], 0, count // 2, 0.0)), workers)
+    return count / sum(rates)
+
+
 def measure(arguments, scratch):
     reports = {name: compiled(arguments, strategy, scratch / name) for name, strategy in TIMED.items()}
     feeds = rows(arguments, reports["one device"]["timed_shapes"], arguments.batch)
-    rounds = {name: [] for name in TIMED}
+    rounds = {name: [] for name in (*TIMED, APART)}
     with ExitStack() as stack:
         runners = {name: stack.enter_context(narrowcast.load(scratch / name)) for name in TIMED}
         for runner in runners.values():
             runner({name: array[:4] for name, array in feeds.items()})
         for number in range(arguments.rounds):
-            for name in reversed(TIMED) if number % 2 else TIMED:
-                rounds[name].append(1000 * runners[name]._time_calls([feeds], 0, 1, 0.0)[0])
+            for name in reversed(rounds) if number % 2 else rounds:
+                if name == APART:
+                    rounds[name].append(1000 * seconds_apart(runners["two replicas"], feeds, arguments.batch))
+                else:
+                    rounds[name].append(1000 * runners[name]._time_calls([feeds], 0, 1, 0.0)[0])
     race = Race({name: np.array(times) for name, times in rounds.items()}, {})
     print(reports["one device"]["host"]["cpu"], arguments.target, {name: x.shape for name, x in feeds.items()})
-    for name, report in reports.items():
+    for name in rounds:
         rate, gain = 1000 * arguments.batch / race.latency(name).value, race.speedup(name, "one device")
-        predicted = report["prediction"]["samples_per_second"]
-        stages = " + ".join(f"{stage['milliseconds']:.1f}" for stage in report["stages"])
-        print(
-            f"{name:21} {rate:6.1f} samples/s  {gain.value:.2f}x ({gain.interval[0]:.2f} to {gain.interval[1]:.2f})  "
-            f"predicted {predicted:6.1f} ({predicted / rate - 1:+.1%}) from {stages} ms"
-        )
+        line = f"{name:21} {rate:6.1f} samples/s  {gain.value:.2f}x ({gain.interval[0]:.2f} to {gain.interval[1]:.2f})"
+        if report := reports.get(name):
+            predicted = report["prediction"]["samples_per_second"]
+            stages = " + ".join(f"{stage['milliseconds']:.1f}" for stage in report["stages"])
+            line += f"  predicted {predicted:6.1f} ({predicted / rate - 1:+.1%}) from {stages} ms"
+        print(line)
 
 
 if __name__ == "__main__":
@@ -88,7 +102,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", required=True, help="an .npz file")
     parser.add_argument("--target", default="ort-cpu")
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--outputs", action="store_true")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

@@ -27,7 +27,14 @@ def take_rows(feeds: Feeds, axes: Axes, rows: Sequence[int] | np.ndarray) -> dic
 
 
 def split(feeds: Feeds, axes: Axes, size: int) -> list[dict[str, np.ndarray]]:
-    return [take_rows(feeds, axes, np.arange(start, start + size)) for start in range(0, count_rows(feeds, axes), size)]
+    """Full micro-batches are views, as every device would wait while a large batch was copied."""
+    rows = count_rows(feeds, axes)
+    full = rows - rows % size
+    pieces = [
+        {name: rows_between(x, axes[name], start, start + size) if name in axes else x for name, x in feeds.items()}
+        for start in range(0, full, size)
+    ]
+    return pieces if full == rows else [*pieces, take_rows(feeds, axes, np.arange(full, full + size))]
 
 
 def stack(batches: Sequence[Feeds], axes: Axes) -> dict[str, np.ndarray]:

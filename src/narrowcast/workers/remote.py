@@ -63,6 +63,13 @@ class Channel(Protocol):
     def close(self) -> None: ...
 
 
+class _Parts(list[bytes]):
+    """A pickle that is whole before any of it is sent, and in which large arrays are not copied."""
+
+    def write(self, part: bytes) -> None:
+        self.append(part)
+
+
 class WorkerProcess:
     def __init__(self, clock: Clock, cpus: Sequence[int] = ()) -> None:
         clock.check()
@@ -102,10 +109,10 @@ class WorkerProcess:
     def call(self, method: str, *arguments: object, on: object = None, keep: bool = False) -> Any:
         """Call a method of `on`, or of the object that an earlier call kept."""
         assert self._process.stdin and self._process.stdout
-        request = pickle.dumps((keep, on, method, arguments), protocol=pickle.HIGHEST_PROTOCOL)
+        pickle.dump((keep, on, method, arguments), request := _Parts(), protocol=pickle.HIGHEST_PROTOCOL)
         with self._lock:
             try:
-                self._process.stdin.write(request)
+                self._process.stdin.writelines(request)
                 self._process.stdin.flush()
                 failure, value = pickle.load(self._process.stdout)
             except (EOFError, OSError, ValueError, pickle.UnpicklingError):
