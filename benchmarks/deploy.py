@@ -41,9 +41,9 @@ COMPARED = {
 }
 
 
-def compiled(arguments, strategy, folder):
+def compiled(arguments, strategy, folder, explain=False):
     (file := folder.with_suffix(".strategy")).write_text(strategy, encoding="utf-8")
-    return compile(arguments.model, file, folder, target=arguments.target, data=arguments.data)
+    return compile(arguments.model, file, folder, target=arguments.target, data=arguments.data, explain=explain)
 
 
 def rows(arguments, names, count):
@@ -71,7 +71,7 @@ def seconds_apart(replicas, feeds, count):
 
 
 def measure(arguments, scratch):
-    reports = {name: compiled(arguments, strategy, scratch / name) for name, strategy in TIMED.items()}
+    reports = {name: compiled(arguments, strategy, scratch / name, explain=True) for name, strategy in TIMED.items()}
     feeds = rows(arguments, reports["one device"]["timed_shapes"], arguments.batch)
     rounds = {name: [] for name in (*TIMED, APART)}
     with ExitStack() as stack:
@@ -86,13 +86,16 @@ def measure(arguments, scratch):
                     rounds[name].append(1000 * runners[name]._time_calls([feeds], 0, 1, 0.0)[0])
     race = Race({name: np.array(times) for name, times in rounds.items()}, {})
     print(reports["one device"]["host"]["cpu"], arguments.target, {name: x.shape for name, x in feeds.items()})
+    two = next(row for row in reports["one device"]["prediction"]["by_devices"] if row["devices"] == 2)
+    from_one_device = {"two pipelined stages": two["as_stages"], "two replicas": two["as_replicas"]}
     for name in rounds:
         rate, gain = 1000 * arguments.batch / race.latency(name).value, race.speedup(name, "one device")
         line = f"{name:21} {rate:6.1f} samples/s  {gain.value:.2f}x ({gain.interval[0]:.2f} to {gain.interval[1]:.2f})"
         if report := reports.get(name):
             predicted = report["prediction"]["samples_per_second"]
-            stages = " + ".join(f"{stage['milliseconds']:.1f}" for stage in report["stages"])
-            line += f"  predicted {predicted:6.1f} ({predicted / rate - 1:+.1%}) from {stages} ms"
+            line += f"  predicted {predicted:6.1f} ({predicted / rate - 1:+.1%})"
+        if foreseen := from_one_device.get(name):
+            line += f", and from one device {foreseen:6.1f} ({foreseen / rate - 1:+.1%})"
         print(line)
 
 

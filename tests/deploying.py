@@ -25,6 +25,7 @@ def hurry(monkeypatch, workers=False):
     monkeypatch.setattr("narrowcast.targets.runner._MOST_IDLE_WAITS", 0)
     monkeypatch.setattr("narrowcast.measure.timing._BURST_SECONDS", 0.0)
     monkeypatch.setattr("narrowcast.deploy.sharding._MOST_TIMED_SECONDS", 0.0)
+    monkeypatch.setattr("narrowcast.deploy.rehearsal._MOST_SECONDS", 0.0)
     if not workers:
         monkeypatch.setattr("narrowcast.deploy.devices.RemoteRunner", open_here)
     return opened

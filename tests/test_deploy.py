@@ -1,10 +1,13 @@
 """What `compile` makes of a graph. The stages run in this process."""
 
+import itertools
 import json
 import os
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -13,6 +16,7 @@ import pytest
 import narrowcast
 from narrowcast import InputError
 from narrowcast.deploy.devices import Device
+from narrowcast.errors import WorkerLost
 from narrowcast.jobs.load import saved_launch, saved_signature
 from narrowcast.measure.cores import usable_cpus
 from narrowcast.targets.registry import TARGETS
@@ -329,8 +333,33 @@ def test_explain_predicts_for_more_devices_than_are_here(cli, tmp_path):
     slowest = max(stage["milliseconds"] for stage in report["stages"])
     assert report["prediction"]["samples_per_second"] == pytest.approx(replicas * 4000 / slowest)
     assert report["prediction"]["by_devices"][-1]["as_stages"] is None
+    assert not report["prediction"]["rehearsed"]
     with pytest.raises(InputError, match=f"needs {2 * replicas} devices"):
         narrowcast.load("out")
+
+
+def test_explain_predicts_from_a_rehearsal_where_the_devices_are_here(tmp_path, monkeypatch):
+    # By this clock every wait takes 1 ms, so four replicas together are no quicker than one.
+    clock = SimpleNamespace(perf_counter=partial(next, itertools.count(0, 0.001)))
+    monkeypatch.setattr("narrowcast.targets.runner.time", clock)
+    strategy = "replicas = 4\nmicro_batch_size = 3"
+    alone, rehearsed = (compiled(tmp_path, mlp(), strategy, explain=on)[1]["prediction"] for on in (False, True))
+    assert (alone["samples_per_second"], alone["rehearsed"]) == (pytest.approx(12000), False)
+    assert (rehearsed["samples_per_second"], rehearsed["rehearsed"]) == (pytest.approx(3000), True)
+    by_replicas = {row["devices"]: row["as_replicas"] for row in rehearsed["by_devices"]}
+    assert [by_replicas[count] for count in (2, 4, 8)] == pytest.approx([3000, 3000, 6000])
+
+
+def test_a_rehearsal_that_fails_costs_only_itself(tmp_path, monkeypatch):
+    def no_room(*place):
+        raise WorkerLost("no memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("narrowcast.deploy.devices.LocalSite.open", no_room)
+        folder, report = compiled(tmp_path, mlp(), "replicas = 2", explain=True)
+    assert report["warnings"][-1] == "The whole deployment could not be run here: no memory"
+    assert not report["prediction"]["rehearsed"]
+    assert_runs_as(mlp(), folder, *mlp_feeds(1))
 
 
 def test_a_folder_replaces_only_an_earlier_deployment(cli, tmp_path):

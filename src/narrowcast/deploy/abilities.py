@@ -33,7 +33,7 @@ def check_devices(strategy: Strategy, target: Target, explain: bool) -> list[str
         warnings.append(f"devices lists cores that this process cannot use, and those are passed over: {absent}.")
     shares = [share for device in here[:needed] for share in device.cpus or [str(device.options)]]
     if len(set(shares)) < len(shares):
-        warnings.append("Some devices share their hardware, so the predicted rate is too high.")
+        warnings.append("Some devices share their hardware, so they slow each other down.")
     if target.on_cpu and not CAN_PIN:
         warnings.append("This system cannot pin a process to cores, so a device only has that many threads.")
     if cores and not target.on_cpu:

@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +22,7 @@ from narrowcast.graph.files import files_of, write_model
 from narrowcast.graph.operands import complete_types
 from narrowcast.graph.shapes import infer_shapes
 from narrowcast.measure.cores import confined, usable_cpus
-from narrowcast.measure.timing import race
+from narrowcast.measure.timing import Step, race
 from narrowcast.store.deployment import Stage
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.workers.remote import Launch
@@ -47,6 +46,10 @@ class Built:
     @property
     def imbalance(self) -> float:
         return max(self.milliseconds) / sum(self.milliseconds)
+
+    def period(self, pipelining: bool, replicas: int) -> float:
+        """Milliseconds from one micro-batch's outputs to the next one's, if no device waited for another."""
+        return (max(self.milliseconds) if pipelining else sum(self.milliseconds)) / replicas
 
 
 class Sharding:
@@ -159,7 +162,7 @@ class Sharding:
                     tensors.update(zip(stage.outputs, runner(given), strict=True))
                 except TrialError as error:
                     raise TrialError(f"{self._launch.target.name} cannot run stage {index + 1}: {error}") from error
-                fed.append(_Fed(runner, given))
+                fed.append(Step(runner, partial(runner, given)))  # timed from here, so that its traffic counts
             call = sum(min(each._time_calls([{}], 0, 1, 0.0)) for each in fed)
             openers = {index: partial(_same, each) for index, each in enumerate(fed)}
             times = race(openers, {}, min(_TIMED_CALLS * call, _MOST_TIMED_SECONDS))
@@ -176,20 +179,6 @@ class Sharding:
             return max(self.built.milliseconds)
         spans = self._costs.partition(stages, self._memory)
         return max(map(self._costs.of, spans)) if spans else None
-
-
-class _Fed(Runner):
-    """A stage with its own inputs. It is timed from this process, so that its traffic counts."""
-
-    def __init__(self, runner: Runner, feeds: Feeds) -> None:
-        self._runner, self._feeds = runner, feeds
-
-    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
-        return self._runner(self._feeds)
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model
 
 
 def _same(runner: Runner) -> Runner:

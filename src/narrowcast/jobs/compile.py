@@ -18,7 +18,8 @@ from narrowcast.data.options import DataOptions
 from narrowcast.data.samples import Generated, Samples
 from narrowcast.data.serving import serving_feed
 from narrowcast.deploy import abilities
-from narrowcast.deploy.devices import Device, devices_here, with_half_partials
+from narrowcast.deploy.devices import Device, LocalSite, devices_here, with_half_partials
+from narrowcast.deploy.rehearsal import rehearse
 from narrowcast.deploy.sharding import Sharding
 from narrowcast.deploy.strategy import Strategy, read_strategy
 from narrowcast.errors import InputError, TrialError
@@ -111,6 +112,9 @@ def compile(
 
         with shown.stage("Cutting and timing the stages"):
             cutting = _Cutting(strategy, typed, reference, batch, inputs, outputs, scratch, log, explain)
+        if explain:
+            with shown.stage("Rehearsing"):
+                cutting.rehearse()
         report = {"format": FORMAT, "model": model, "origin": origin, **cutting.report()}
         if folder:
             write_deployment(folder, cutting.sharding.built.folder, cutting.deployment, report)
@@ -179,11 +183,12 @@ class _Cutting:
         self._halved, warnings = abilities.half_partials(strategy, target, F16 in typed.formats)
         log.warnings.extend([*warnings, *abilities.cache_warnings(strategy, target, typed.options)])
         log.warnings.extend([] if target.stand_in is None else [untried(target)])
-        launch = replace(typed.launch(), target=(self._halved and with_half_partials(target)) or target)
+        self._launch = replace(typed.launch(), target=(self._halved and with_half_partials(target)) or target)
+        self._rehearsed: float | None = None
         self._devices = devices_here(target, strategy.devices, strategy.cores_per_device)
         self._memory, devices = abilities.memory_limit(strategy, target), self._devices or [Device()]
         self.sharding = Sharding(
-            launch, typed.whole(), devices, batch.feeds, strategy.num_devices, self._memory, scratch
+            self._launch, typed.whole(), devices, batch.feeds, strategy.num_devices, self._memory, scratch
         )
         model = read_model(typed.file)
         if size := strategy.micro_batch_size:
@@ -236,6 +241,17 @@ class _Cutting:
                 )
         return max(errors, default=None)
 
+    def rehearse(self) -> None:
+        strategy, built = self._strategy, self.sharding.built
+        if len(self._devices) < strategy.devices_needed:
+            return
+        launches = [replace(self._launch, file=built.folder / stage.file) for stage in self.deployment.stages]
+        site, expected = LocalSite(launches, self._devices), built.period(strategy.pipelining, strategy.replicas)
+        try:
+            self._rehearsed = rehearse(self.deployment, site, self._batch.feeds, expected)
+        except TrialError as error:  # it may be meant for a machine with more memory
+            self._log.warnings.append(f"The whole deployment could not be run here: {error}")
+
     def report(self) -> dict[str, Any]:
         strategy, typed, feeds = self._strategy, self._typed, self._batch.feeds
         rows = strategy.micro_batch_size or rows_in(feeds)
@@ -253,7 +269,7 @@ class _Cutting:
             "stages": stages_json(self.sharding.built),
             "memory_limit_bytes": None if self._memory == float("inf") else int(self._memory),
             "normalized_error": self._error,
-            "prediction": prediction_json(self.sharding, strategy, rows, self._explain),
+            "prediction": prediction_json(self.sharding, strategy, rows, self._explain, self._rehearsed),
             "warnings": list(dict.fromkeys(self._log.warnings)),
             "host": host_json([typed.target]),
             "trace": list(map(asdict, self._log.trace)),

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,20 @@ class Race(Generic[Key]):
 
     def speedup(self, key: Key, over: Key) -> Estimate:
         return bootstrap(self.rounds[over] / self.rounds[key], middle)
+
+
+class Step(Runner):
+    """Lets the timer time some use of a Runner that brings its own inputs."""
+
+    def __init__(self, runner: Runner, use: Callable[[], list[np.ndarray]]) -> None:
+        self._runner, self._use = runner, use
+
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
+        return self._use()
+
+    @property
+    def model(self) -> Any:
+        return self._runner.model
 
 
 def middle(values: np.ndarray) -> float:

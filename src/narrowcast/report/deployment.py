@@ -29,17 +29,23 @@ def stages_json(built: Built) -> list[dict[str, Any]]:
     ]
 
 
-def prediction_json(sharding: Sharding, strategy: Strategy, rows: int, others: bool) -> dict[str, Any]:
+def prediction_json(
+    sharding: Sharding, strategy: Strategy, rows: int, others: bool, rehearsed: float | None
+) -> dict[str, Any]:
     """Samples a second, while every device has work. With `others`, also for other numbers of devices."""
+    ideal = sharding.built.period(strategy.pipelining, strategy.replicas)
+    period = rehearsed or ideal
 
     def rate(stages: int, replicas: int = 1) -> float | None:
+        # Fewer devices than were rehearsed lose less to each other.
+        slowed: float = (period / ideal) ** min(stages * replicas / strategy.devices_needed, 1)
         milliseconds = sharding.slowest_stage(stages)
-        return milliseconds and 1000 * rows * replicas / milliseconds
+        return milliseconds and 1000 * rows * replicas / (milliseconds * slowed)
 
-    times = sharding.built.milliseconds
     counts = sorted({*_DEVICE_COUNTS, strategy.devices_needed}) if others else []
     return {
-        "samples_per_second": 1000 * rows * strategy.replicas / (max(times) if strategy.pipelining else sum(times)),
+        "samples_per_second": 1000 * rows / period,
+        "rehearsed": rehearsed is not None,
         "by_devices": [{"devices": n, "as_stages": rate(n), "as_replicas": rate(1, n)} for n in counts],
     }
 
@@ -61,7 +67,9 @@ def show_deployment(out: Console, report: Mapping[str, Any], explain: bool) -> N
     stages, replicas = strategy["num_devices"], strategy["replicas"]
     kind = "stage" if stages == 1 else "pipelined stages" if strategy["pipelining"] else "stages in turn"
     layout = f"{stages} {kind} x {replicas} replica{'s' * (replicas > 1)} on {report['target']}"
-    say(out, f"{layout}: predicted {_rate_text(prediction['samples_per_second'])} samples/s for {shapes}.", "bold")
+    rate = _rate_text(prediction["samples_per_second"])
+    basis = "a short run on these devices" if prediction["rehearsed"] else "each stage's time alone"
+    say(out, f"{layout}: predicted {rate} samples/s for {shapes}, from {basis}.", "bold")
     for warning in report["warnings"]:
         say(out, f"Warning: {warning}", "yellow")
 
