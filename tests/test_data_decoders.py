@@ -163,9 +163,18 @@ def test_generated_steps_are_consistent(read, data, past, new):
 
 def test_the_caps_are_kept_and_stated(read, monkeypatch):
     monkeypatch.setattr(decoding, "MOST_PASSAGES", 2)
-    assert [sample.passage.tokens.shape for sample in read(np.ones((3, 200), int))] == [(1, 128)] * 2
+    assert [sample.passage.tokens.shape for sample in read(np.ones((3, 200), int))] == [(1, 200)] * 2
     assert "first 2 samples" in read.notes
-    assert "2 of the 2 texts were cut to 128 tokens" in read.notes
+    assert "cut" not in read.notes
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_tokens_are_cut_at_the_models_limit(read, tmp_path, as_text):
+    model, texts = export(tmp_path, "plain"), np.ones((2, 200), int)
+    (tmp_path / "config.json").write_text('{"n_positions": 150}')
+    samples = read(written(tmp_path, texts) if as_text else texts, model=model)
+    assert [sample.passage.tokens.shape for sample in samples] == [(1, 150)] * 2
+    assert read.notes == "2 of the 2 texts were cut to 150 tokens, which is all that the model takes."
 
 
 @pytest.mark.parametrize(

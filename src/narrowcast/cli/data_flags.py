@@ -23,6 +23,7 @@ def _flag(kind: type, metavar: str, help: str) -> Any:
 _FLAGS = {
     "labels": _flag(str, "NAME", "The labels' array or column, or a folder's `name label` list. Default: label."),
     "tokenizer": _flag(str, "PATH", "For text: a tokenizer.json or hf://owner/name. Default: the model's."),
+    "max_length": _flag(int, "TOKENS", "Cut text to this many tokens. Default: the most that the model takes."),
     "text_column": _flag(str, "NAME", "The column that holds the text."),
     "pair_column": _flag(str, "NAME", "The column that holds the second text of a pair."),
     "preprocessor": _flag(str, "PATH", "A preprocessor_config.json or hf://owner/name. Default: the model's."),

@@ -11,12 +11,13 @@ from itertools import chain
 import numpy as np
 
 from narrowcast.data.decoder import ENCODED, ENCODED_MASK, MASK, TOKENS, Arrays, Decoder, from_tokens, presents, typed
+from narrowcast.data.lengths import cut_length, note_cut
 from narrowcast.data.passage import Passage, Run
 from narrowcast.data.reading import Reading
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
-MOST_PASSAGES, MOST_CACHE_BYTES, MOST_TOKENS = 128, 2**32, 128
+MOST_PASSAGES, MOST_CACHE_BYTES = 128, 2**32
 DECODE_STEPS, MOST_GENERATED = 8, 24
 _MASKS = (MASK, ENCODED_MASK)
 _ENCODER, _FIRST_STEP = "encoder_model.onnx", "decoder_model.onnx"
@@ -66,6 +67,7 @@ class Decoding:
     def passages(self, feeds: Iterable[Arrays], reading: Reading, source: str) -> Iterator[Passage]:
         """One for each row of `feeds`, which hold `reading.inputs`."""
         count = size = cut = 0
+        length = cut_length(reading) if any(spec.name == TOKENS for spec in reading.inputs) else None
         with ExitStack() as stack:
             running = cache(lambda opener: stack.enter_context(opener()))
             for row in chain.from_iterable(map(_rows, feeds)):
@@ -75,7 +77,9 @@ class Decoding:
                 count += 1
                 try:
                     context, tokens = self._start(row, lambda part: running(part.running))
-                    cut += tokens is not None and len(tokens) > MOST_TOKENS
+                    if tokens is not None and length and len(tokens) > length:  # ids, as text comes already cut
+                        tokens = tokens[:length]
+                        cut += 1
                     passage = self._passage(tokens, context, reading, lambda part: running(part.running))
                 except InputError:
                     raise
@@ -85,9 +89,15 @@ class Decoding:
                         "Check that sample, or give feeds that hold the cache."
                     ) from error
                 size += sum(array.nbytes for array in passage.cache.values())
+                size += passage.tokens.size * self._logit_bytes
+                note_cut(reading, cut, count, length)
                 yield passage
-        if cut:
-            reading.notes.append(f"{cut} of the {count} texts were cut to {MOST_TOKENS} tokens.")
+
+    @property
+    def _logit_bytes(self) -> int:
+        """For one token. The float model's logits are kept too, and can outweigh its cache."""
+        logits = self.decoder.outputs[self.decoder.logits]
+        return (logits.fixed(2) or self.decoder.tokens.index_limit or 0) * logits.dtype.itemsize
 
     def _start(self, row: Arrays, runner: Callable[[Part], Run]) -> tuple[Arrays, np.ndarray | None]:
         """What the encoder gives, and the decoder's own tokens, without padding, if the row has any."""
@@ -112,7 +122,7 @@ class Decoding:
             known, ends = self._opening(reading)
             prompt, steps = len(known), MOST_GENERATED
         else:
-            known, ends = given[:MOST_TOKENS].tolist(), []
+            known, ends = given.tolist(), []
             prompt, steps = max(len(known) - DECODE_STEPS, 1), DECODE_STEPS
         batch = decoder.tokens.fixed(0) or 1
         context = {name: np.repeat(array, batch, axis=0) for name, array in context.items()}

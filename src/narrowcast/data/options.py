@@ -10,6 +10,7 @@ from typing import TypedDict
 class DataOptions(TypedDict, total=False):
     labels: str | None
     tokenizer: str | os.PathLike[str] | None
+    max_length: int | None
     text_column: str | None
     pair_column: str | None
     preprocessor: str | os.PathLike[str] | None

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,11 +28,13 @@ class Reading:
         """What the data must hold can depend on what it has: a decoder takes whole feeds, or only their tokens."""
         if unknown := options.keys() - DataOptions.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {unknown.pop()!r}")
+        _check_max_length(options.get("max_length"))
         self._inputs_for, self.model = inputs_for, model
         self._inputs: Sequence[TensorSpec] | None = None
         self._options = {name: value for name, value in options.items() if value is not None}
         self.unread_options = self._options.keys() - {"labels"}
         self.label_names = (str(self._options["labels"]),) if self._options.get("labels") else ("label", "labels")
+        self._configs: dict[tuple[str | None, str], dict[str, Any]] = {}
         self.notes: list[str] = []
         self.unused: set[str] = set()
         """Arrays in the data for which the model has no input."""
@@ -46,6 +50,12 @@ class Reading:
         if self._inputs is None:
             self._inputs = self._inputs_for(names)
         return self._inputs
+
+    def likely_inputs(self) -> Sequence[TensorSpec]:
+        """As `inputs`, but it leaves them for the first sample to settle."""
+        with suppress(InputError):
+            return self._inputs or self._inputs_for(())
+        return ()
 
     def option(self, name: str, default: Any = None) -> Any:
         self.unread_options.discard(name)
@@ -79,10 +89,17 @@ class Reading:
             return {}
         if found is None and given:
             raise InputError(f"There is no {file} at {given}. Give a path or {hub.SCHEME}owner/name that has one.")
-        try:
-            return {**json.loads(read_utf8(found))} if found else {}
-        except (json.JSONDecodeError, RecursionError, TypeError) as error:
-            raise InputError(f"{found} is not a JSON object ({brief(error)}). Give the model's own {file}.") from error
+        return read_json(found) if found else {}
+
+    def config_beside(self, name: str | None, file: str) -> dict[str, Any]:
+        """A JSON file beside a model or a tokenizer. Empty if there is none."""
+        if (name, file) not in self._configs:
+            try:
+                found = hub.companion_file(name, file, beside_model=True)
+            except InputError:
+                found = None
+            self._configs[name, file] = read_json(found) if found else {}
+        return self._configs[name, file]
 
     def batches(self, rows: Sequence[Row], size: int | None) -> Iterator[list[Row]]:
         """One row at a time, unless the model's batch has a fixed `size`."""
@@ -95,6 +112,18 @@ class Reading:
 
     def labelled(self, feeds: Item, labels: Sequence[object]) -> Item:
         return feeds if any(label is None for label in labels) else {self.label_names[0]: labels, **feeds}
+
+
+def _check_max_length(given: object) -> None:
+    if given is not None and (isinstance(given, bool) or not isinstance(given, Integral) or int(given) < 1):
+        raise InputError(f"--max-length is {given!r}. Give a whole number of tokens above 0.")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(read_utf8(file))}
+    except (json.JSONDecodeError, RecursionError, TypeError) as error:
+        raise InputError(f"{file} is not a JSON object ({brief(error)}). Give the model's own {file.name}.") from error
 
 
 def read_utf8(path: Path) -> str:

@@ -37,6 +37,8 @@ class TensorSpec:
     """A string stands for a dynamic dimension. None if not even the rank is stated."""
     index_limit: int | None = None
     """The input indexes a table with this many rows, so its values must be below it."""
+    length_limit: int | None = None
+    """The input holds tokens, and the graph's position table has room for this many."""
 
     def __str__(self) -> str:
         dimensions = "..." if self.shape is None else ", ".join(map(str, self.shape))

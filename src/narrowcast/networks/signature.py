@@ -11,6 +11,7 @@ import onnx_ir as ir
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.graph.edit import attribute, is_op, required
+from narrowcast.networks.positions import TOKEN_INPUTS, length_limit
 
 _KEEPS_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand")
 
@@ -24,7 +25,12 @@ def signature_of(graph: ir.Graph, source: Path) -> tuple[list[TensorSpec], list[
                 f"The input {value.name!r} of {source} is {value.type or 'untyped'}, and only tensors can be fed. "
                 "Export the model with tensors as its inputs."
             )
-    return [replace(_spec(value), index_limit=_index_limit(value)) for value in fed], list(map(_spec, graph.outputs))
+    lengths = dict.fromkeys(TOKEN_INPUTS, length_limit(fed))
+    inputs = [
+        replace(_spec(value), index_limit=_index_limit(value), length_limit=lengths.get(str(value.name)))
+        for value in fed
+    ]
+    return inputs, list(map(_spec, graph.outputs))
 
 
 def _is_tensor(value: ir.Value) -> bool:
