@@ -76,7 +76,7 @@ def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Ca
             r for r in target.recipes(target.features) if r.activations and not (r.activations.dynamic or r.weights)
         ]
         for form, recipe in {f"{recipe.family} {recipe.floats}": recipe for recipe in static}.items():
-            plan = planner.plan(recipe, weight_format(target, portable=False))
+            plan = planner.plan(recipe, weight_format(target))
             launch = Launch(target, network.build(plan, planner.statistics, target), dict(plan.options), threads)
             openers[f"{target.name} {form} at width {width}"] = partial(WithOwnFeed, launch, feeds)
     return openers

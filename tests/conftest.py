@@ -9,6 +9,7 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 
 from narrowcast.cli.app import main  # noqa: E402
+from narrowcast.measure.contention import Contention  # noqa: E402
 from narrowcast.measure.timing import Race  # noqa: E402
 from narrowcast.targets.registry import TARGETS, find_targets  # noqa: E402
 
@@ -19,6 +20,13 @@ from faulty import run_in_this_process  # noqa: E402
 def target(request):
     """The CPU's ONNX runtimes, which take every format. test_targets.py widens this to the devices that are here."""
     return TARGETS[request.param]
+
+
+@pytest.fixture(autouse=True)
+def quiet_machine(monkeypatch, request):
+    """Tests run side by side, and would otherwise wait for one another to fall quiet."""
+    if not request.node.get_closest_marker("contention"):
+        monkeypatch.setattr(Contention, "was_busy", lambda self: False)
 
 
 @pytest.fixture
@@ -39,7 +47,7 @@ def stopwatch(monkeypatch, request):
 
     Stopwatch.heats = []
 
-    def race(openers, feeds, seconds, loads=1):
+    def race(openers, feeds, seconds, loads=1, patience=0, threads=None):
         Stopwatch.heats.append(list(openers))
         rule = Stopwatch.at_length if Stopwatch.at_length and loads > 1 else Stopwatch.milliseconds
         return Race({trial: np.full(8, rule(trial)) for trial in openers}, {})

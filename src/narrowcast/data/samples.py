@@ -12,9 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from narrowcast.data import limits
-from narrowcast.data.decoder import ENCODED, TOKENS, Decoder
+from narrowcast.data.decoder import ENCODED, MASK, TOKENS, Decoder
 from narrowcast.data.decoding import Decoding
 from narrowcast.data.generated import generate_feeds
+from narrowcast.data.lengths import cut_length
 from narrowcast.data.objects import SOURCE, as_item, check_collated, names_in, read_objects
 from narrowcast.data.options import DataOptions
 from narrowcast.data.passage import Passage
@@ -22,6 +23,8 @@ from narrowcast.data.paths import read_path
 from narrowcast.data.reading import Reading
 from narrowcast.data.signature import TensorSpec, as_numpy, kind_of, require_names
 from narrowcast.data.spool import Spool
+from narrowcast.data.stacking import Stacker
+from narrowcast.data.stream import Stream
 from narrowcast.errors import InputError
 
 
@@ -56,9 +59,19 @@ class Sample:
     label: np.ndarray | None
     passage: Passage | None = None
     """For a decoder whose steps were built here: all of them. `feeds` is the first."""
+    stream: Stream | None = None
 
     def steps(self) -> Iterable[dict[str, np.ndarray]]:
         return map(self.passage.step, self.passage.starts) if self.passage else [self.feeds]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Made samples that stand for something which will be served, by their indices."""
+
+    what: str
+    calibration: Sequence[int]
+    checks: Sequence[int]
 
 
 class SampleReader:
@@ -111,6 +124,16 @@ class SampleReader:
         reading.label_problem = "A decoder's steps have no labels, so no metric can score them. Leave the metric out."
         for passage in self._decoding.passages((sample.feeds for sample in chain([first], samples)), reading, source):
             yield Sample(passage.step(passage.starts[0]), None, passage)
+
+    def lengths(self, is_text: bool) -> tuple[int | None, int | None]:
+        """The longest input that the user will serve, if they said, and the most tokens that can be."""
+        return self._reading.option("max_length"), cut_length(self._reading) if is_text else None
+
+    def passage_of(self, tokens: np.ndarray) -> Sample:
+        assert self._decoding is not None
+        feeds = {TOKENS: tokens, MASK: np.ones(tokens.shape, bool)}
+        [passage] = self._decoding.passages([feeds], self._reading, "the joined samples")
+        return Sample(passage.step(passage.starts[0]), None, passage)
 
     def _checked(self, source: str) -> Iterator[Sample]:
         count = size = 0
@@ -174,12 +197,20 @@ class Samples:
         """If each sample is a Passage."""
         self._calibrated: list[Sequence[int]] = []
         """For each sample, where those of its steps start that calibration uses."""
+        self.probes: list[Probe] = []
+        self.stacker: Stacker | None = None
+        """If the samples are scored in batches."""
+        self.state: Mapping[str, str] = {}
+        """For each input that is fed back, its output. A probe follows them for `steps` calls."""
+        self.steps = 0
+        self.shapes: dict[str, tuple[list[int], list[int]]] = {}
+        """The least and the greatest size along each axis of each input, over the samples and the probes."""
         for sample in samples:
-            self._spool.append(sample)
+            self._append(sample)
             self.decoder = sample.passage.decoder if sample.passage else None
-            self._calibrated.append(sample.passage.starts if sample.passage else (0,))
             sizes.append(sum(array.size for array in sample.feeds.values()))
             self.labelled += sample.label is not None
+        self._count = len(sizes)
         self.median = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
         order: list[int] = np.random.default_rng(0).permutation(len(sizes)).tolist()
         held = max(len(order) // 3, 1) if holds_out and len(order) > 1 else 0
@@ -189,6 +220,25 @@ class Samples:
             for place, index in enumerate([*self.search, *self.held_out]):
                 last = self._calibrated[index][-1]
                 self._calibrated[index] = (0,) if place % _TEXTS_FOR_A_DECODE_STEP else (0, last)
+
+    def _append(self, sample: Sample) -> int:
+        self._calibrated.append(sample.passage.starts if sample.passage else (0,))
+        for name, array in ({TOKENS: sample.passage.tokens} if sample.passage else sample.feeds).items():
+            least, greatest = self.shapes.setdefault(name, (list(array.shape), list(array.shape)))
+            self.shapes[name] = list(map(min, least, array.shape)), list(map(max, greatest, array.shape))
+        return self._spool.append(sample)
+
+    def add_probe(self, what: str, calibration: Iterable[Sample], checks: Iterable[Sample]) -> None:
+        self.probes.append(Probe(what, list(map(self._append, calibration)), list(map(self._append, checks))))
+
+    def for_calibration(self, count: int) -> list[int]:
+        return [*self.search[:count], *(index for probe in self.probes for index in probe.calibration)]
+
+    @property
+    def conditions(self) -> list[object]:
+        """What a measurement on these samples depends on, besides the data."""
+        probes = [[probe.what, len(probe.calibration), len(probe.checks)] for probe in self.probes]
+        return [probes, dict(self.state), self.stacker and self.stacker.rows]
 
     def calibration_feeds(self, index: int) -> Iterable[dict[str, np.ndarray]]:
         sample = self[index]
@@ -206,4 +256,5 @@ class Samples:
         return self._spool[index]
 
     def __len__(self) -> int:
-        return len(self._spool)
+        """Of the user's own samples."""
+        return self._count

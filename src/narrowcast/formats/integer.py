@@ -52,6 +52,12 @@ class Grid:
         zero_point = np.full_like(scale, middle) if format.symmetric else np.rint(least - low / scale)
         return cls(format, scale.astype(np.float32), as_codes(format, np.clip(zero_point, least, greatest)))
 
+    @property
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest value that it holds."""
+        least, greatest = (self.dequantize(np.array(code)) for code in self.format.limits)
+        return least, greatest
+
     def quantize(self, values: np.ndarray) -> np.ndarray:
         if not self.format.is_integer:
             return as_codes(self.format, self.format.code_type.rounded(values / self.scale))

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from narrowcast.data.options import DataOptions
 from narrowcast.data.samples import Data, SampleReader, Samples
 from narrowcast.errors import InputError, TrialError
-from narrowcast.formats.format import F32, Format
+from narrowcast.formats.format import F32, INT7_WEIGHTS, Format
 from narrowcast.graph.conversion import preparation_for
 from narrowcast.graph.files import copy_model, files_of
 from narrowcast.graph.pipeline import Pass
@@ -198,10 +198,7 @@ class Evidence:
         recipe = next((r for r in target.recipes(frozenset()) if r.family == "qdq"), None) if target else None
         recipe = replace(recipe or standard.RECIPE, floats=F32, floats_by_layer=False, attention=False, options=())
         recipe = recipe.in_format(request.whole)
-        # A standard file may run on any runtime here, so its weights must be safe on all of them.
-        safe = min(
-            (weight_format(t, portable) for t in ([target] if target else self._runtimes)), key=lambda f: f.limits[1]
-        )
+        safe = weight_format(target) if target else INT7_WEIGHTS  # a standard file may run on any CPU
         planner = Planner(
             self._network, observations, rules, by_size=True, pins=request.pins, excluded=request.why_float
         )

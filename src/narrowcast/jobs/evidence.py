@@ -19,9 +19,10 @@ from narrowcast.plan.budget import Budget
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.sites import some
 from narrowcast.progress import OutOfTime
+from narrowcast.report.coverage import coverage_json
 from narrowcast.report.layers import layers_json, sensitivity_json
 from narrowcast.report.summary import host_json, nearest_miss, quality_json, relied_on, untried
-from narrowcast.report.verdict import verdict
+from narrowcast.report.verdict import BUSY_MACHINE, verdict
 from narrowcast.search.bench import Bench
 from narrowcast.search.outcome import Outcome
 from narrowcast.search.sensitivity import Sensitivity
@@ -56,9 +57,15 @@ def describe(
     has_halves = isinstance(network, OnnxNetwork) and network.has_halves
     miss, quality = nearest_miss(bench.trials), quality_json(outcome, judge, method, synthetic)
     batch = rows_in(bench.feeds)
+    coverage = judge and coverage_json(judge.comparison.samples, outcome.final, {} if stand_in else bench.feeds)
+    decided = verdict(outcome, bench.trials, objective == "size", quality["in_budget"], synthetic, stand_in)
+    busy = outcome.busy or any(trial.status in ("chosen", "not scored", "no faster") for trial in bench.disturbed)
+    remarks = [coverage["text"] if coverage and outcome.final else "", BUSY_MACHINE if busy else ""]
     return {
         "format": FORMAT,
-        "verdict": verdict(outcome, bench.trials, objective == "size", quality["in_budget"], synthetic, stand_in),
+        "verdict": " ".join(filter(None, [decided, *remarks])),
+        "busy": busy,
+        "coverage": coverage,
         "interrupted": outcome.ending == "interrupted",
         "replayed": outcome.ending == "replayed",
         "cross": stand_in and {"stand_in": stand_in},

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Unpack
 
 from narrowcast.data import hub
+from narrowcast.data.decoding import Part
 from narrowcast.data.options import DataOptions
+from narrowcast.data.probes import Prober
 from narrowcast.data.samples import Data, SampleReader, Samples
 from narrowcast.data.serving import serving_feed
 from narrowcast.errors import InputError, require_one_of
@@ -77,6 +79,7 @@ def optimize(
     op_libraries: OpLibraries = (),
     batch: int | None = None,
     input_dims: Mapping[str, Sequence[int]] | None = None,
+    state: Mapping[str, str] | None = None,
     portable: bool = False,
     cross: bool = False,
     recipes: str | Iterable[str] | None = None,
@@ -159,7 +162,7 @@ def optimize(
                 raise InputError(f"Random data has no labels, so it has no {metric}. Give real data, or no metric.")
             with shown.stage("Reading the samples"):
                 samples = Samples(reader, folder / "samples", holds_out=not _policy.at_face_value)
-            notes += _data_notes(samples, reader, metric, data_options.get("labels"), evaluate)
+            _check_labels(samples, reader, metric, data_options.get("labels"))
             has_free_batch = any(spec.shape and not spec.fixed(0) for spec in network.inputs)
             has_free_batch &= all(target.shapes == "free" for target in chosen_targets)
             if objective == "throughput" and batch is None and not input_dims and has_free_batch:
@@ -181,6 +184,13 @@ def optimize(
             bench = Bench(network, timed, threads, Clock(), shown, work.journal(job), spread)
             baseline, sample_seconds = open_baseline(bench, chosen_targets, typical)
             open_float, scorer = partial(bench.open, baseline), METRICS[metric] if metric else None
+            if not _policy.at_face_value:
+                with shown.stage("Making longer inputs, batches and streams"), ExitStack() as runners:
+                    prober = Prober(samples, Part(network.inputs, network.outputs, open_float), sample_seconds, runners)
+                    prober.add_state(state or {})
+                    prober.add_lengths(reader)
+                    prober.add_serving_shape(timed)
+            notes += _data_notes(samples, reader, metric or evaluate)
             comparison = Comparison(
                 samples,
                 network.outputs,
@@ -199,7 +209,7 @@ def optimize(
             outcome = replay.run(bench, judge, baseline)
         else:
             assert judge is not None
-            goal = Goal(offers, analyst, rules, portable, by_size, pinned, _policy, cross)
+            goal = Goal(offers, analyst, rules, by_size, pinned, _policy, cross)
             bench.clock = clock
             outcome = Search(bench, judge, goal, baseline, sample_seconds).run()
 
@@ -261,9 +271,7 @@ def _check_arguments(
         raise InputError(f"The time limit cannot be {time_limit!r}. Give a number of seconds above 0.")
 
 
-def _data_notes(
-    samples: Samples, reader: SampleReader, metric: str | None, labels: str | None, evaluate: object
-) -> list[str]:
+def _check_labels(samples: Samples, reader: SampleReader, metric: str | None, labels: str | None) -> None:
     if metric and reader.label_problem:
         raise InputError(reader.label_problem)
     if (metric or labels) and samples.labelled < len(samples):
@@ -271,7 +279,10 @@ def _data_notes(
             f"{len(samples) - samples.labelled} of {len(samples)} samples have no {labels or 'label'!r}. "
             "Add the labels to the data, or name their array with --labels."
         )
+
+
+def _data_notes(samples: Samples, reader: SampleReader, scorer: object) -> list[str]:
     notes = reader.notes
-    if samples.labelled and not metric and not evaluate:
+    if samples.labelled and not scorer:
         notes.append("The data has labels, but no metric was named, so they were not used.")
     return notes

@@ -147,7 +147,7 @@ def _measure(bench: Bench, judge: Judge, outcome: Outcome, timed: bool) -> None:
         race = bench.time(list(dict.fromkeys([baseline, trial])), _RACE_SECONDS, loads=2, trusted=True)
         if race.failures:
             raise TrialError(" ".join(race.failures.values()))
-        outcome.speedup = race.speedup(trial, over=baseline)
+        outcome.speedup, outcome.busy = race.speedup(trial, over=baseline), race.busy
     if trial is not baseline:
         with bench.subject(trial) as subject:
             outcome.final = judge.final_check(subject)

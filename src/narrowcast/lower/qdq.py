@@ -31,9 +31,9 @@ from narrowcast.lower.blocks import opset_for, quantize_blocks, simulate_mx
 from narrowcast.lower.layers import GraphLayer, find_layers
 from narrowcast.lower.recurrent import grid_with_state, initial_state, lower_gates
 from narrowcast.lower.weights import integer_bias, quantize_layer, quantize_table
-from narrowcast.plan.encoding import Encoding, awq_divisor
+from narrowcast.plan.encoding import LEAST_ROW_SCALE, Encoding, awq_divisor
 from narrowcast.plan.layer import INPUT, OUTPUT, WEIGHT
-from narrowcast.plan.plan import AWQ, CENTRE, EQUALIZE, SMOOTH, Choice, Plan
+from narrowcast.plan.plan import AWQ, CENTRE, EQUALIZE, ROW_SCALE, SMOOTH, Choice, Plan
 from narrowcast.plan.statistics import Statistics
 from narrowcast.progress import NO_LIMIT, Clock
 
@@ -136,6 +136,8 @@ class QdqWriter:
     def __init__(self, editor: Editor, lowering: Lowering, layers: list[GraphLayer]) -> None:
         self._editor, self._lowering, self._plan = editor, lowering, lowering.plan
         self._encoded: dict[tuple[ir.Value, Choice, ir.Graph], ir.Value] = {}
+        self._row_scales: dict[ir.Value | None, ir.Value] = {}
+        """By encoded input: what its layers' results are to be multiplied by."""
         self._tables: dict[tuple[ir.Value, Choice, ir.Graph], tuple[ir.Value, ...]] = {}
         self._read_as = {
             (found.node, index): self._plan.at(found.layer.name, role)
@@ -151,7 +153,9 @@ class QdqWriter:
             self._read_as.get((node, index)) if node.graph is value.graph else None for node, index in value.uses()
         }
         choice = choices.pop() if len(choices) == 1 and not value.is_graph_output() else None
-        return choice is not None and choice.format.is_integer and not choice.format.dynamic
+        if choice is None or choice.method(ROW_SCALE):
+            return False
+        return choice.format.is_integer and not choice.format.dynamic
 
     def lower(self, found: GraphLayer) -> ir.Value:
         """Returns the layer's result, which is a new value if ops were added after it."""
@@ -190,8 +194,19 @@ class QdqWriter:
             if choice.method(CENTRE):
                 offsets = editor.constant(f"{tensor}_centring", (-encoding.shift / encoding.divisor).reshape(shape))
                 value = editor.op("Add", f"{tensor}_centre", value, offsets)
+            scales = self._row_peaks(tensor, value, signed=encoding.grid.ends[0] < 0) if encoding.by_row else None
+            if scales:
+                value = editor.op("Div", f"{tensor}_by_row", value, scales)
             self._encoded[key] = self._round_trips(tensor, encoding.grid, value)[0]
+            if scales:
+                self._row_scales[self._encoded[key]] = scales
         return self._encoded[key]
+
+    def _row_peaks(self, tensor: str, value: ir.Value, signed: object) -> ir.Value:
+        editor, name = self._editor, f"{tensor}_row_scale"
+        sizes = editor.op("Abs", name, value) if signed else value
+        peaks = editor.op("ReduceMax", name, sizes, editor.integers(f"{name}_axis", [-1]))
+        return editor.op("Max", name, peaks, editor.constant(f"{name}_least", np.array(LEAST_ROW_SCALE, np.float32)))
 
     def _scaled(self, found: GraphLayer, read_as: Choice, stored_as: Choice) -> ir.Value:
         """The input of a layer whose weights are in groups."""
@@ -285,6 +300,9 @@ class QdqWriter:
             matrix = weight.emit(editor, f"{name}_weight")
         result = editor.succeed(found.node, "MatMul", found.node.inputs[0], matrix)
         result.type, result.shape = found.node.outputs[0].type, found.node.outputs[0].shape
+        if scales := self._row_scales.get(found.node.inputs[0]):
+            result = editor.op("Mul", f"{name}_row_scale", result, scales)
+            result.type, result.shape = found.node.outputs[0].type, found.node.outputs[0].shape
         if bias.any():
             result = editor.op("Add", f"{name}_add", result, editor.constant(f"{name}_bias", bias))
         editor.replace(found.result, result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,8 @@ class Reading:
     and summed over its decode steps. Each must be in budget, so neither hides the other."""
     tallies: np.ndarray | None
     """The named metric's counts for the float model and for this one."""
+    evidence: np.ndarray | None
+    """For the metric's forecast."""
 
 
 class Comparison:
@@ -60,6 +62,8 @@ class Comparison:
         self._phases = 2 if decoder and decoder.takes_prompts else 1
         self._spool: Spool[tuple[list[list[np.ndarray]], np.ndarray | None]] = Spool(file)
         self._places: dict[int, int] = {}
+        self._shapes: dict[int, list[tuple[int, ...]]] = {}
+        """Of each sample's outputs when it is run alone, to which those from a padded batch are trimmed."""
         self.gauges: list[Gauge] = []
 
     def prepare(self, indices: Sequence[int]) -> None:
@@ -68,7 +72,11 @@ class Comparison:
             return
         # All that the final check reads is computed on this machine, and so is what would not repay a journey.
         final = self.samples.held_out or self.samples.search
-        opener = self._spread_float if len(missing) > _EXAMPLES and set(missing).isdisjoint(final) else self._open_float
+        opener = (
+            self._spread_float
+            if len(missing) > _EXAMPLES and set(missing) <= set(self.samples.search) - set(final)
+            else self._open_float
+        )
         with self._progress.stage("Running the float model", len(missing)) as advance, opener() as runner:
             for index, answers in zip(missing, runner._map(partial(self._float_answers, runner), missing), strict=True):
                 self._places[index] = self._spool.append(answers)
@@ -76,7 +84,11 @@ class Comparison:
 
     def _float_answers(self, run: Run, index: int) -> tuple[list[list[np.ndarray]], np.ndarray | None]:
         try:
-            steps, tally = self._answers(run, index)
+            calls = self._calls(run, index)
+            if self.samples.stacker and index < len(self.samples):
+                calls = list(calls)
+                self._shapes[index] = [output.shape for output in calls[0]]
+            steps, tally = self._compared(calls, index)
         except TrialError as error:
             raise InputError(f"The float model fails on sample {index + 1}: {error} Check that sample.") from error
         if tally is not None and not np.isfinite(tally).all():
@@ -97,29 +109,74 @@ class Comparison:
             for place, spec in enumerate(self.outputs)
         ]
 
+    @property
+    def part_kinds(self) -> np.ndarray:
+        return np.array([kind for gauge in self.gauges for kind in gauge.part_kinds])
+
+    @property
+    def part_outputs(self) -> np.ndarray:
+        """The place of the output that each part is of."""
+        places = np.arange(len(self.gauges)) % len(self.outputs)
+        return np.repeat(places, [len(gauge.part_kinds) for gauge in self.gauges])
+
+    def batches(self, indices: Sequence[int]) -> list[list[int]]:
+        """The samples that share a call. A probe is already in the shape that it stands for."""
+        samples, stacker = self.samples, self.samples.stacker
+        if stacker is None or max(indices) >= len(samples):
+            return [[index] for index in indices]
+        return list(stacker.groups(indices, {index: stacker.rows_of(samples[index].feeds) for index in indices}))
+
+    def read_batch(self, run: Run, indices: Sequence[int]) -> list[Reading]:
+        """Of one of `batches`."""
+        if (stacker := self.samples.stacker) is None or indices[0] >= len(self.samples):
+            return [self.read(run, index) for index in indices]
+        answers = stacker.run(run, [self.samples[index].feeds for index in indices], turn=indices[0])
+        readings = []
+        for index, outputs in zip(indices, answers, strict=True):
+            shapes = self._shapes[index]
+            unpadded = [stacker.trimmed(output, shape) for output, shape in zip(outputs, shapes, strict=True)]
+            readings.append(self._reading(index, *self._compared([unpadded], index)))
+        return readings
+
     def read(self, run: Run, index: int) -> Reading:
         self.prepare([index])
-        (references, float_tally), (steps, tally) = self._spool[self._places[index]], self._answers(run, index)
+        return self._reading(index, *self._compared(self._calls(run, index), index))
+
+    def _reading(self, index: int, steps: list[list[np.ndarray]], tally: np.ndarray | None) -> Reading:
+        references, float_tally = self._spool[self._places[index]]
         phases, count = [], len(self.outputs)
         for number, (wanted, outputs) in enumerate(zip(references, steps, strict=True)):
             gauges = self.gauges[-count:] if number else self.gauges[:count]
             pairs = zip(gauges, wanted, outputs, strict=True)
             phases.append(np.concatenate([gauge.terms(reference, output) for gauge, reference, output in pairs], 1))
         terms = np.concatenate([*phases[: self._phases - 1], sum(phases[self._phases - 1 :])], axis=1)
-        return Reading(terms, None if float_tally is None or tally is None else np.stack([float_tally, tally]))
+        if self._metric is None or float_tally is None or tally is None:
+            return Reading(terms, None, None)
+        label = np.asarray(self.samples[index].label)
+        own, other = references[0][0], steps[0][0]
+        if own.shape != other.shape or (own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1])):
+            own, other, label = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)  # it was thinned, or is unsound
+        return Reading(terms, np.stack([float_tally, tally]), self._metric.forecast.evidence(own, other, label))
 
-    def _answers(self, run: Run, index: int) -> tuple[list[list[np.ndarray]], np.ndarray | None]:
+    def _calls(self, run: Run, index: int) -> Iterable[list[np.ndarray]]:
+        sample = self.samples[index]
+        sequence = sample.passage or sample.stream
+        return sequence.follow(run) if sequence else [run(sample.feeds)]
+
+    def _compared(
+        self, calls: Iterable[list[np.ndarray]], index: int
+    ) -> tuple[list[list[np.ndarray]], np.ndarray | None]:
         """What is compared of each step's outputs, and the metric's counts."""
-        sample, steps = self.samples[index], []
-        for answer in sample.passage.follow(run) if sample.passage else [run(sample.feeds)]:
+        steps = []
+        for answer in calls:
             outputs = [
                 outline(output) if self._kinds.get(spec.name) == STATE else _scores_last(as_array(output))
                 for spec, output in zip(self.outputs, answer, strict=True)
             ]
             steps.append(_thinned(outputs, index))
-        if self._metric is None or sample.label is None:
+        if self._metric is None or (label := self.samples[index].label) is None:
             return steps, None
-        return steps, self._metric.tally(outputs[0], sample.label)
+        return steps, self._metric.tally(outputs[0], label)
 
 
 def _scores_last(output: np.ndarray) -> np.ndarray:

@@ -7,13 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError
+from narrowcast.measure.channels import ALLOWANCE, Answers, Channels
+from narrowcast.measure.near_misses import NearMisses, log_probabilities
 
 KINDS = ("classes", "tokens", "values", "exact")
 STATE = "state"
 """A decoder's cache, where it is fed back. Its errors count by what they do to later steps."""
+CHANNEL = "channel"
+"""The kind of a part that is one channel, or one class. Its loss is what it loses past its allowance."""
+_CHANNEL_DRIFT = 0.05  # so that a channel ranks layers only where it is far worse than the rest
 
 _MAPS = re.compile("attentions|attn_(weights|probs)|attention_(weights|probs|maps?|scores)", re.IGNORECASE)
 _SCORES = re.compile(r"logit|score|prob|class|softmax", re.IGNORECASE)
@@ -21,8 +27,6 @@ _SMALLEST_VOCABULARY = 1000
 # Channels whose sizes lie this far apart, with none between, are different quantities: boxes and scores, say.
 _SCALE_GAP = 10.0
 _MASKED = 1e30  # models write a masked score as -inf or the least float
-_RIVALS = 8
-_NEIGHBOURS = np.random.default_rng(0).standard_normal((64, 1, _RIVALS))
 
 LOSS, EXPECTED, DRIFT = range(3)
 """The rows of `Gauge.terms`. EXPECTED is a steadier estimate of LOSS, and DRIFT also moves when no answer changes."""
@@ -35,6 +39,8 @@ class Gauge:
     part_axis: int = -1
     parts: np.ndarray | None = None
     """Which part each position along `part_axis` belongs to, for values of very different scales."""
+    channels: tuple[Channels, ...] = ()
+    answers: Answers | None = None
 
     @classmethod
     def fitting(cls, spec: TensorSpec, examples: Sequence[np.ndarray], kind: str | None) -> Gauge:
@@ -45,7 +51,8 @@ class Gauge:
         if kind_of(first.dtype) != "f":
             if kind not in (None, "exact"):
                 raise InputError(f"The output {spec} is not a float, so it cannot be compared as {kind}. Use exact.")
-            return cls("exact")
+            labels = kind_of(first.dtype) in "iub"
+            return cls("exact", answers=Answers.common_in(examples) if labels else None)
         # A narrow type rounds its own sums.
         examples = [e.astype(np.float32) if e.dtype.itemsize < 4 else e for e in examples]
         if any(example.size for example in examples) and not any(np.isfinite(e).any() for e in examples):
@@ -65,46 +72,67 @@ class Gauge:
             kind = (
                 "values" if separate else "tokens" if first.ndim == 3 and width >= _SMALLEST_VOCABULARY else "classes"
             )
+        real = [np.where(np.abs(example) < _MASKED, example, 0) for example in examples]
+        if kind == "classes":
+            return cls(
+                kind, probabilities, answers=Answers.common_in([e.argmax(-1) for e in examples if e.size] or [[]])
+            )
         if kind not in (None, "values"):
             return cls(kind, probabilities)
-        return cls("values", False, *_parts(examples))
+        return cls("values", False, *_parts(examples), Channels.along_each_axis(real))
 
     @property
-    def part_count(self) -> int:
+    def _whole_parts(self) -> int:
         return 1 if self.parts is None else int(self.parts.max()) + 1
+
+    @property
+    def part_kinds(self) -> list[str]:
+        return [self.kind] * self._whole_parts + [CHANNEL] * (sum(map(len, self.channels)) + len(self.answers or ()))
 
     def terms(self, reference: np.ndarray, output: np.ndarray) -> np.ndarray:
         """[measure, part, (numerator, denominator)]. Each measure is a ratio of sums over the samples."""
-        terms = np.zeros((3, self.part_count, 2))
+        terms = np.zeros((3, self._whole_parts + sum(map(len, self.channels)) + len(self.answers or ()), 2))
+        whole, by_channel = terms[:, : self._whole_parts], terms[:, self._whole_parts :]
         if reference.shape != output.shape:
-            terms[:] = np.inf, 1
+            whole[:] = np.inf, 1
         elif self.kind == STATE:
-            terms[:] = 0 if np.array_equal(reference, output) else np.inf, 1
+            whole[:] = 0 if np.array_equal(reference, output) else np.inf, 1
         elif self.kind == "exact":
-            terms[:] = np.count_nonzero(reference != output), reference.size
+            changed = np.ravel(reference != output)
+            whole[:] = np.count_nonzero(changed), reference.size
+            if self.answers:
+                by_channel[:] = self.answers.terms(reference.ravel(), changed, np.ones(len(changed)))
         elif reference.size:
             with np.errstate(all="ignore"):
-                terms[:] = self._float_terms(reference.astype(np.float64), output.astype(np.float64))
+                whole[:], by_channel[:] = self._float_terms(reference.astype(np.float64), output.astype(np.float64))
+        by_channel[:DRIFT, :, 0] -= ALLOWANCE * by_channel[:DRIFT, :, 1]
+        by_channel[DRIFT, :, 0] *= _CHANNEL_DRIFT
         return terms
 
-    def _float_terms(self, reference: np.ndarray, output: np.ndarray) -> np.ndarray | tuple[float, float]:
+    def _float_terms(self, reference: np.ndarray, output: np.ndarray) -> tuple[ArrayLike, ArrayLike]:
+        """Of the whole parts, and of the channels."""
         real = np.abs(reference) < _MASKED
         if not real.all() or not np.isfinite(output).all():
             if (real != (np.abs(output) < _MASKED)).any():
-                return np.inf, 1
+                return (np.inf, 1), 0
             filler = 0.0 if self.kind == "values" or self.probabilities else -_MASKED
             reference, output = np.where(real, reference, filler), np.where(real, output, filler)
         if self.kind == "values":
-            return np.stack([self._by_part(np.square(output - reference)), self._by_part(np.square(reference))], -1)
-        scores = [np.log(np.maximum(x, 1e-30)) if self.probabilities else x for x in (reference, output)]
-        own, other = (_log_softmax(x.reshape(-1, x.shape[-1])) for x in scores)
+            energies = self._by_part(np.square(output - reference)), self._by_part(np.square(reference))
+            by_channel = [channels.terms(reference, output) for channels in self.channels]
+            return np.stack(energies, -1), np.concatenate(by_channel) if by_channel else 0
+        own, other = (log_probabilities(x.reshape(-1, x.shape[-1]), self.probabilities) for x in (reference, output))
         if self.kind == "tokens":
-            return float(np.sum(np.exp(own) * (own - other))), len(own)
-        return _class_terms(own, other)[:, None, :]
+            return (float(np.sum(np.exp(own) * (own - other))), len(own)), 0
+        # The float model's probability of its own answer, against its probability of the lowered model's answer.
+        best, picked = np.exp(own.max(axis=1)), np.exp(own[np.arange(len(own)), other.argmax(axis=1)])
+        near = NearMisses.of(own, other)
+        whole = np.array([(np.sum(best - picked), best.sum()), near.loss(), near.drift()])[:, None, :]
+        return whole, self.answers.terms(own.argmax(axis=1), best - picked, best) if self.answers else 0
 
     def _by_part(self, energy: np.ndarray) -> np.ndarray:
         if self.parts is None or energy.shape[self.part_axis] != len(self.parts):
-            return np.full(self.part_count, energy.sum())
+            return np.full(self._whole_parts, energy.sum())
         return np.bincount(self.parts, np.moveaxis(energy, self.part_axis, 0).reshape(len(self.parts), -1).sum(axis=1))
 
 
@@ -118,29 +146,6 @@ def worst_ratio(terms: np.ndarray) -> float:
     numerator, denominator = terms.sum(axis=0).T
     with np.errstate(all="ignore"):
         return float(np.max(np.where(numerator > 0, numerator / denominator, 0.0)))
-
-
-def _log_softmax(scores: np.ndarray) -> np.ndarray:
-    shifted = scores - scores.max(axis=-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
-
-
-def _class_terms(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """The float model's probability of its own answer, against its probability of the lowered model's answer."""
-    rows = np.arange(len(own))
-    best, picked = np.exp(own.max(axis=1)), np.exp(own[rows, other.argmax(axis=1)])
-    # Answers change on a few samples only. Moving each sample's scores about a little, and keeping its error, counts
-    # the near misses too: the same loss with far less noise.
-    rivals = np.argsort(-own, axis=1)[:, :_RIVALS]
-    top, error = own[rows[:, None], rivals], (other - own)[rows[:, None], rivals]
-    error -= error.mean(axis=1, keepdims=True)
-    spread = np.minimum(0.5, top.std(axis=1, keepdims=True))
-    nearby = top + spread * _NEIGHBOURS[: max(4, 4096 // len(own)), :, : top.shape[1]]
-    chances = np.exp(_log_softmax(nearby)) * np.exp(top).sum(axis=1, keepdims=True)
-    chosen = np.take_along_axis(chances, (nearby + error).argmax(axis=-1)[..., None], -1)
-    nearby_best, nearby_picked = chances.max(axis=-1).sum() / len(nearby), chosen.sum() / len(nearby)
-    drift = np.sum(np.exp(top / 2) * error**2), np.sum(np.exp(top / 2))
-    return np.array([(np.sum(best - picked), best.sum()), (nearby_best - nearby_picked, nearby_best), drift])
 
 
 def _parts(examples: Sequence[np.ndarray]) -> tuple[int, np.ndarray | None]:

@@ -9,8 +9,21 @@ import numpy as np
 
 from narrowcast.data.signature import kind_of
 from narrowcast.errors import InputError
+from narrowcast.measure.near_misses import answers_lost, label_evidence, log_probabilities
 
 _IGNORED = -100  # Hugging Face's label for a position that does not count
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The score to expect on many samples. On a few, whether an error happens to help or to hurt is mostly chance."""
+
+    evidence: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+    """From one sample's float output, other output and label."""
+    score: Callable[[float, np.ndarray], float]
+    """From the float model's score, and the `rows` of any of the samples."""
+    rows: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """From the evidence of all of them."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,7 @@ class Metric:
     """One sample's counts. They add up over the samples."""
     score: Callable[[np.ndarray], float]
     higher_is_better: bool
+    forecast: Forecast
     counts_answers: bool = False
 
 
@@ -76,11 +90,33 @@ def _mean(counts: np.ndarray) -> float:
     return float(counts[0] / max(counts[1], 1))
 
 
+def _class_evidence(own: np.ndarray, other: np.ndarray, label: np.ndarray) -> np.ndarray:
+    (scores, numbers), changed = _classified(own, label), _classified(other, label)[0]
+    probabilities = bool((scores >= 0).all() and np.allclose(scores.sum(axis=1), 1, atol=1e-2))
+    own, other = (log_probabilities(np.nan_to_num(x).clip(-1e30, 1e30), probabilities) for x in (scores, changed))
+    return label_evidence(own, other, numbers)
+
+
+def _change(own: np.ndarray, other: np.ndarray, label: np.ndarray) -> np.ndarray:
+    return np.array([np.sum(np.square(other.astype(np.float64) - own)), own.size])
+
+
+def _absolute_error_with(error: float, changes: np.ndarray) -> float:
+    """Exact for normal errors and changes."""
+    each = np.sqrt(error**2 + 2 / np.pi * changes[:, 0] / changes[:, 1].clip(min=1))
+    return float(each @ changes[:, 1] / max(changes[:, 1].sum(), 1))
+
+
+_ANSWERS = Forecast(_class_evidence, lambda score, rows: score - _mean(rows.sum(axis=0)), answers_lost)
+# Rounding errors are all but independent of the model's own, so their squares add.
+_SQUARES = Forecast(_change, lambda score, rows: score + _mean(rows.sum(axis=0)))
+_ROOT = Forecast(_change, lambda score, rows: _SQUARES.score(score**2, rows) ** 0.5)
+
 METRICS = {
-    "accuracy": Metric(top_k(1), _mean, True, counts_answers=True),
-    "top5": Metric(top_k(5), _mean, True, counts_answers=True),
-    "f1": Metric(_confusion, _macro_f1, True, counts_answers=True),
-    "mae": Metric(_error(1), _mean, False),
-    "mse": Metric(_error(2), _mean, False),
-    "rmse": Metric(_error(2), lambda counts: _mean(counts) ** 0.5, False),
+    "accuracy": Metric(top_k(1), _mean, True, _ANSWERS, counts_answers=True),
+    "top5": Metric(top_k(5), _mean, True, _ANSWERS, counts_answers=True),
+    "f1": Metric(_confusion, _macro_f1, True, _ANSWERS, counts_answers=True),
+    "mae": Metric(_error(1), _mean, False, Forecast(_change, _absolute_error_with)),
+    "mse": Metric(_error(2), _mean, False, _SQUARES),
+    "rmse": Metric(_error(2), lambda counts: _mean(counts) ** 0.5, False, _ROOT),
 }

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import zip_longest
-from typing import Protocol
+from itertools import chain, zip_longest
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from narrowcast.errors import EvaluatorError, TrialError, brief
 from narrowcast.measure.comparison import Comparison, Reading
-from narrowcast.measure.distances import DRIFT, EXPECTED, LOSS, worst_ratio
+from narrowcast.measure.distances import CHANNEL, DRIFT, EXPECTED, LOSS, worst_ratio
 from narrowcast.measure.estimate import Estimate, bootstrap
+from narrowcast.measure.in_batch import InBatch
 from narrowcast.measure.metrics import Metric
 from narrowcast.plan.budget import Budget
 from narrowcast.progress import Progress
@@ -27,6 +28,19 @@ _GLANCE_SAMPLES = 48
 _FORETELLING_SAMPLES = 128
 _MOST_SAMPLES = 1024
 _FEWEST_TO_TELL = 20
+_SAME_DISTANCE = 1.5
+"""Distances within this ratio are taken to cost the same by `evaluate`."""
+_RUINED = 0.5
+"""No score of the user's excuses this distance in an output that it may not read."""
+
+
+class Risk(NamedTuple):
+    """A loss, in the budget's terms, that the score on the user's samples cannot show."""
+
+    where: str
+    loss: float
+    samples: Sequence[int]
+    """Those on which it shows."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +49,18 @@ class Quality:
     """In the budget's terms."""
     score: float | None
     distance: Estimate | None
-    expected: float = 0.0
-    """The share of right answers that the changes in class scores foretell to be lost; 0 if the model has none."""
+    expected: Estimate | None = None
+    """The loss to expect on many fresh samples: steadier than `loss`, and with that from values beyond the ranges."""
     float_score: float | None = None
     """On the same samples as `score`."""
+    risks: Sequence[Risk] = ()
+
+    @property
+    def worst_risk(self) -> Risk | None:
+        return max(self.risks, key=lambda risk: risk.loss, default=None)
+
+    def within(self, budget: Budget) -> bool:
+        return all(loss <= budget.amount for loss in (self.loss.value, *(risk.loss for risk in self.risks)))
 
 
 class Subject(Protocol):
@@ -48,6 +70,10 @@ class Subject(Protocol):
     """
 
     name: str
+    unseen_share: float
+    """The loss to expect from values beyond the samples, as a share of the loss on values like theirs."""
+    mixes_rows: bool
+    """A row's result depends on its batch mates."""
 
     def running(self) -> AbstractContextManager[Runner]: ...
 
@@ -90,35 +116,28 @@ class Judge:
 
     def measure(self, subject: Subject) -> Quality:
         """On the search's samples. It stops as soon as the interval lies clearly on one side of the budget."""
+        stage, search = f"Measuring {subject.name}", self._samples.search
         if self.evaluate:
-            quality = self._by_evaluator(subject, None)
-            if not self._class_parts().any():
-                return quality
-            readings = self._read(subject, self._samples.search[:_FORETELLING_SAMPLES], f"Measuring {subject.name}")
-            return replace(quality, expected=self._expected(readings))
-        indices, readings, amount = self._samples.search[:_MOST_SAMPLES], list[Reading](), self.budget.amount
+            count = _FORETELLING_SAMPLES if "classes" in self.comparison.part_kinds else _GLANCE_SAMPLES
+            quality = self._by_evaluator(subject, self._read(subject, search[:count], stage), is_final=False)
+            return self._with_risks(subject, quality, search)
+        indices, readings, amount = search[:_MOST_SAMPLES], list[Reading](), self.budget.amount
         for stop in (_GLANCE_SAMPLES, 128, 256, _MOST_SAMPLES):
-            readings += self._read(subject, indices[len(readings) : stop], f"Measuring {subject.name}")
-            quality = self._from_readings(readings)
+            readings += self._read(subject, indices[len(readings) : stop], stage)
+            quality = self._from_readings(subject, readings)
             low, high = quality.loss.interval or (quality.loss.value, math.inf)
             if len(readings) == len(indices) or low > amount or (high <= amount and len(readings) > _GLANCE_SAMPLES):
                 break
-        return quality
+        return self._with_risks(subject, quality, search)
 
     def final_check(self, subject: Subject) -> Quality:
         """On samples that the search did not use, if there are any."""
         indices = (self._samples.held_out or self._samples.search)[:_MOST_SAMPLES]
         if self.evaluate:
-            return self._by_evaluator(
-                subject, self._distance(self._read(subject, indices[:_GLANCE_SAMPLES], "Final check"))
-            )
-        return self._from_readings(self._read(subject, indices, "Final check"))
-
-    def in_budget_terms(self, share: float) -> float:
-        """A share of the right answers, as a loss. It says nothing of an absolute budget on an unknown scale."""
-        if self.budget.relative or not (self.evaluate or self._metric):
-            return share
-        return share * self.baseline if self._metric and self._metric.counts_answers and self.baseline else 0.0
+            readings = self._read(subject, indices[:_FORETELLING_SAMPLES], "Final check")
+            return self._with_risks(subject, self._by_evaluator(subject, readings, is_final=True), indices)
+        quality = self._from_readings(subject, self._read(subject, indices, "Final check"))
+        return self._with_risks(subject, quality, indices)
 
     def tells(self, loss: Estimate) -> bool:
         """Whether the samples show, and do not only suggest, that the loss is within the budget."""
@@ -129,31 +148,41 @@ class Judge:
         )
 
     def _read(self, subject: Subject, indices: Sequence[int], description: str) -> list[Reading]:
+        comparison = self.comparison
+
         def measure() -> dict[str, np.ndarray]:
-            self.comparison.prepare(indices)
-            readings = []
+            comparison.prepare(indices)
+            batches, readings = comparison.batches(indices), []
             with self._progress.stage(description, len(indices)) as advance, subject.running() as runner:
-                for reading in runner._map(partial(self.comparison.read, runner), indices):
+                for reading in chain.from_iterable(runner._map(partial(comparison.read_batch, runner), batches)):
                     readings.append(reading)
                     advance()
-            tallies = [reading.tallies for reading in readings if reading.tallies is not None]
-            return {"terms": np.stack([reading.terms for reading in readings]), "tallies": np.array(tallies)}
+            return {
+                "terms": np.stack([reading.terms for reading in readings]),
+                "tallies": np.array([reading.tallies for reading in readings if reading.tallies is not None]),
+                "evidence": np.array([reading.evidence for reading in readings if reading.evidence is not None]),
+            }
 
-        arrays = subject.readings(list(indices), measure)
-        return [Reading(*pair) for pair in zip_longest(arrays["terms"], arrays["tallies"])]
+        arrays = subject.readings([list(indices), self._samples.conditions], measure)
+        return [Reading(*parts) for parts in zip_longest(arrays["terms"], arrays["tallies"], arrays["evidence"])]
 
-    def _by_evaluator(self, subject: Subject, distance: Estimate | None) -> Quality:
-        """`distance` is given for the final check, which is a call of its own."""
+    def _by_evaluator(self, subject: Subject, readings: list[Reading], is_final: bool) -> Quality:
+        """The final check is a call of its own."""
         assert self.baseline is not None
+        stacker = self._samples.stacker if subject.mixes_rows else None
 
         def measure() -> float:
             with subject.running() as runner:
-                return self._evaluated(runner, subject.name)
+                return self._evaluated(InBatch(runner, stacker) if stacker else runner, subject.name)
 
-        score = subject.score([self.baseline, distance is not None], measure)
+        score = subject.score([self.baseline, is_final, *([stacker.rows] if stacker else [])], measure)
+        distance, classes = self._distance(readings, LOSS), self.comparison.part_kinds == "classes"
         loss = self.budget.loss(score, self.baseline, self._higher_is_better)
-        sound = distance is None or math.isfinite(distance.value)
-        return Quality(Estimate(loss if sound else math.inf), score, distance, float_score=self.baseline)
+        # A share of the right answers says nothing of an absolute budget on an unknown scale.
+        foretells = classes.any() and self.budget.relative
+        expected = self._distance(readings, EXPECTED, classes).times(1 + subject.unseen_share) if foretells else None
+        measured = Estimate(loss if math.isfinite(distance.value) else math.inf)
+        return Quality(measured, score, distance, expected, self.baseline)
 
     def _evaluated(self, runner: Runner, name: str) -> float:
         assert self.evaluate is not None
@@ -173,34 +202,96 @@ class Judge:
             raise EvaluatorError(f"evaluate returned {shown} for {name}. It must return one finite number.")
         return score
 
-    def _class_parts(self) -> np.ndarray:
-        gauges = self.comparison.gauges
-        return np.repeat([gauge.kind == "classes" for gauge in gauges], [gauge.part_count for gauge in gauges])
-
-    def _expected(self, readings: list[Reading]) -> float:
-        terms = np.stack([reading.terms[EXPECTED] for reading in readings])[:, self._class_parts()]
-        return worst_ratio(terms) if terms.size else 0.0
-
-    def _distance(self, readings: list[Reading]) -> Estimate:
-        terms = np.stack([reading.terms[LOSS] for reading in readings])
+    def _distance(self, readings: list[Reading], measure: int, parts: np.ndarray | None = None) -> Estimate:
+        """Of the worst of `parts`, or of all."""
+        terms, kinds = np.stack([reading.terms[measure] for reading in readings]), self.comparison.part_kinds
+        if parts is not None:
+            terms, kinds = terms[:, parts], kinds[parts]
         # One changed answer costs about half of a sample's share.
-        answers = terms[:, self._class_parts(), 1].sum(axis=0)
-        estimate = bootstrap(terms, worst_ratio, unseen=0.5 / max(answers.min(), len(terms)) if answers.size else 0.0)
+        answers = terms[:, kinds == "classes", 1].sum(axis=0)
+        unseen = 0.5 / max(answers.min(), len(terms)) if answers.size and measure == LOSS else 0.0
+        # There may be thousands of channels, and their allowance is already their room for noise.
+        channels, whole = terms[:, kinds == CHANNEL], terms[:, kinds != CHANNEL]
+        least = worst_ratio(channels) if channels.size else 0.0
+        estimate = bootstrap(whole, lambda rows: max(worst_ratio(rows), least), unseen)
         interval = estimate.interval and (max(estimate.interval[0], 0.0), estimate.interval[1])
         return Estimate(estimate.value, interval, estimate.samples)
 
-    def _from_readings(self, readings: list[Reading]) -> Quality:
-        distance, metric = self._distance(readings), self._metric
-        if metric is None:
-            return Quality(distance, None, distance, self._expected(readings))
+    def _from_readings(self, subject: Subject, readings: list[Reading]) -> Quality:
+        distance, metric, share = self._distance(readings, LOSS), self._metric, subject.unseen_share
+        if metric is None or not math.isfinite(distance.value):
+            expected = self._distance(readings, EXPECTED)
+            distance = _with_tail(distance, expected, share)
+            if metric is None:
+                return Quality(distance, None, distance, expected.times(1 + share))
         tallies = np.stack([reading.tallies for reading in readings if reading.tallies is not None])
 
-        def loss(rows: np.ndarray) -> float:
-            own, other = map(metric.score, rows.sum(axis=0))
+        def loss(own: float, other: float) -> float:
             return self.budget.loss(other, own, metric.higher_is_better) if math.isfinite(other) else math.inf
 
-        self.baseline, score = map(metric.score, tallies.sum(axis=0))
-        one_answer = 1 / len(tallies) / (max(self.baseline, 1e-9) if self.budget.relative else 1)
-        estimate = bootstrap(tallies, loss, unseen=one_answer if metric.counts_answers else 0.0)
-        measured = estimate if math.isfinite(distance.value) else distance
-        return Quality(measured, score, distance, self._expected(readings), self.baseline)
+        own, score = map(metric.score, tallies.sum(axis=0))
+        self.baseline = own
+        if not math.isfinite(distance.value):
+            return Quality(distance, score, distance, None, own)
+        one_answer = 1 / len(tallies) / (max(own, 1e-9) if self.budget.relative else 1)
+        unseen = one_answer if metric.counts_answers else 0.0
+        measured = bootstrap(tallies, lambda rows: loss(*map(metric.score, rows.sum(axis=0))), unseen)
+        rows = metric.forecast.rows(
+            np.stack([reading.evidence for reading in readings if reading.evidence is not None])
+        )
+
+        def foretold(picks: np.ndarray) -> float:
+            baseline = metric.score(tallies[picks, 0].sum(axis=0))
+            return loss(baseline, metric.forecast.score(baseline, rows[picks]))
+
+        expected = bootstrap(np.arange(len(rows)), foretold)
+        return Quality(_with_tail(measured, expected, share), score, distance, expected.times(1 + share), own)
+
+    def _with_risks(self, subject: Subject, quality: Quality, indices: Sequence[int]) -> Quality:
+        """The probes are spared a candidate that has already failed."""
+        if quality.loss.value > self.budget.amount:
+            return quality
+        indices, kinds = indices[:_GLANCE_SAMPLES], self.comparison.part_kinds
+        usual, risks = self._read(subject, indices, "Comparing with the float model"), []
+        if self.evaluate and (distance := _worst(usual, LOSS)) > _RUINED:
+            risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
+        unscored = self.comparison.part_outputs > 0
+        if self._metric and unscored.any():
+            loss = self._in_budget_terms(_worst(usual, EXPECTED, unscored))
+            risks.append(Risk("in the outputs that the metric does not read", loss, indices))
+        for probe in self._samples.probes:
+            probed = self._read(subject, probe.checks, f"Checking {subject.name} {probe.what}")
+            risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, kinds), probe.checks))
+        return replace(quality, risks=risks)
+
+    def _probed_loss(self, quality: Quality, usual: list[Reading], probed: list[Reading], kinds: np.ndarray) -> float:
+        """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
+        distance, first = _worst(probed, EXPECTED), self.comparison.part_outputs == 0
+        if not math.isfinite(distance) or not (self.evaluate or self._metric):
+            return distance
+
+        def growth(parts: np.ndarray) -> float:
+            return _worst(probed, DRIFT, parts) / max(_worst(usual, DRIFT, parts), 1e-30)
+
+        if self.evaluate:
+            return min(self._in_budget_terms(distance), self.budget.amount * growth(kinds != CHANNEL) / _SAME_DISTANCE)
+        assert quality.expected is not None
+        others = self._in_budget_terms(_worst(probed, EXPECTED, ~first))
+        return max(quality.expected.value * growth(first & (kinds != CHANNEL)), others)
+
+    def _in_budget_terms(self, share: float) -> float:
+        """An absolute budget is held against that share of the float model's score."""
+        return share if self.budget.relative or not share else share * (abs(self.baseline or 0.0) or 1.0)
+
+
+def _worst(readings: list[Reading], measure: int, parts: np.ndarray | slice = slice(None)) -> float:
+    terms = np.stack([reading.terms[measure][parts] for reading in readings])
+    return worst_ratio(terms) if terms.size else 0.0
+
+
+def _with_tail(measured: Estimate, expected: Estimate, share: float) -> Estimate:
+    """No resample can show the loss from values that no sample had."""
+    if measured.interval is None or expected.interval is None:
+        return measured
+    low, high = measured.interval
+    return replace(measured, interval=(low, high + share * expected.interval[1]))

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from narrowcast.errors import TrialError
+from narrowcast.measure.contention import Contention
 from narrowcast.measure.estimate import Estimate, bootstrap
 from narrowcast.targets.runner import Feeds, Runner
 
@@ -19,6 +20,7 @@ Key = TypeVar("Key")
 _BURST_SECONDS = 0.03
 _FEWEST_ROUNDS = 4
 _MOST_ROUNDS = 40
+_FEWEST_QUIET = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Race(Generic[Key]):
 
     rounds: Mapping[Key, np.ndarray]
     failures: Mapping[Key, str]
+    busy: bool = False
+    """Other programs took the cores, and no quiet rounds could be had."""
 
     def latency(self, key: Key) -> Estimate:
         pace = np.exp(np.mean(np.log(list(self.rounds.values())), axis=0))
@@ -56,27 +60,53 @@ def middle(values: np.ndarray) -> float:
     return float(np.sort(values)[quarter : len(values) - quarter].mean())
 
 
-def race(openers: Mapping[Key, Callable[[], Runner]], feeds: Feeds, seconds: float, loads: int = 1) -> Race[Key]:
-    """Two loads of one file can differ by several percent, so a close call takes more than one."""
-    rounds: dict[Key, list[float]] = {key: [] for key in openers}
+def race(
+    openers: Mapping[Key, Callable[[], Runner]],
+    feeds: Feeds,
+    seconds: float,
+    loads: int = 1,
+    patience: float = 0.0,
+    threads: int | None = None,
+) -> Race[Key]:
+    """Two loads of one file can differ by several percent, so a close call takes more than one.
+
+    A round in which other programs took the cores that `threads` need is run again, for up to `patience` more seconds.
+    """
+    quiet: list[dict[Key, float]] = []
+    disturbed: list[dict[Key, float]] = []
     failures: dict[Key, str] = {}
     for _ in range(loads):
         with ExitStack() as stack:
             runners = {}
-            for key in rounds.keys() - failures.keys():
+            for key in openers.keys() - failures.keys():
                 try:
                     runners[key] = stack.enter_context(openers[key]())
                     runners[key]._time(feeds, _BURST_SECONDS)  # the first calls allocate and compile
                 except TrialError as error:
                     failures[key] = str(error)
-            until, order = time.monotonic() + seconds / loads, list(rounds)
-            for number in range(_MOST_ROUNDS):
-                if number >= _FEWEST_ROUNDS and time.monotonic() > until:
-                    break
-                for key in (key for key in order if key not in failures):
-                    try:
-                        rounds[key].append(1000 * float(np.median(runners[key]._time(feeds, _BURST_SECONDS))))
-                    except TrialError as error:
-                        failures[key] = str(error)
+            contention, order = Contention(threads), list(openers)
+            counted, left = 0, seconds / loads
+            while counted < _MOST_ROUNDS and (counted < _FEWEST_ROUNDS or left > 0):
+                started, times = time.monotonic(), _round(runners, order, feeds, failures)
+                is_busy, took = contention.was_busy(), time.monotonic() - started
+                (disturbed if is_busy else quiet).append(times)
+                if is_busy and patience > 0:
+                    patience -= took
+                else:
+                    counted, left = counted + 1, left - took
                 order.reverse()
-    return Race({key: np.array(times) for key, times in rounds.items() if key not in failures}, failures)
+    # A few rounds that look quiet among many that do not are more likely misread.
+    busy = len(quiet) < max(_FEWEST_ROUNDS - 1, _FEWEST_QUIET * len(disturbed))
+    rounds = [*quiet, *disturbed] if busy else quiet
+    by_key = {key: np.array([times[key] for times in rounds]) for key in openers if key not in failures}
+    return Race(by_key, failures, busy)
+
+
+def _round(runners: Mapping[Key, Runner], order: list[Key], feeds: Feeds, failures: dict[Key, str]) -> dict[Key, float]:
+    times = {}
+    for key in (key for key in order if key not in failures):
+        try:
+            times[key] = 1000 * float(np.median(runners[key]._time(feeds, _BURST_SECONDS)))
+        except TrialError as error:
+            failures[key] = str(error)
+    return times

@@ -8,13 +8,15 @@ import numpy as np
 
 from narrowcast.formats.format import UINT8
 from narrowcast.formats.integer import Grid
-from narrowcast.plan.plan import CENTRE, CLIP, EQUALIZE, SMOOTH, Choice
+from narrowcast.plan.plan import CENTRE, CLIP, EQUALIZE, ROW_SCALE, SMOOTH, Choice
 from narrowcast.plan.statistics import TensorStatistics
 
 # A channel that was quiet in calibration may not stay so. None is taken as narrower than this share of the median.
 _QUIET_CHANNEL = 0.25
 # The sampled rows can miss a rare one that matters, such as a first token's. So a channel's extreme counts this often.
 _EXTREME_SHARE = 1 / 1024
+LEAST_ROW_SCALE = 1e-12
+"""For a row of zeros."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Encoding:
     shift: np.ndarray
     divisor: np.ndarray
     grid: Grid
+    by_row: bool = False
+    """Each row is first divided by its largest magnitude, so `grid` ends at 1 and nothing is ever clipped."""
 
     @classmethod
     def of(cls, choice: Choice, statistics: TensorStatistics) -> Encoding:
@@ -36,6 +40,8 @@ class Encoding:
         if smoothing := choice.method(SMOOTH, EQUALIZE):
             exponent = smoothing.values[0]
             divisor = _floored(np.maximum(-low, high)) ** exponent / _floored(statistics.weight_reach) ** (1 - exponent)
+        if choice.method(ROW_SCALE):
+            return cls(shift, divisor, Grid.covering(choice.format, -1.0 if low.min() < 0 else 0.0, 1.0), by_row=True)
         clip = choice.method(CLIP)
         below, above = clip.values if clip else (1.0, 1.0)
         grid = Grid.covering(choice.format, below * (low / divisor).min(), above * (high / divisor).max())
@@ -43,6 +49,12 @@ class Encoding:
 
     def transformed(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray((rows - self.shift) / self.divisor)
+
+    def rounded(self, transformed: np.ndarray) -> np.ndarray:
+        if not self.by_row:
+            return self.grid.rounded(transformed)
+        scales = np.abs(transformed).max(axis=-1, keepdims=True).clip(min=LEAST_ROW_SCALE)
+        return np.asarray(self.grid.rounded(transformed / scales) * scales)
 
 
 def input_energy(statistics: TensorStatistics, centred: bool) -> np.ndarray:

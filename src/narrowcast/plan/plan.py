@@ -15,6 +15,7 @@ Form = Literal["original", "float", "qdq", "qoperator"]
 
 SMOOTH, EQUALIZE, CENTRE, CLIP = "smooth", "equalize", "centre", "clip"
 AWQ, GPTQ, CORRECT_BIAS = "awq", "gptq", "correct_bias"
+ROW_SCALE = "row_scale"
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,11 @@ class Plan:
     def asks_for_bf16(self) -> bool:
         """A runtime's option narrows every op, even in a model that has no layer to name."""
         return self.runtime_floats == BF16
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Some range is taken from the whole batch."""
+        return any(choice.format.dynamic and not choice.format.in_groups for _, choice in self.choices)
 
     def raised(self, reasons: Mapping[str, str], format: Format) -> Plan:
         """This plan with every site of the layers in `reasons` in a float format."""

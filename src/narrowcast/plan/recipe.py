@@ -82,6 +82,8 @@ class Recipe:
     """A layer's int8 weights share one scale, where otherwise each output channel has its own."""
     ops: tuple[str, ...] | None = None
     """The only types of layer that it lowers, on a device that does not take all."""
+    row_scales: Literal["never", "heavy tails", "always"] = "never"
+    """When a MatMul's input takes a scale for each row, in the place of a calibrated range."""
 
     def takes(self, op: str) -> bool:
         return self.ops is None or op in self.ops

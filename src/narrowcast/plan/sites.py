@@ -9,7 +9,19 @@ from dataclasses import replace
 from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, DYNAMIC_UINT8, F32, INT7_WEIGHTS, INT8, INT8_WEIGHTS, UINT8, Format
 from narrowcast.plan.layer import COMPUTE, INPUT, OUTPUT, STORAGE, TRANSPOSED_CONV, WEIGHT, Layer, Site
-from narrowcast.plan.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH, Choice, Method, Plan
+from narrowcast.plan.plan import (
+    AWQ,
+    CENTRE,
+    CLIP,
+    CORRECT_BIAS,
+    EQUALIZE,
+    GPTQ,
+    ROW_SCALE,
+    SMOOTH,
+    Choice,
+    Method,
+    Plan,
+)
 from narrowcast.plan.recipe import FP8_INPUTS, WIDE_INPUTS, operands
 
 _SIGNED = (INT8, Format.parse("int8/7bit"))
@@ -21,7 +33,7 @@ _ROUNDED: tuple[tuple[Format, ...], tuple[str, ...]] = ((UINT8, INT8), (CLIP,))
 # By kind and role: the integer formats, and their methods. Only weights can undo a scale or a shift of their input,
 # and a convolution's padding would not be shifted.
 _WRITABLE: dict[tuple[str, str], tuple[tuple[Format, ...], tuple[str, ...]]] = {
-    ("matmul", INPUT): ((UINT8, INT8, DYNAMIC_UINT8, *_OTHER_INPUTS), (SMOOTH, CENTRE, CLIP)),
+    ("matmul", INPUT): ((UINT8, INT8, DYNAMIC_UINT8, *_OTHER_INPUTS), (SMOOTH, CENTRE, CLIP, ROW_SCALE)),
     ("matmul", WEIGHT): ((*_WEIGHTS, *_FP8_WEIGHTS), (GPTQ, CORRECT_BIAS)),
     ("conv", INPUT): ((UINT8, INT8, *_OTHER_INPUTS), (EQUALIZE, CLIP)),
     ("conv", WEIGHT): ((*_WEIGHTS, *_FP8_WEIGHTS), (GPTQ, CORRECT_BIAS)),
@@ -138,7 +150,9 @@ def _check_site(site: Site, choice: Choice, layers: dict[str, Layer], plan: Plan
             raise InputError(f"{where} is in groups, which takes an input in float, not {read_as}. Make that f32.")
         if read_as.is_integer != choice.format.is_integer:
             raise InputError(f"{where} is {choice.format} and its input {read_as}. Make both integers, or both fp8.")
-    usable = [name for name in methods if name != CLIP or not choice.format.dynamic]
+    usable = [name for name in methods if name not in (CLIP, ROW_SCALE) or not choice.format.dynamic]
+    if choice.method(ROW_SCALE) and (choice.method(CLIP) or not plan.at(site.layer, WEIGHT).format.is_byte_integer):
+        raise InputError(f"{where} has a scale for each row, which takes int8 weights and no clip. Remove one.")
     for method in choice.methods:
         if method.name not in usable:
             fix = f"Choose from: {', '.join(usable)}." if usable else "It takes none."

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _COMPONENTS = 64
+_BLOCKS = 32
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,18 @@ class Observation:
     statistics: TensorStatistics
     rows: np.ndarray
     """A uniform sample of rows [n, channels] from every other feed."""
-    unseen_range: tuple[np.ndarray, np.ndarray]
-    """The channels' range on the remaining feeds. Trying it on `rows` shows how a choice fares on new data."""
+    block_ranges: np.ndarray
+    """[blocks, (low, high), channels]. The feeds are dealt into the blocks in turn."""
     rows_per_call: float
     """A tensor that no weights read has no channels, and each element counts as a row."""
+    row_count: float
+    """In all the feeds."""
+
+    @property
+    def unseen_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The channels' range on the feeds that gave no `rows`. Trying it on them shows how it fares on new data."""
+        others = self.block_ranges[1::2] if len(self.block_ranges) > 1 else self.block_ranges
+        return others[:, 0].min(axis=0), others[:, 1].max(axis=0)
 
 
 class Observer:
@@ -59,12 +68,12 @@ class Observer:
         self._usable &= same_width and bool(np.isfinite([low, high, total]).all())
         if not self._usable:
             return
-        half = self._calls % 2
-        if len(self._ranges) == half:
+        block = self._calls % _BLOCKS
+        if len(self._ranges) == block:
             self._ranges.append((low, high))
-        self._ranges[half] = np.minimum(self._ranges[half][0], low), np.maximum(self._ranges[half][1], high)
+        self._ranges[block] = np.minimum(self._ranges[block][0], low), np.maximum(self._ranges[block][1], high)
         if len(rows):
-            self._rows[half].append(rows[:count])
+            self._rows[block % 2].append(rows[:count])
         self._total = self._total + total.astype(np.float64)
         self._count += count
         self._calls += 1
@@ -73,7 +82,6 @@ class Observer:
         """None if the tensor held inf or NaN, or nothing at all: no scale would be right for it."""
         if not self._usable or not self._rows[0]:
             return None
-        (low, high), (other_low, other_high) = self._ranges[0], self._ranges[-1]
         mean = np.asarray(self._total / self._count, np.float32)
         centred = np.concatenate([*self._rows[0], *self._rows[1]]) - mean
         deviation = np.sqrt(np.mean(np.square(centred, dtype=np.float64), axis=0)).astype(np.float32)
@@ -81,11 +89,10 @@ class Observer:
             weight_reach, components = np.ones_like(mean), np.zeros((0, len(mean)), np.float16)
         else:
             components = _leading_components(centred / np.where(deviation > 0, deviation, 1))
-        low, high = np.minimum(low, other_low), np.maximum(high, other_high)
+        blocks = np.array(self._ranges)
+        low, high = blocks[:, 0].min(axis=0), blocks[:, 1].max(axis=0)
         statistics = TensorStatistics(low, high, mean, deviation, components, weight_reach)
-        return Observation(
-            statistics, np.concatenate(self._rows[0]), (other_low, other_high), self._count / self._calls
-        )
+        return Observation(statistics, np.concatenate(self._rows[0]), blocks, self._count / self._calls, self._count)
 
 
 def _leading_components(standardized: np.ndarray) -> np.ndarray:

@@ -34,8 +34,11 @@ def render_page(report: Mapping[str, Any]) -> str:
     timed = any(trial["latency_ms"] for trial in trials)
     axes = [True, False] if report["objective"] == "size" else [False]
     plots = [lay_out(trials, budget.amount, budget.relative, by_size) for by_size in (axes if timed else [True])]
+    covered = (report.get("coverage") or {}).get("text", "")
     return _template().render(
         report,
+        headline=report["verdict"].replace(f" {covered}", "") if covered else report["verdict"],
+        covered=covered if covered in report["verdict"] else "",
         trials=trials,
         loss_text=partial(_fine_loss_text, as_share=budget.relative),
         share_text=partial(_fine_loss_text, as_share=True),

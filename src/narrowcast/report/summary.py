@@ -73,13 +73,14 @@ def quality_json(outcome: Outcome, judge: Judge | None, method: str, synthetic: 
         conclusion = "No data was given, so nothing was measured."
         return {**figures, "output_kinds": {}, "certain": False, "conclusion": conclusion, "samples": counts}
     final, samples = outcome.final, judge.comparison.samples
-    in_budget = final is None or final.loss.value <= judge.budget.amount
+    in_budget = final is None or final.within(judge.budget)
     if synthetic:
         conclusion = RANDOM_DATA
     elif final is None:
         conclusion = "This is the original model, so nothing is lost."
     elif not in_budget:
-        conclusion = "The loss is over the budget."
+        risk = final.worst_risk if final.loss.value <= judge.budget.amount else None
+        conclusion = f"The loss is over the budget{f' {risk.where}' if risk else ''}."
     elif judge.evaluate:
         conclusion = (
             "evaluate gives one number, so the loss has no interval; the distance from the float model has one."
@@ -102,7 +103,8 @@ def quality_json(outcome: Outcome, judge: Judge | None, method: str, synthetic: 
         "loss": estimate_json(final.loss if final else outcome.baseline.loss),
         "distance": estimate_json(final.distance if final else None),
         "in_budget": in_budget,
-        "certain": not synthetic and (final is None or (bool(samples.held_out) and judge.tells(final.loss))),
+        "certain": not synthetic
+        and (final is None or (in_budget and bool(samples.held_out) and judge.tells(final.loss))),
         "conclusion": conclusion,
         "samples": {
             "calibration": outcome.calibration_samples,

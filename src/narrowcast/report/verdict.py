@@ -10,6 +10,10 @@ from narrowcast.search.outcome import TIE, Outcome
 from narrowcast.store.trial import Trial
 
 _LOST_TOO_MUCH = ("over budget", "too close", "failed final check")
+BUSY_MACHINE = (
+    "Other programs kept this machine busy, and no quiet run could be had, so the timings and the choice may be wrong: "
+    "run it again when the machine is idle."
+)
 _REPLAYED = {
     True: "It is in budget.",
     False: "It is over budget.",

@@ -21,7 +21,7 @@ from narrowcast.plan.plan import Plan
 from narrowcast.plan.statistics import Statistics
 from narrowcast.progress import Clock, Progress
 from narrowcast.search.spread import Spread
-from narrowcast.store.journal import NOTE, Arrays, Journal, Value, fingerprint, stop_if_disk_full
+from narrowcast.store.journal import BUSY, NOTE, Arrays, Journal, Value, fingerprint, stop_if_disk_full
 from narrowcast.store.trial import Trial
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import Target
@@ -33,6 +33,9 @@ _FLOAT_HEAT = 2
 _LARGE_BYTES = 10**9
 _LARGE_SHARE = 1.1
 """For a large model, the files that are open at once add up to no more than this share of it."""
+_PATIENCE_SECONDS = 20.0
+"""How long a race waits for a busy machine to fall quiet. After one has waited in vain, the next waits less."""
+_SHORT_PATIENCE_SECONDS = 2.0
 
 
 @dataclass
@@ -49,6 +52,9 @@ class Bench:
     launches: dict[Trial, Launch] = field(default_factory=dict)
     keys: dict[Trial, str] = field(default_factory=dict)
     """What the journal knows a trial by: its target, its options and the content of its file."""
+    disturbed: set[Trial] = field(default_factory=set)
+    """Those whose latency comes from a race on a busy machine."""
+    _last_race_was_busy: bool = False
 
     def add(self, name: str, target: Target, plan: Plan, statistics: Statistics) -> Trial | None:
         """Build a trial. None if it cannot be built, or comes to the same as an earlier one."""
@@ -124,13 +130,32 @@ class Bench:
             self.time(heat, seconds)
             waiting = [trial for trial in waiting if trial not in heat]
 
+    def time_again(self, trials: Sequence[Trial], seconds: float) -> bool:
+        """Those that were timed on a busy machine. Returns whether any now has a quiet figure."""
+        waiting = [trial for trial in trials if trial in self.disturbed and trial.status != "failed"]
+        before = len(self.disturbed)
+        while waiting:
+            quiet = [t for t in self.trials if t.latency and t.status != "failed" and t not in self.disturbed]
+            heat = self.fitting([*sorted(quiet, key=milliseconds)[:1], *waiting])
+            if self.time(heat, seconds).busy:
+                break
+            waiting = [trial for trial in waiting if trial not in heat]
+        return len(self.disturbed) < before
+
     def time(self, trials: Sequence[Trial], seconds: float, loads: int = 1, trusted: bool = False) -> Race[Trial]:
         """Time `trials` interleaved. With `trusted`, their figures stand, and all others are scaled to match."""
         result = self._race(trials, seconds, loads)
         for trial, reason in result.failures.items():
             self.fail(trial, reason)
         latencies = {trial: result.latency(trial) for trial in result.rounds}
-        ratios = [milliseconds(trial) / latency.value for trial, latency in latencies.items() if trial.latency]
+        # A figure from a busy machine is no link to a quiet one.
+        links = [trial for trial in latencies if trial.latency and (result.busy or trial not in self.disturbed)]
+        ratios = [milliseconds(trial) / latencies[trial].value for trial in links]
+        if result.busy:
+            self.disturbed |= {trial for trial in latencies if trusted or not trial.latency}
+            latencies = {trial: latency for trial, latency in latencies.items() if trial in self.disturbed}
+        else:
+            self.disturbed -= latencies.keys()
         drift = sum(ratios) / len(ratios) if ratios else 1.0
         for trial in self.trials:
             if trial in latencies:
@@ -143,17 +168,28 @@ class Bench:
         by_key = {self.keys[trial]: trial for trial in trials}
 
         def measure() -> dict[str, Any]:
+            patience = _SHORT_PATIENCE_SECONDS if self._last_race_was_busy else _PATIENCE_SECONDS
+            openers, patience = (
+                {trial: partial(self.open, trial) for trial in trials},
+                self.clock.allowance(patience, 0.1),
+            )
             with self.progress.stage(f"Timing {len(trials)} candidates in turn"):
-                result = race({trial: partial(self.open, trial) for trial in trials}, self.feeds, seconds, loads)
+                result = race(openers, self.feeds, seconds, loads, patience, self.threads)
+            self._last_race_was_busy = result.busy
             return {
+                "busy": result.busy,
                 "rounds": {self.keys[trial]: times.tolist() for trial, times in result.rounds.items()},
                 "failures": {self.keys[trial]: reason for trial, reason in result.failures.items()},
             }
 
-        stored = self.journal.recall("race", [sorted(by_key), loads], measure, lambda new: new["failures"].values())
+        def faults(new: dict[str, Any]) -> list[str]:
+            return [*new["failures"].values(), *([BUSY] if new["busy"] else [])]
+
+        stored = self.journal.recall("race", [sorted(by_key), loads], measure, faults)
         return Race(
             {by_key[key]: np.array(times) for key, times in stored["rounds"].items()},
             {by_key[key]: reason for key, reason in stored["failures"].items()},
+            stored.get("busy", False),
         )
 
 
@@ -164,6 +200,7 @@ class _Recorded(Subject):
         self.name, self._bench, self._trial, self._stack, self._stays_open = trial.name, bench, trial, stack, stays_open
         self._anywhere, self._open = anywhere, bench.open_anywhere if anywhere else bench.open
         self._runner: Runner | None = None
+        self.unseen_share, self.mixes_rows = trial.unseen_share, trial.plan.mixes_rows
 
     @contextmanager
     def running(self) -> Iterator[Runner]:

@@ -12,8 +12,8 @@ from narrowcast.data.samples import Samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS, Format
 from narrowcast.measure.comparison import Comparison
-from narrowcast.plan.layer import Layer
-from narrowcast.plan.plan import Plan
+from narrowcast.plan.layer import INPUT, Layer
+from narrowcast.plan.plan import ROW_SCALE, Plan
 from narrowcast.plan.recipe import Occasion, Recipe
 from narrowcast.plan.statistics import Observation
 from narrowcast.search.bench import Bench
@@ -36,9 +36,17 @@ def usable_features(target: Target, portable: bool) -> frozenset[str]:
     return frozenset() if portable and target.on_cpu else target.features
 
 
-def weight_format(target: Target, portable: bool) -> Format:
-    """Without VNNI, pairs of products are added in int16, which seven-bit weights cannot overflow."""
-    return INT8_WEIGHTS if VNNI in usable_features(target, portable) else INT7_WEIGHTS
+def weight_format(target: Target) -> Format:
+    """Without VNNI, pairs of products are added in int16, which seven-bit weights cannot overflow.
+
+    A file for a CPU may be copied to any other, so it does not matter what this one has.
+    """
+    return INT8_WEIGHTS if not target.on_cpu and VNNI in target.features else INT7_WEIGHTS
+
+
+def takes_row_scales(target: Target) -> bool:
+    """A device that takes static int8 alone would run the ops for them elsewhere, or not at all."""
+    return target.reads == "onnx" and target.stand_in is None
 
 
 def offered(targets: Sequence[Target], families: Collection[str] | None, portable: bool) -> list[tuple[Target, Recipe]]:
@@ -60,7 +68,7 @@ def offered(targets: Sequence[Target], families: Collection[str] | None, portabl
     return [(target, replace(recipe, occasion="always")) for _, target, recipe in pairs if recipe.family in families]
 
 
-def occasions(bench: Bench, planner: Planner, samples: Samples, by_size: bool) -> set[Occasion]:
+def occasions(bench: Bench, planner: Planner, samples: Samples, calibrated: int, by_size: bool) -> set[Occasion]:
     """Which of the recipes for weights alone could win. The empty set rules them out, even as a fallback."""
     if sum(layer.weights for layer in planner.layers if layer.kind in ("matmul", "embedding")) < _FEWEST_WEIGHTS:
         return set()
@@ -68,7 +76,7 @@ def occasions(bench: Bench, planner: Planner, samples: Samples, by_size: bool) -
         return {"always", "few rows", "size"}
     # The timed call may be shorter than the samples, as a decoder's step is. Its first input tells by how much.
     first = bench.network.inputs[0].name
-    indices = samples.search[:_FEWEST_CALIBRATION_SAMPLES]
+    indices = samples.for_calibration(calibrated)
     sizes = [np.size(feeds.get(first, 0)) for index in indices for feeds in samples.calibration_feeds(index)]
     share = np.size(bench.feeds.get(first, 0)) / max(float(np.mean(sizes)), 1)
     few = share * typical_rows(planner.layers, planner.observations) <= MEMORY_BOUND_ROWS
@@ -121,7 +129,8 @@ def calibrate(
 ) -> tuple[dict[str, Observation], int]:
     """The observations, and how many samples they come from."""
     samples = comparison.samples
-    indices = samples.search[: int(np.clip(affordable, _FEWEST_CALIBRATION_SAMPLES, _MOST_CALIBRATION_SAMPLES))]
+    own = min(int(np.clip(affordable, _FEWEST_CALIBRATION_SAMPLES, _MOST_CALIBRATION_SAMPLES)), len(samples.search))
+    indices = samples.for_calibration(own)
 
     def measure() -> Arrays:
         with bench.progress.stage("Calibrating", len(indices)) as advance:
@@ -138,13 +147,15 @@ def calibrate(
                 comparison.prepare(indices)  # if a sample is at fault, this says which
                 raise
 
-    return from_arrays(bench.journal.recall_arrays(CALIBRATION, [target.name, len(indices)], measure)), len(indices)
+    return from_arrays(bench.journal.recall_arrays(CALIBRATION, [target.name, own, samples.conditions], measure)), own
 
 
 def check_layers(plan: Plan, layers: Sequence[Layer], target: Target) -> None:
     """A target's own recipes pass. A user's edits, pins and rules may not."""
     integers = plan.integer_layers
     for layer in layers:
+        if plan.at(layer.name, INPUT).method(ROW_SCALE) and not takes_row_scales(target):
+            raise InputError(f"{target.name} takes no {ROW_SCALE}, which {layer.name!r} has. Remove that method.")
         if layer.name in integers and (reason := target.layer_refusal(layer, plan)):
             raise InputError(
                 f"The layer {layer.name!r} cannot be lowered so: {reason}. Change that, or keep it in f32."
@@ -152,10 +163,10 @@ def check_layers(plan: Plan, layers: Sequence[Layer], target: Target) -> None:
 
 
 def add_recipe(
-    bench: Bench, planner: Planner, halves: Halves, target: Target, recipe: Recipe, portable: bool
+    bench: Bench, planner: Planner, halves: Halves, target: Target, recipe: Recipe
 ) -> tuple[Trial, Lineage] | None:
     with bench.progress.stage(f"Choosing methods for {recipe}"):
-        plan = planner.plan(recipe, weight_format(target, portable), bench.clock)
+        plan = planner.plan(recipe, weight_format(target), bench.clock)
     if recipe.activations is not None and not plan.integer_layers:
         return None
     check_layers(plan, planner.layers, target)
@@ -166,6 +177,6 @@ def add_recipe(
         bench.fail(failed, str(error))
         return None
     has_attention = any(layer.kind in ("scoring", "mixing") for layer in planner.layers)
-    recipe = recipe if has_attention or recipe.lean else replace(recipe, note="")
+    recipe = recipe if has_attention or recipe.lean or recipe.row_scales == "always" else replace(recipe, note="")
     trial = bench.add(str(recipe), target, plan, planner.statistics)
     return (trial, Lineage(recipe, plan)) if trial else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from narrowcast.errors import TrialError
 from narrowcast.measure.estimate import Estimate
@@ -10,10 +11,13 @@ from narrowcast.measure.quality import Judge, Quality
 from narrowcast.search.bench import Bench
 from narrowcast.search.outcome import TIE, Goal, Outcome
 from narrowcast.store.journal import NOTE
-from narrowcast.store.trial import Trial
+from narrowcast.store.trial import Status, Trial
 
 _ROOM = 0.85
 """The share of the budget that the search may use. The rest is room for noise."""
+_MAY_LOSE_MORE = "fresh samples may lose more than the budget"
+_CAUTION = 0.8
+"""How far towards the top of its interval an expected loss is taken to lie. Fewer samples make that wider."""
 
 
 def score_float(bench: Bench, judge: Judge, outcome: Outcome) -> None:
@@ -39,6 +43,8 @@ class Checks:
         self._by_size, self._policy, self._cross = goal.by_size, goal.policy, goal.cross
         self._qualities: dict[Trial, Quality] = {}
         self.drifts: dict[Trial, float] = {}
+        self.evidence: dict[Trial, Sequence[int]] = {}
+        """For a trial that only a probe ruled out, the samples that did."""
 
     def glance(self, trial: Trial) -> bool:
         """Whether the trial runs. If so, it has a drift."""
@@ -63,23 +69,38 @@ class Checks:
             self._qualities[trial] = quality = judge.measure(subject)
         trial.loss, trial.score = quality.loss, quality.score
         measured = self._excess(quality.loss.value) if sound else math.inf
-        foretold = 0.0 if self._policy.at_face_value else self._excess(judge.in_budget_terms(quality.expected))
-        if judge.evaluate:  # on its few samples the forecast is as noisy as the score, so each gets half of the say
-            foretold = min(foretold, (max(measured, 0) + foretold) / 2)
+        foretold = self._foretold(quality)
         if max(measured, foretold) <= 1:
             trial.status = "in budget"
-        elif quality.loss.value > judge.budget.amount or math.isinf(measured):
+            return self._risk(trial, quality, "over budget") or max(measured, foretold)
+        if quality.loss.value > judge.budget.amount or math.isinf(measured):
             trial.status = "over budget"
             trial.note = "" if sound else "its outputs have new NaN or inf, or another shape"
         else:
             trial.status = "too close"
-            trial.note = "it leaves no room for noise" if measured > 1 else "its class scores foretell a greater loss"
+            trial.note = "it leaves no room for noise" if measured > 1 else _MAY_LOSE_MORE
         # A count of changed answers is mostly chance, so where the scores foretell less, the next step is a small one.
         return (
             max(foretold, min(measured, max(2 * foretold, 1.2)))
             if 0 < foretold < 1 < measured < 4
             else max(measured, foretold)
         )
+
+    def _foretold(self, quality: Quality) -> float:
+        """How many times the allowed loss fresh samples may have."""
+        if self._policy.at_face_value or (expected := quality.expected) is None:
+            return 0.0
+        high = expected.interval[1] if expected.interval else 2 * expected.value
+        return self._excess(max(expected.value, _ROOM * (expected.value + _CAUTION * (high - expected.value))))
+
+    def _risk(self, trial: Trial, quality: Quality, status: Status) -> float:
+        """The excess of a risk that rules the trial out, or 0."""
+        risk = quality.worst_risk
+        if risk is None or self._policy.at_face_value or (excess := self._excess(risk.loss)) <= 1:
+            return 0.0
+        trial.status = status if risk.loss > self._judge.budget.amount else "too close"
+        trial.note, self.evidence[trial] = f"it loses too much {risk.where}", risk.samples
+        return excess
 
     def confirm(self, trial: Trial, seconds: float) -> float:
         """Time the trial at length beside the original and the best so far, then check it on samples it has not met."""
@@ -91,8 +112,26 @@ class Checks:
         if final.loss.value > self._judge.budget.amount and self._excess(final.loss.value):
             trial.status, trial.loss, trial.score = "failed final check", final.loss, final.score
             return self._excess(final.loss.value)
+        if (excess := self._foretold(final)) > 1:
+            trial.status, trial.note, trial.loss = "failed final check", _MAY_LOSE_MORE, final.loss
+            return excess
+        if excess := self._risk(trial, final, "failed final check"):
+            return excess
         self._outcome.speedup, self._outcome.final, self._outcome.winner = speedup, final, trial
+        self._outcome.busy = trial in self._bench.disturbed
         return 0.0
+
+    def time_winner_again(self, seconds: float) -> None:
+        """If it turns out no faster, the original takes its place."""
+        outcome = self._outcome
+        winner, outcome.winner = outcome.winner, outcome.baseline
+        try:
+            speedup = self._gain(winner, seconds)
+        finally:
+            outcome.winner = winner
+        if speedup is None:
+            outcome.winner, outcome.final, speedup = outcome.baseline, None, Estimate(1.0)
+        outcome.speedup, outcome.busy = speedup, outcome.winner in self._bench.disturbed
 
     def _gain(self, trial: Trial, seconds: float) -> Estimate | None:
         """Its speed-up over the original. None if the race rules it out."""

@@ -35,7 +35,7 @@ class Halves:
     @cached_property
     def _peaks(self) -> Mapping[str, float]:
         """A CPU that stands in for the device computes f16 ops in f32, so no score there would show an overflow."""
-        bench, indices = self._bench, self._samples.search[: self._count]
+        bench, indices = self._bench, self._samples.for_calibration(self._count)
 
         def measure() -> dict[str, float]:
             assert isinstance(bench.network, OnnxNetwork)

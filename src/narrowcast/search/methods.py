@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,13 +12,14 @@ from narrowcast.formats.blocks import BlockGrid
 from narrowcast.formats.format import Format
 from narrowcast.plan.clipping import kept_shares
 from narrowcast.plan.encoding import Encoding, awq_divisor, input_energy
-from narrowcast.plan.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, GPTQ, Choice, Method
+from narrowcast.plan.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, GPTQ, ROW_SCALE, SMOOTH, Choice, Method
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Observation, TensorStatistics
+from narrowcast.plan.tails import Tail
 
 _EXPONENTS = (0.35, 0.5, 0.65, 0.8)
 # Above 1 is headroom, for a tensor whose range the samples had not yet shown in full.
-_CLIPS = (1.6, 1.25, 0.85, 0.7, 0.55, 0.4)
+_CLIPS = (4.0, 2.8, 2.0, 1.6, 1.25, 0.85, 0.7, 0.55, 0.4)
 _MOST_ELEMENTS = 2**20
 _ROWS_AT_ONCE = 32
 _AWQ_EXPONENTS = (0.2, 0.35, 0.5, 0.7)
@@ -27,6 +29,13 @@ _WORTHWHILE = 0.1
 # The sample can miss a rare row that matters, such as a first token's.
 # So each channel's extreme counts once in this many calls.
 _CALLS_PER_EXTREME = 16
+
+
+class Errors(NamedTuple):
+    within: float
+    """On values like those of the samples."""
+    beyond: float
+    tail_index: float
 
 
 class ErrorModel:
@@ -45,8 +54,22 @@ class ErrorModel:
             sum(np.einsum("kn,kn->k", w, w, dtype=np.float64) for w in weights) if weights else np.ones(channels)
         )
         self._weight_errors: dict[bytes, float] = {}
+        self._whole, self.tail = seen.statistics, Tail.of(seen, np.asarray(self._gain))
 
     def __call__(self, choice: Choice) -> float:
+        return self.within_samples(choice) + self.beyond_samples(choice)
+
+    def parts(self, choice: Choice) -> Errors:
+        return Errors(self.within_samples(choice), self.beyond_samples(choice), self.tail.index)
+
+    def beyond_samples(self, choice: Choice) -> float:
+        """From clipping values that are rarer than any in calibration."""
+        encoding = Encoding.of(choice, self._whole)
+        if encoding.by_row or choice.format.dynamic:
+            return 0.0
+        return float(self.tail.clipping_error(encoding) @ (self._gain * encoding.divisor.astype(np.float64) ** 2))
+
+    def within_samples(self, choice: Choice) -> float:
         encoding = Encoding.of(choice, self._statistics)
         error = self._squared_error(encoding, self._rows) + self._extreme_share * self._squared_error(
             encoding, self._extremes
@@ -58,7 +81,7 @@ class ErrorModel:
     @staticmethod
     def _squared_error(encoding: Encoding, rows: np.ndarray) -> np.ndarray:
         error = encoding.transformed(rows)
-        error -= encoding.grid.rounded(error)
+        error -= encoding.rounded(error)
         return np.asarray(np.einsum("rk,rk->k", error, error) / len(rows))
 
     def _weight_error(self, divisor: np.ndarray) -> float:
@@ -78,14 +101,20 @@ class ErrorModel:
 
 
 def choose_methods(
-    seen: Observation, error: ErrorModel, format: Format, scaling: str | None, may_centre: bool, rules: MethodRules
+    seen: Observation,
+    error: Callable[[Choice], float],
+    format: Format,
+    scaling: str | None,
+    rules: MethodRules,
+    by_row: bool = False,
 ) -> Choice:
     """`scaling` names the method that may scale this tensor's channels, if any may."""
+    last = (Method(ROW_SCALE),) if by_row else ()
 
     def best(options: Iterable[tuple[Method, ...]], unless_as_good: tuple[Method, ...] | None) -> tuple[Method, ...]:
-        errors = {methods: error(Choice(format, methods)) for methods in options}
+        errors = {methods: error(Choice(format, methods + last)) for methods in options}
         if unless_as_good is not None:
-            errors = {unless_as_good: (1 - _WORTHWHILE) * error(Choice(format, unless_as_good)), **errors}
+            errors = {unless_as_good: (1 - _WORTHWHILE) * error(Choice(format, unless_as_good + last)), **errors}
         return min(errors, key=errors.__getitem__)
 
     scalings: list[tuple[Method, ...]] = [()]
@@ -95,10 +124,10 @@ def choose_methods(
         scalings = [(Method(scaling, (exponent,)),) for exponent in (_EXPONENTS if fixed is None else [fixed])]
         methods = best(scalings, () if optional else None)
         scalings += [()] if optional else []
-    if may_centre and rules.allows(CENTRE):
+    if scaling == SMOOTH and rules.allows(CENTRE):
         methods = best(((*scaled, Method(CENTRE)) for scaled in scalings), None if rules.demands(CENTRE) else methods)
-    if not rules.allows(CLIP):
-        return Choice(format, methods)
+    if by_row or not rules.allows(CLIP):
+        return Choice(format, methods + last)
     if rules.calibration == "auto":
         share = rules.value(CLIP)
         clips = ((*methods, Method(CLIP, (share, share))) for share in (_CLIPS if share is None else [share]))

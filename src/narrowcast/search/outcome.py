@@ -28,7 +28,6 @@ class Goal:
     analysis_target: Target
     """Runs the calibration and the ranking of layers."""
     rules: MethodRules
-    portable: bool
     by_size: bool
     pins: Pins = NO_PINS
     policy: Policy = USUAL
@@ -46,6 +45,8 @@ class Outcome:
     layers: Sequence[Layer] = ()
     statistics: Statistics = field(default_factory=dict)
     calibration_samples: int = 0
+    busy: bool = False
+    """The speed-up was measured on a busy machine."""
     sensitivity: Sensitivity | None = None
     ending: Literal["finished", "out of time", "interrupted", "unprepared", "replayed"] = "finished"
     warnings: list[str] = field(default_factory=list)

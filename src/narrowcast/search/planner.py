@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from narrowcast.errors import InputError
 from narrowcast.formats.format import F32, INT8, INT8_WEIGHTS, UINT8, Format
 from narrowcast.networks.network import Network
 from narrowcast.plan.layer import INPUT, OUTPUT, TRANSPOSED_CONV, WEIGHT, Layer, Site
 from narrowcast.plan.pins import NO_PINS, Pins
-from narrowcast.plan.plan import CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH, Choice, Method, Plan
+from narrowcast.plan.plan import CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, ROW_SCALE, SMOOTH, Choice, Method, Plan
 from narrowcast.plan.recipe import Recipe, operands
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Observation
 from narrowcast.progress import NO_LIMIT, Clock
-from narrowcast.search.methods import ErrorModel, choose_group_methods, choose_methods
+from narrowcast.search.methods import ErrorModel, Errors, choose_group_methods, choose_methods
 from narrowcast.search.policy import Exceptions, no_exceptions
 
 _PRODUCTS = ("matmul", "conv")
+_HEAVY_TAIL = 0.3
 _WIDEST_JOIN = 8  # the smaller input keeps five of its eight bits
 
 
@@ -60,7 +64,8 @@ class Planner:
         for layer in self.layers:
             for role in layer.input_roles:
                 self._readers[layer.activations[role]].append(layer)
-        self._chosen: dict[tuple[str, Format, Format, str | None], Choice] = {}
+        self._chosen: dict[tuple[str, Format, Format, str | None, bool], Choice] = {}
+        self._known_errors: dict[tuple[str, Choice, Format], Errors] = {}
         self._grouped: dict[tuple[str, Format], Choice] = {}
         self._unscalable: set[str] = set()
         """In the plan being made, the results of convolutions that cannot take in a scale for each channel."""
@@ -183,7 +188,7 @@ class Planner:
             # The second operand plays the weights' part in the kernel, so it must not saturate either.
             return Choice(INT8 if role == INPUT else replace(weight_format, granularity="tensor"), reason="the recipe")
         if layer.weights and role == INPUT:
-            return self._activation(tensor, recipe.activations, weight_format, self._scaling(tensor, recipe))
+            return self._input(layer, recipe, weight_format)
         is_read = any(recipe.takes(reader.op) for reader in self._readers[tensor])
         if role == OUTPUT and not recipe.rounds_last_conv and not is_read:
             return None
@@ -209,20 +214,51 @@ class Planner:
         # A Mul before a convolution would break the chain of integer kernels.
         return EQUALIZE if folds and tensor not in self._unscalable else None
 
-    def _activation(self, tensor: str, format: Format, weight_format: Format, scaling: str | None) -> Choice:
-        key = (tensor, format, weight_format, scaling)
+    def _input(self, layer: Layer, recipe: Recipe, weight_format: Format) -> Choice:
+        """Of a layer with int8 weights."""
+        assert recipe.activations is not None
+        tensor, format = layer.activations[INPUT], recipe.activations
+        choose = partial(self._activation, tensor, weight_format=weight_format, scaling=self._scaling(tensor, recipe))
+        static = choose(UINT8 if format.dynamic else format)
+        own_range = self._rules.calibration == "auto" and CLIP not in self._rules.settings
+        may_scale_rows = layer.kind == "matmul" and not layer.traits and recipe.row_scales != "never" and own_range
+        if may_scale_rows and (recipe.row_scales == "always" or self._is_heavy(tensor, static, weight_format)):
+            # A range for the whole batch has no tail to fear either, and costs no op.
+            static = choose(UINT8 if format.dynamic else format, by_row=True)
+        if format.dynamic:  # the same methods, less the range
+            methods = tuple(method for method in static.methods if method.name not in (CLIP, ROW_SCALE))
+            return replace(static, format=format, methods=methods)
+        return static
+
+    def _is_heavy(self, tensor: str, static: Choice, weight_format: Format) -> bool:
+        return self._errors(tensor, static, weight_format).tail_index > _HEAVY_TAIL
+
+    def _activation(
+        self, tensor: str, format: Format, weight_format: Format, scaling: str | None, by_row: bool = False
+    ) -> Choice:
+        key = (tensor, format, weight_format, scaling, by_row)
         if key not in self._chosen:
-            seen = self.observations[tensor]
-            weights = [
-                self._network.weights_by_input(reader.name)
-                for reader in self._readers[tensor]
-                if reader.kind in _PRODUCTS
-            ]
-            if format.dynamic:  # the same methods, less the range
-                static = self._activation(tensor, UINT8, weight_format, scaling)
-                choice = Choice(format, tuple(method for method in static.methods if method.name != CLIP))
-            else:
-                error = ErrorModel(seen, weights, weight_format)
-                choice = choose_methods(seen, error, format, scaling, scaling == SMOOTH, self._rules)
+            error = self._error_model(tensor, weight_format)
+            choice = choose_methods(self.observations[tensor], error, format, scaling, self._rules, by_row)
+            self._known_errors[tensor, choice, weight_format] = error.parts(choice)
             self._chosen[key] = replace(choice, reason="the recipe; methods by the least error in the layer's result")
         return self._chosen[key]
+
+    def _error_model(self, tensor: str, weight_format: Format) -> ErrorModel:
+        products = [reader.name for reader in self._readers[tensor] if reader.kind in _PRODUCTS]
+        return ErrorModel(self.observations[tensor], list(map(self._network.weights_by_input, products)), weight_format)
+
+    def _errors(self, tensor: str, choice: Choice, weight_format: Format) -> Errors:
+        if (key := (tensor, choice, weight_format)) not in self._known_errors:
+            self._known_errors[key] = self._error_model(tensor, weight_format).parts(choice)
+        return self._known_errors[key]
+
+    def unseen_share(self, plan: Plan) -> float:
+        """The loss to expect from values beyond the samples, as a share of the loss on values like theirs."""
+        shares = []
+        for layer in self.layers:
+            choice, weights = plan.at(layer.name, INPUT), plan.at(layer.name, WEIGHT).format
+            if layer.kind in _PRODUCTS and choice.format.is_integer and layer.activations[INPUT] in self.observations:
+                errors = self._errors(layer.activations[INPUT], choice, weights)
+                shares.append(errors.beyond / errors.within if errors.within else 0.0)
+        return float(np.mean(shares)) if shares else 0.0

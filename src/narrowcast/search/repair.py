@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.formats.format import Format
 from narrowcast.measure.comparison import Comparison
 from narrowcast.plan.plan import Plan
 from narrowcast.plan.recipe import WIDE_GROUPS, Recipe
@@ -26,6 +25,7 @@ from narrowcast.search.sensitivity import (
 from narrowcast.targets.runner import Runner
 
 _MOST_SAMPLES = 32
+_MOST_PROBES = 2  # each is a long input, or a whole stream
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Lineage:
     whole: Plan
     raised: int = 0
     steps: int = 0
+    evidence: tuple[int, ...] = ()
+    """The samples on which to rank them, if not the search's own."""
 
 
 class Repairer:
@@ -50,27 +52,25 @@ class Repairer:
     ) -> None:
         self._bench, self._planner, self._comparison, self._open = bench, planner, comparison, open_runner
         self._affordable_calls, self._by_size = affordable_calls, by_size
-        self._harms: dict[frozenset[Format], dict[tuple[str, ...], float]] = {}
+        self._harms: dict[object, dict[tuple[str, ...], float]] = {}
         self._rankings: dict[Plan, Sensitivity] = {}
         self._sample_count = 0
 
-    def ranked(self, plan: Plan) -> list[Unit]:
+    def ranked(self, lineage: Lineage) -> list[Unit]:
         """Each unit is measured once. The int8 recipes round a layer in much the same way, and share the figure."""
+        plan, search = lineage.whole, self._comparison.samples.search
         formats = rounded_to(plan)
-        known = self._harms.setdefault(frozenset(f for f in formats if not f.is_byte_integer), {})
+        known = self._harms.setdefault((frozenset(f for f in formats if not f.is_byte_integer), lineage.evidence), {})
         lowered = plan.raisable_layers
         groups = group_layers([layer for layer in self._planner.layers if layer.name in lowered])
         names = [tuple(layer.name for layer in group) for group in groups]
+        self._sample_count = self._sample_count or int(np.clip(self._affordable_calls / len(names), 1, _MOST_SAMPLES))
+        indices = lineage.evidence[:_MOST_PROBES] or search[: self._sample_count]
         if missing := [group for group in names if group not in known]:
-            self._sample_count = self._sample_count or int(
-                np.clip(self._affordable_calls / len(names), 1, _MOST_SAMPLES)
-            )
-            found = measure_harms(
-                self._bench, plan, self._planner.statistics, missing, self._comparison, self._sample_count, self._open
-            )
+            statistics = self._planner.statistics
+            found = measure_harms(self._bench, plan, statistics, missing, self._comparison, indices, self._open)
             known |= zip(missing, found, strict=True)
-        samples = min(self._sample_count, len(self._comparison.samples.search))
-        self._rankings[plan] = Sensitivity({group: known[group] for group in names}, formats, samples)
+        self._rankings[plan] = Sensitivity({group: known[group] for group in names}, formats, len(indices))
         shares = costs(groups, self._planner.observations, self._by_size)
         units = [Unit(group, known[group], float(share)) for group, share in zip(names, shares, strict=True)]
         return sorted(units, key=lambda unit: -unit.harm / unit.cost)
@@ -84,7 +84,7 @@ class Repairer:
 
     def safer(self, lineage: Lineage, keep: float) -> Lineage | None:
         """One that should have the share `keep` of this one's loss. None if nothing would be left in integers."""
-        ranked = self.ranked(lineage.whole)
+        ranked = self.ranked(lineage)
         raised = how_many_to_raise(ranked, lineage.raised, keep)
         if lineage.whole.integer_layers - lineage.whole.raisable_layers:  # pinned layers stay, so all others may go
             return replace(lineage, raised=raised, steps=lineage.steps + 1) if raised > lineage.raised else None
@@ -93,7 +93,7 @@ class Repairer:
         return replace(lineage, raised=raised, steps=lineage.steps + 1) if raised < len(ranked) else None
 
     def plan(self, lineage: Lineage) -> Plan:
-        plan, ranked = lineage.whole, self.ranked(lineage.whole)
+        plan, ranked = lineage.whole, self.ranked(lineage)
         total = sum(unit.harm for unit in ranked) or 1.0
         reasons = {
             layer: f"raised for the budget: {unit.harm / total:.1%} of the error, about {unit.cost:.1%} of the gain"

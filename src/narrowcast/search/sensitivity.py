@@ -109,11 +109,11 @@ def measure_harms(
     statistics: Statistics,
     groups: Sequence[tuple[str, ...]],
     comparison: Comparison,
-    sample_count: int,
+    indices: Sequence[int],
     open_runner: Callable[[Path], Runner],
 ) -> list[float]:
     def measure() -> list[float]:
-        comparison.prepare(indices := comparison.samples.search[:sample_count])
+        comparison.prepare(indices)
         with bench.progress.stage("Ranking layers", len(groups)) as advance:
             file = bench.network.build_switched(plan, statistics, groups)
             with open_runner(file) as switched:
@@ -121,7 +121,9 @@ def measure_harms(
         bench.network.discard(file)
         return found
 
-    return bench.journal.recall("harms", [plan.to_json(), groups, sample_count], measure)
+    return bench.journal.recall(
+        "harms", [plan.to_json(), groups, list(indices), comparison.samples.conditions], measure
+    )
 
 
 def harms(

@@ -18,7 +18,7 @@ from narrowcast.plan.recipe import Recipe
 from narrowcast.plan.statistics import Observation
 from narrowcast.progress import OutOfTime
 from narrowcast.search.bench import Bench, milliseconds
-from narrowcast.search.candidates import add_original, add_recipe, calibrate, occasions
+from narrowcast.search.candidates import add_original, add_recipe, calibrate, occasions, takes_row_scales
 from narrowcast.search.checks import Checks, score_float
 from narrowcast.search.halves import Halves
 from narrowcast.search.outcome import TIE, Goal, Outcome
@@ -48,6 +48,7 @@ class Search:
         self._queue: list[Trial] = []
         self._deferred: list[tuple[Target, Recipe]] = []
         self._fallbacks: list[tuple[Target, Recipe]] = []
+        self._row_scaled: set[str] = set()
         self._repairer: Repairer | None = None
         self._scoring_seconds = 0.0
 
@@ -57,6 +58,7 @@ class Search:
             score_float(self._bench, self._judge, outcome)
             if self._start():
                 self._work_through_queue()
+                self._decide_again_if_quiet()
                 self._score_one_lowered()
         except OutOfTime:
             outcome.ending = "out of time"
@@ -96,9 +98,10 @@ class Search:
         self._repairer = Repairer(bench, self._planner, comparison, opener, affordable, goal.by_size)
         self._halves = Halves(bench, goal, comparison.samples, affordable)
         self._deferred = [(target, recipe) for target, recipe in goal.recipes if recipe.family == "f32"]
-        fitting = occasions(bench, self._planner, comparison.samples, goal.by_size)
+        fitting = occasions(bench, self._planner, comparison.samples, outcome.calibration_samples, goal.by_size)
         due = [pair for pair in goal.recipes if pair[1].occasion in ("always", *fitting)]
         self._fallbacks = [pair for pair in goal.recipes if fitting and pair[1].family == "w8" and pair not in due]
+        due = [(target, self._guarded(target, recipe)) for target, recipe in due]
         self._add([pair for pair in due if pair not in self._deferred], [self._baseline])
         if goal.cross:
             self._deferred = []  # f32 is no lower than the original
@@ -108,6 +111,10 @@ class Search:
         if len(contenders) > 1 and not goal.by_size and early:
             bench.time(bench.fitting(sorted(contenders, key=milliseconds)), self._seconds(10, 0.08), loads=3)
         return True
+
+    def _guarded(self, target: Target, recipe: Recipe) -> Recipe:
+        free = takes_row_scales(target) and not self._goal.policy.at_face_value and not recipe.weights
+        return replace(recipe, row_scales="heavy tails") if free else recipe
 
     def _by_the_clock(self, question: object, answer: bool) -> bool:
         """A resumed search reaches this point sooner, but must turn the same way to meet its stored measurements."""
@@ -125,13 +132,15 @@ class Search:
             if untimed[1:] and self._by_the_clock([target.name, repr(recipe)], late):
                 self._outcome.ending = "out of time"
                 break
-            if added := add_recipe(self._bench, self._planner, self._halves, target, recipe, self._goal.portable):
+            if added := add_recipe(self._bench, self._planner, self._halves, target, recipe):
                 untimed.append(added[0])
                 self._lineages[added[0]] = added[1]
         self._enqueue(untimed, self._seconds(3, 0.03))
 
     def _enqueue(self, trials: Sequence[Trial], seconds: float, beside: Trial | None = None) -> None:
         new = [trial for trial in trials if trial is not self._baseline]
+        for trial in new:
+            trial.unseen_share = self._planner.unseen_share(trial.plan)
         if self._goal.cross:
             planner = self._planner
             self._widths |= {trial: share_of_bits(trial.plan, planner.layers, planner.observations) for trial in new}
@@ -198,6 +207,25 @@ class Search:
                 if self._fallbacks and trial.plan.integer_layers and self._outcome.winner is self._baseline:
                     recipes, self._fallbacks = self._fallbacks, []  # the weights alone lose less than int8 inputs do
                     self._add(recipes, [])
+                self._try_row_scales(trial)
+
+    def _decide_again_if_quiet(self) -> None:
+        """A busy machine slows models unequally, so both the order of the queue and the speed-up may be wrong."""
+        bench, outcome = self._bench, self._outcome
+        doubtful = [
+            t for t in bench.trials if t in bench.disturbed and t.status in ("not scored", "in budget", "no faster")
+        ]
+        if not bench.time_again(doubtful, self._seconds(3, 0.03)):
+            return
+        if outcome.busy and outcome.winner is not self._baseline:
+            self._checks.time_winner_again(self._seconds(4, 0.05))
+        if self._goal.policy.takes_first and outcome.winner is not self._baseline:
+            return
+        for trial in doubtful:
+            if trial.status == "no faster":
+                trial.status, trial.note = "not scored", ""
+                self._queue.append(trial)
+        self._work_through_queue()
 
     def _next(self) -> Trial | None:
         while waiting := self._waiting():
@@ -219,6 +247,8 @@ class Search:
         # A lean plan's best repair is already in the queue: the same plan with all of its smoothing.
         if self._outcome.winner is not self._baseline or lineage.recipe.lean:
             return
+        if not lineage.raised:  # its layers are ranked on the samples that it failed on
+            self._lineages[trial] = lineage = replace(lineage, evidence=tuple(self._checks.evidence.get(trial, ())))
         try:
             # Each miss shows that the prediction is too hopeful, so each step is bolder than the last.
             safer = self._repairer.safer(lineage, keep=0.95 * 0.7**lineage.steps / excess)
@@ -229,6 +259,16 @@ class Search:
             return
         if safer:
             self._add_relative(trial, safer)
+
+    def _try_row_scales(self, missed: Trial) -> None:
+        """Once for each target. They cost a few ops, but keep every MatMul in int8."""
+        lineage, target = self._lineages.get(missed), self._bench.launches[missed].target
+        if not lineage or self._outcome.winner is not self._baseline or target.name in self._row_scaled:
+            return
+        recipe = lineage.recipe
+        if recipe.row_scales == "heavy tails" and recipe.activations and not recipe.activations.dynamic:
+            self._row_scaled.add(target.name)
+            self._add([(target, replace(recipe, row_scales="always", lean=False, note="row scales"))], [])
 
     def _try_fewer_raised(self, winner: Trial) -> None:
         """A repair that overshot gets one more trial, halfway back to the plan that missed."""

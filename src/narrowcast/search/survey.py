@@ -37,5 +37,5 @@ def survey(
     groups = [tuple(layer.name for layer in group) for group in group_layers(layers, max(int(calls), 2))]
     indices = comparison.samples.search[: int(np.clip(calls / len(groups), 1, _MOST_SAMPLES))]
     opener = partial(bench.open_file, analyst)
-    harms = measure_harms(bench, plan, outcome.statistics, groups, comparison, len(indices), opener)
+    harms = measure_harms(bench, plan, outcome.statistics, groups, comparison, indices, opener)
     return Sensitivity(dict(zip(groups, harms, strict=True)), rounded_to(plan), len(indices))

@@ -19,7 +19,8 @@ def to_arrays(observations: Mapping[str, Observation]) -> Arrays:
     arrays = {"tensors": np.array(list(observations), str)}
     for number, seen in enumerate(observations.values()):
         parts = {name: getattr(seen.statistics, name) for name in _STATISTICS}
-        parts |= {"rows": seen.rows, "unseen_range": np.stack(seen.unseen_range), "rows_per_call": seen.rows_per_call}
+        parts |= {"rows": seen.rows, "block_ranges": seen.block_ranges}
+        parts |= {"rows_per_call": seen.rows_per_call, "row_count": seen.row_count}
         arrays |= {f"{number}.{name}": np.asarray(part) for name, part in parts.items()}
     return arrays
 
@@ -29,8 +30,9 @@ def from_arrays(arrays: Arrays) -> dict[str, Observation]:
         tensor: Observation(
             TensorStatistics(**{name: arrays[f"{number}.{name}"] for name in _STATISTICS}),
             arrays[f"{number}.rows"],
-            tuple(arrays[f"{number}.unseen_range"]),
+            arrays[f"{number}.block_ranges"],
             float(arrays[f"{number}.rows_per_call"]),
+            float(arrays[f"{number}.row_count"]),
         )
         for number, tensor in enumerate(arrays["tensors"].tolist())
     }

@@ -22,6 +22,7 @@ FORMAT = 1
 JOURNAL = "journal.jsonl"
 NOTE = "note"
 """The kind of a record that steers the search, but is not counted as a measurement."""
+BUSY = "the machine was busy"
 
 Value = TypeVar("Value")
 Arrays = dict[str, np.ndarray]
@@ -117,7 +118,7 @@ class Journal:
         reasons = " ".join(failures)
         stop_if_disk_full(reasons)
         self.measured += record["kind"] != NOTE
-        if not _OUT_OF_MEMORY.search(reasons):
+        if not _OUT_OF_MEMORY.search(reasons) and BUSY not in reasons:
             self._write({**record, "check": fingerprint(record)})
             self._records[record["key"]] = record
 

@@ -27,6 +27,8 @@ class Trial:
     """Bytes."""
     loss: Estimate | None = None
     score: float | None = None
+    unseen_share: float = 0.0
+    """The loss to expect from values beyond the samples, as a share of the loss on values like theirs."""
 
     @property
     def lowered(self) -> bool:

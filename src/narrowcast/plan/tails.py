@@ -1,0 +1,63 @@
+"""How far past its calibrated range a tensor will go on fresh inputs, judging by the extremes that were seen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.plan.encoding import Encoding
+from narrowcast.plan.statistics import Observation
+
+# A fresh block of calls is rarer than all that were seen by a factor in [1, 2), [2, 4), ... [512, 1024).
+_RARITIES = 2.0 ** (np.arange(10) + 0.5)
+_CHANCES = 0.5 ** (np.arange(10) + 1)
+_TEMPLATES = 6
+_FEWEST_BLOCKS = 4
+_UNKNOWN_INDEX = 0.2
+"""For blocks too few to show one. It is about twice that of normal inputs."""
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Extremes beyond those of calibration. Each is one that was seen, moved away from the channels' means."""
+
+    extremes: tuple[np.ndarray, np.ndarray]
+    """Low and high, as [cases, channels]."""
+    chances: np.ndarray
+    """Of each case, for one row."""
+    index: float
+    """An extreme that is t times rarer is t ** index times larger. From 0.5 on, the variance has no bound."""
+
+    @classmethod
+    def of(cls, seen: Observation, gain: np.ndarray) -> Tail:
+        """`gain` is the energy that an error in each channel has in the layers' results."""
+        mean, blocks = seen.statistics.mean, len(seen.block_ranges)
+        sides, indices, sizes = [], [], []
+        for side, sign in enumerate((-1, 1)):
+            offsets = seen.block_ranges[:, side].astype(np.float64) - mean
+            peaks = (sign * offsets * np.sqrt(gain)).max(axis=1).clip(min=0)
+            top = np.argsort(-peaks)[: min(_TEMPLATES, max(blocks // 2, 1))]
+            indices.append(index := _tail_index(peaks))
+            sizes.append(peaks.max())
+            to_largest = np.divide(peaks.max(), peaks[top], out=np.ones(len(top)), where=peaks[top] > 0)
+            growth = np.outer(_RARITIES**index, to_largest)
+            sides.append((mean + growth[:, :, None] * offsets[top]).reshape(-1, len(mean)))
+        # One block in `blocks + 1` sets a new record.
+        chances = np.repeat(_CHANCES, len(top)) / len(top) * blocks / (blocks + 1) / seen.row_count
+        return cls((sides[0], sides[1]), chances, indices[int(np.argmax(sizes))])
+
+    def clipping_error(self, encoding: Encoding) -> np.ndarray:
+        """The mean squared error of each encoded channel, from these extremes alone."""
+        least, greatest = encoding.grid.ends
+        below, above = least - encoding.transformed(self.extremes[0]), encoding.transformed(self.extremes[1]) - greatest
+        return np.asarray(self.chances @ (below.clip(min=0) ** 2 + above.clip(min=0) ** 2))
+
+
+def _tail_index(peaks: np.ndarray) -> float:
+    """Hill's estimate, from the larger half. Past 1, a tail is simply too heavy, and more would only overflow."""
+    live = np.sort(peaks[peaks > 0])[::-1]
+    if len(live) < _FEWEST_BLOCKS:
+        return _UNKNOWN_INDEX if len(live) else 0.0
+    count = len(live) // 2
+    return min(float(np.mean(np.log(live[:count] / live[count]))), 1.0)

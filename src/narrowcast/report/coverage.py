@@ -1,0 +1,43 @@
+"""What the verdict holds for: the shapes and streams that were checked, and the shape that was timed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from narrowcast.data.decoder import TOKENS
+from narrowcast.data.samples import Samples
+from narrowcast.measure.quality import Quality
+from narrowcast.targets.runner import Feeds
+
+
+def coverage_json(samples: Samples, final: Quality | None, timed: Feeds) -> dict[str, Any]:
+    """`timed` is empty if nothing was. The original model has no `final` check, and needs none."""
+    shapes = {name: {"from": least, "to": list(greatest)} for name, (least, greatest) in samples.shapes.items()}
+    for name in samples.stacker.batched if samples.stacker else ():
+        assert samples.stacker is not None
+        shapes[name]["to"][0] = max(shapes[name]["to"][0], samples.stacker.rows)
+    data = [name for name in shapes if name not in samples.state]
+    main = TOKENS if TOKENS in shapes else max(data, key=lambda name: math.prod(shapes[name]["to"]), default=None)
+    sentences = []
+    if final and main:
+        least, greatest = _shape_text(shapes[main]["from"]), _shape_text(shapes[main]["to"])
+        span = f"at {least}" if least == greatest else f"from {least} to {greatest}"
+        fed = ", ".join(f"{output} fed back as {name}" for name, output in samples.state.items())
+        stream = f", and over {samples.steps} calls with {fed}" if fed else ""
+        sentences.append(f"The loss was checked with {main} {span}{stream}.")
+    if main and main in timed:
+        sentences.append(f"The speed was measured with {main} at {_shape_text(timed[main].shape)}.")
+    risks = final.risks if final else ()
+    return {
+        "shapes": shapes,
+        "state": dict(samples.state),
+        "steps": samples.steps,
+        "checks": [{"where": r.where, "loss": r.loss if math.isfinite(r.loss) else None} for r in risks],
+        "text": " ".join(sentences),
+    }
+
+
+def _shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "one value"
