@@ -262,13 +262,35 @@ def test_a_precision_is_what_convert_makes_with_the_same_kernels(precision, targ
     assert products(launch, feeds) == products(uncut, feeds)
 
 
+@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="needs OpenVINO")
+def test_a_stage_that_quantizes_nothing_keeps_its_integer_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr("narrowcast.jobs.convert.RemoteRunner", lambda launch, _: launch.open())
+    target, feeds = TARGETS["openvino-cpu"], {"image": normal(8, 3, 8, 8)}
+    np.savez(data := tmp_path / "data.npz", **feeds)
+    narrowcast.convert(convnet(), "int8", whole := tmp_path / "whole.onnx", data, target.name)
+    folder, _ = compiled(tmp_path, whole, "num_devices = 5", target=target.name, data=str(data))  # at every cut
+
+    def multiplied_types(model):
+        nodes = model.get_runtime_model().get_ordered_ops()
+        kernels = [node for node in nodes if node.get_rt_info()["layerType"].astype(str) == "FullyConnected"]
+        return [node.get_input_element_type(0).get_type_name() for node in kernels]
+
+    uncut = target.open(whole, {}, 1)
+    with narrowcast.load(folder) as runner:
+        assert multiplied_types(runner.model[-1]) == multiplied_types(uncut.model) == ["u8"]
+        assert error_energy(uncut(feeds), runner(feeds)) < 1e-10
+
+
 @pytest.mark.parametrize(
     ("name", "recipe"), [("ort-cpu", "qoperator"), ("ort-cpu", "dynamic"), ("openvino-cpu", "qdq")]
 )
 def test_a_result_of_optimize_keeps_its_numbers_and_its_kernels(name, recipe, stopwatch, tmp_path):
     if TARGETS[name].absence():
         pytest.skip(f"{name} is not here")
-    result = narrowcast.optimize(encoder(), encoder_feeds(12), budget="50%", targets=name, recipes=[recipe])
+    # Portable, so without bf16, in which a cut changes the numbers. test_deploy_verdict.py has that case.
+    result = narrowcast.optimize(
+        encoder(), encoder_feeds(12), budget="50%", targets=name, recipes=[recipe], portable=True
+    )
     result.save(source := tmp_path / "result")
     folder, report = compiled(tmp_path, source, "num_devices = 4", input_dims={"input_ids": [1, 8]})
     whole, cut, feeds = saved_launch(source, 1, ()), saved_launch(folder, 1, ()), tokens(3)
@@ -276,6 +298,7 @@ def test_a_result_of_optimize_keeps_its_numbers_and_its_kernels(name, recipe, st
         assert_equal(runner(feeds), whole.open()(feeds))
     assert products(cut, feeds) == products(whole, feeds)
     assert any(integer for _, integer in products(cut, feeds))
+    assert report["result_verdict"]["status"] == "unchanged"
     assert all(report[key] == result.report[key] for key in ("target", "runtime_options", "cpu_features"))
     with pytest.raises(InputError, match="chose the precision"):
         compiled(tmp_path, source, "precision = 'f16'")

@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
@@ -111,6 +111,40 @@ def test_the_queue_is_bounded_and_keeps_its_own_copy_of_a_feed(folder):
             assert_equal(answers[seed].result(PATIENCE), run(MODEL, feed(1, seed)))
     with Watched(folder, lambda *_: None, queued=False).runner as runner, pytest.raises(InputError, match="queued"):
         runner.submit(reused)
+
+
+def attached(runner, gate, callback):
+    """A future of what `callback` gives as a done-callback. The devices wait at `gate` until it is attached."""
+    returned = Future()
+    runner.submit(feed(1)).add_done_callback(lambda _: returned.set_result(callback()))
+    gate.set()
+    return returned
+
+
+def test_a_callback_may_submit_past_the_bound_call_wait_and_close(folder):
+    gate = threading.Event()
+    runner = Watched(folder, lambda *_: gate.wait(PATIENCE)).runner
+
+    def callback():
+        answers = [runner.submit(feed(1, seed)) for seed in range(40)]
+        outputs = [*(answer.result() for answer in answers), runner(feed(1, 40))]
+        runner.close()
+        return outputs
+
+    for seed, outputs in enumerate(attached(runner, gate, callback).result(PATIENCE)):
+        assert_equal(outputs, run(MODEL, feed(1, seed)))
+
+
+def test_callbacks_hold_up_no_call_and_all_run_in_order_before_close_returns(folder, caplog):
+    gate, release, seen = threading.Event(), threading.Event(), []
+    with Watched(folder, lambda *_: gate.wait(PATIENCE)).runner as runner:
+        runner.submit(feed(1)).add_done_callback(lambda _: release.wait(PATIENCE) and sys.exit())
+        for seed in range(10):
+            runner.submit(feed(1, seed)).add_done_callback(lambda _, seed=seed: seen.append(seed))
+        gate.set()
+        runner.submit(feed(3)).result(PATIENCE / 2)
+        release.set()
+    assert (seen, "A done-callback raised" in caplog.text) == (list(range(10)), True)
 
 
 def test_a_micro_batch_that_always_kills_its_worker_fails_alone(folder):

@@ -83,6 +83,11 @@ def test_both_forms_say_the_same(read, saved):
         ("devices = [0, [1]]", "sets devices"),
         ("device_memory = 'lots'", "512 MiB"),
         ("device_memory = true", "512 MiB"),
+        *(
+            (f"device_memory = '{size}'", "with no comma")
+            for size in ("1,024 MiB", "1,5 GB", "1,000,000", "2 GB 512 MB", "1.5", "1.024.000 kB", "8 GB/s", "2*4 GB")
+        ),
+        ("ipu_available_memory_proportion,0,5", "to '0,5'"),
         ("available_memory_proportion = 0", r"\(0, 1\]"),
         ("available_memory_proportion = 1.1", r"\(0, 1\]"),
         ("available_memory_proportion = nan", r"\(0, 1\]"),
@@ -123,6 +128,13 @@ def test_a_setting_without_effect_says_so(tmp_path, monkeypatch):
     idle = ("batches_per_step", "micro_batch_size", "half_partials", "'Absent'", "transpose_keys_late", "--portable")
     assert [sum(word in warning for warning in warnings) for word in (*idle, "share", "gelu", "gemms")] == [1] * 8 + [0]
     assert compiled(tmp_path, mlp(), "micro_batch_size = 2")[1]["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("size", "count"), [("1024", 1024), ("'1024'", 1024), ("' 2gb '", 2 * 10**9), ("'.5 KiB'", 512), ("'8 MiB'", 2**23)]
+)
+def test_a_size_is_read_whole(read, size, count):
+    assert read(f"device_memory = {size}")[0].device_memory == count
 
 
 def test_devices_are_counted_grouped_or_listed(monkeypatch):

@@ -23,6 +23,7 @@ from narrowcast.jobs.load import saved_launch
 from narrowcast.jobs.models import open_source
 from narrowcast.measure.cores import CAN_PIN, confined, share_out
 from narrowcast.measure.instances import time_instances
+from narrowcast.measure.reservation import moved_to_free
 from narrowcast.targets.runner import Feeds
 from narrowcast.targets.torch_calls import Calls
 from narrowcast.workers.remote import Launch
@@ -51,7 +52,7 @@ def fit(
     threads = conf.intra_num_of_threads or len(shares[0])
     with opened(model, conf) as source:
         if b_func:
-            with confined(shares[0]), _torch_threads(threads):
+            with moved_to_free(shares) as free, confined(free[0]), _torch_threads(threads):
                 return b_func(source.model if source.framework == PYTORCH else onnx_model(source.model))
         launch, feeds = _launch(source, b_dataloader, threads)
         batches, calls = _held(feeds, b_dataloader, conf.iteration)

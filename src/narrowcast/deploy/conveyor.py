@@ -12,18 +12,18 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 import numpy as np
 
+from narrowcast.deploy.callbacks import Answer, Callbacks, DeviceThread
 from narrowcast.errors import TrialError, WorkerLost
 from narrowcast.store.deployment import Deployment
 from narrowcast.targets.runner import Runner
 
 Tensors = dict[str, np.ndarray]
-Answer = Future[list[np.ndarray]]
 
 _TRIES = 3
 _CLOSED = partial(TrialError, "The Runner is closed.")
@@ -44,7 +44,7 @@ class _Call:
     """For each micro-batch, the tensors that are still needed."""
     join: Callable[[Sequence[Tensors]], list[np.ndarray]]
     unfinished: int
-    answer: Answer = field(default_factory=Future)
+    answer: Answer
 
     def fail(self, error: BaseException) -> None:
         with suppress(InvalidStateError):  # it was cancelled, or another of its micro-batches failed first
@@ -67,6 +67,7 @@ class Conveyor:
         self._queues = [deque[_Piece]() for _ in self._stages]
         self._room = deployment.replicas * deployment.in_flight
         self._calls: set[_Call] = set()
+        self._callbacks = Callbacks()
         self._living = [deployment.replicas] * len(self._stages)
         self._end: Callable[[], TrialError] | None = None
         """Makes the error for every call from now on."""
@@ -75,7 +76,7 @@ class Conveyor:
         places = [(stage, replica) for stage in range(len(self._stages)) for replica in range(self._replicas)]
         loads = [Future[None]() for _ in places]
         self._threads = [
-            threading.Thread(target=self._attend, args=(*place, loaded), daemon=True)
+            DeviceThread(target=self._attend, args=(*place, loaded), daemon=True)
             for place, loaded in zip(places, loads, strict=True)
         ]
         try:
@@ -92,14 +93,14 @@ class Conveyor:
     def put(self, pieces: Sequence[Tensors], join: Callable[[Sequence[Tensors]], list[np.ndarray]]) -> Answer:
         if os.getpid() != self._pid:
             raise TrialError("A compiled model's Runner does not survive a fork. Load it in the new process.")
-        call = _Call(pieces, join, len(pieces))
+        call = _Call(pieces, join, len(pieces), Answer(self._callbacks))
         with self._changed:
             if self._end:
                 raise self._end()
             self._calls.add(call)
             self._waiting.extend(_Piece(call, tensors) for tensors in pieces)
             self._admit()
-        call.answer.add_done_callback(lambda _: self._forget(call))
+        call.answer.add_cleanup(partial(self._forget, call))
         return call.answer
 
     def _forget(self, call: _Call) -> None:
@@ -218,10 +219,12 @@ class Conveyor:
             threading.Thread(target=self.stop, daemon=True).start()
 
     def join(self) -> None:
-        """After `stop`: a device that was still loading has ended too."""
+        """After `stop`: a device that was still loading has ended too, and every callback has run."""
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join()
+        if os.getpid() == self._pid:
+            self._callbacks.join()
 
 
 class _Replace(Exception):

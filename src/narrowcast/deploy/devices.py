@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from narrowcast.errors import InputError
 from narrowcast.measure.cores import CAN_PIN, share_out, usable_cpus
+from narrowcast.measure.reservation import announced, reserved
 from narrowcast.progress import NO_LIMIT
 from narrowcast.store.deployment import Devices
 from narrowcast.targets.devices import CUDA, provider_prefix
@@ -23,6 +25,11 @@ class Device:
     cpus: tuple[int, ...] = ()
     options: Options = field(default_factory=dict)
     """Those that choose a GPU."""
+    pinned: bool = True
+
+    @property
+    def pinned_to(self) -> tuple[int, ...]:
+        return self.cpus if self.pinned and CAN_PIN else ()
 
     def launch(self, launch: Launch) -> Launch:
         """A stage never takes more threads than its device has cores."""
@@ -30,7 +37,7 @@ class Device:
         return replace(launch, options={**launch.options, **self.options}, threads=min(counts, default=None))
 
     def open(self, launch: Launch) -> Runner:
-        return RemoteRunner(self.launch(launch), NO_LIMIT, self.cpus if CAN_PIN else ())
+        return RemoteRunner(self.launch(launch), NO_LIMIT, self.pinned_to)
 
 
 def named_devices(target: Target, devices: Devices, cores_per_device: int | None) -> list[Device] | None:
@@ -62,6 +69,23 @@ def devices_here(target: Target, devices: Devices, cores_per_device: int | None)
     return [Device(tuple(cores)) for cores in share_out(count, each)][:most] if count else []
 
 
+@contextmanager
+def occupied(devices: Sequence[Device], stated: Devices) -> Iterator[list[Device]]:
+    """`devices` on cores that no other program of ours has, unless the strategy `stated` which.
+
+    A device for which none are left is not pinned, so the system moves it to whichever core has time.
+    """
+    if isinstance(stated, list):
+        with announced([cpu for device in devices for cpu in device.cpus]):
+            yield list(devices)
+        return
+    with reserved([len(device.cpus) for device in devices]) as shares:
+        yield [
+            replace(device, cpus=tuple(share) or device.cpus, pinned=bool(share))
+            for device, share in zip(devices, shares, strict=True)
+        ]
+
+
 def shortage(target: Target, stages: int, replicas: int, here: int, cores_per_device: int | None) -> str | None:
     if here >= stages * replicas:
         return None
@@ -82,12 +106,14 @@ def _choosing(target: Target, number: int) -> Options:
 class LocalSite:
     launches: Sequence[Launch]
     devices: Sequence[Device]
+    held: ExitStack = field(default_factory=ExitStack)
+    """What keeps other programs off the devices."""
 
     def open(self, stage: int, replica: int) -> Runner:
         return self.devices[replica * len(self.launches) + stage].open(self.launches[stage])
 
     def close(self) -> None:
-        pass
+        self.held.close()
 
 
 class _HalfPartials(OrtDevice):

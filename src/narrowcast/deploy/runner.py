@@ -13,7 +13,8 @@ import numpy as np
 
 from narrowcast.data.signature import require_names
 from narrowcast.deploy.batching import can_stack, count_rows, rows_between, split, stack
-from narrowcast.deploy.conveyor import Answer, Conveyor, Site, Tensors
+from narrowcast.deploy.callbacks import Answer
+from narrowcast.deploy.conveyor import Conveyor, Site, Tensors
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.store.deployment import Deployment, Port
 from narrowcast.targets.runner import Feeds, Runner
@@ -50,8 +51,7 @@ class DeployedRunner(Runner):
         except BaseException:
             self._queue.release()
             raise
-        queue = self._queue
-        answer.add_done_callback(lambda _: queue.release())
+        answer.add_cleanup(self._queue.release)
         return answer
 
     def stream(self, batches: Iterable[Feeds]) -> Iterator[list[np.ndarray]]:

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from narrowcast.deploy.blocks import Blocks, Span
 from narrowcast.deploy.devices import Device
 from narrowcast.deploy.partition import Costs, least_memory
+from narrowcast.deploy.requantize import quantizes, requantize_input
 from narrowcast.deploy.sizes import observe_sizes
 from narrowcast.errors import InputError, TrialError
 from narrowcast.graph.files import files_of, write_model
@@ -86,6 +87,7 @@ class Sharding:
     def shard(self, model: ir.Model, timed: bool) -> None:
         """Each block is timed if there is a cut to choose, or with `timed`."""
         self._outputs = [str(value.name) for value in model.graph.outputs]
+        self._requantizes = self._launch.target.module == "openvino" and quantizes(model)
         blocks = Blocks(model, self._sizes, self._count, self._launch.target.shapes == "static")
         if not blocks.span(0, len(blocks)).outputs:
             raise InputError("The model computes nothing: its outputs are its inputs.")
@@ -107,14 +109,20 @@ class Sharding:
         self._costs = Costs(blocks, self._time_blocks(blocks) if timed else [1.0] * len(blocks))
         self._spans = self._costs.partition(self._count, self._memory) or []
 
+    def _cut_out(self, blocks: Blocks, span: Span) -> ir.Model:
+        stage = blocks.cut_out(span)
+        if self._requantizes:
+            requantize_input(stage)
+        return stage
+
     def _time_blocks(self, blocks: Blocks) -> list[float]:
         """One at a time, so that a model which no device could hold is timed as well."""
         device, tensors, found = self._devices[0], dict(self._feeds), []
-        with confined(device.cpus or usable_cpus()):
+        with confined(device.pinned_to or usable_cpus()):
             for index in range(len(blocks)):
                 span = blocks.span(index, index + 1)
                 given = {name: tensors[name] for name in _names(span.inputs)}
-                runner = self._open_here(device.launch(self._launch), blocks.cut_out(span))
+                runner = self._open_here(device.launch(self._launch), self._cut_out(blocks, span))
                 tensors.update(zip(_names(span.outputs), runner(given), strict=True))
                 found.append(1000 * min(runner._time_calls([given], 0, _BLOCK_CALLS, 0.0)))
                 tensors = (
@@ -151,7 +159,7 @@ class Sharding:
         tensors, ops, fed = dict(self._feeds), [], []
         with ExitStack() as workers:
             for index, (stage, span) in enumerate(zip(self.stages, self._spans, strict=True)):
-                write_model(part := self._costs.blocks.cut_out(span), file := folder / stage.file)
+                write_model(part := self._cut_out(self._costs.blocks, span), file := folder / stage.file)
                 ops.append(Counter(node.op_type for node in part.graph.all_nodes()))
                 given, device = (
                     {name: tensors[name] for name in stage.inputs},

@@ -47,6 +47,13 @@ def _as_table(given: object) -> object:
     return dict(zip(fields, given, strict=True)) if isinstance(given, list) and len(given) == len(fields) else given
 
 
+def _whole_size(given: object) -> object:
+    """pydantic would read a size from the start of the text, and drop the rest: "1,024 MiB" as 1 byte."""
+    if isinstance(given, str) and not re.fullmatch(r"[0-9]+|[0-9]*\.?[0-9]+ *[A-Za-z]+", given := given.strip()):
+        raise ValueError("not one number and its unit")
+    return given
+
+
 class Strategy(_Strict):
     """Each description finishes the sentence "Give ..."."""
 
@@ -62,8 +69,8 @@ class Strategy(_Strict):
     batches_per_step: _Rows | None = Field(None, description=_ROWS)
     precision: _Text | None = Field(None, description='a type as for --dt, such as "f16" or "int8"')
     half_partials: bool = Field(False, description=_SWITCH)
-    device_memory: Annotated[ByteSize, Field(gt=0)] | None = Field(
-        None, description='a number of bytes, or a size such as "512 MiB"'
+    device_memory: Annotated[ByteSize, Field(gt=0), BeforeValidator(_whole_size)] | None = Field(
+        None, description='a number of bytes, or a size such as "512 MiB" or "1.5 GB", with no comma'
     )
     available_memory_proportion: Annotated[float, Field(gt=0, le=1)] = Field(1.0, description="a share in (0, 1]")
     queued: bool = Field(False, description=_SWITCH)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from narrowcast.deploy.batching import split
 from narrowcast.deploy.cluster_site import ClusterSite, OptionsFor
 from narrowcast.deploy.conveyor import Site
-from narrowcast.deploy.devices import Device, LocalSite, devices_here, shortage, with_half_partials
+from narrowcast.deploy.devices import Device, LocalSite, devices_here, occupied, shortage, with_half_partials
 from narrowcast.deploy.runner import DeployedRunner
 from narrowcast.errors import InputError, TrialError
 from narrowcast.store.deployment import Deployment, read_deployment
@@ -89,7 +90,9 @@ class Deployed(Target):
         devices, stages = self._devices(deployment), len(deployment.stages)
         if problem := shortage(self, stages, deployment.replicas, len(devices), deployment.cores_per_device):
             raise InputError(f"{path.parent} cannot run: {problem} Run it with --cluster, or compile it for fewer.")
-        site = LocalSite(self._launches(deployment, path, options, threads), devices)
+        launches, held = self._launches(deployment, path, options, threads), ExitStack()
+        devices = held.enter_context(occupied(devices[: stages * deployment.replicas], deployment.devices))
+        site = LocalSite(launches, devices, held)
         return DeployedRunner(deployment, _SameFolder(site, path))
 
     def open_on(

@@ -19,6 +19,7 @@ from narrowcast.measure.control import Control
 from narrowcast.measure.cores import CAN_PIN, share_out
 from narrowcast.measure.estimate import geometric_mean
 from narrowcast.measure.loads import Load, Sampling, Schedule
+from narrowcast.measure.reservation import moved_to_free
 from narrowcast.progress import Clock, OutOfTime, Progress
 from narrowcast.report.summary import host_json
 from narrowcast.store.bench_file import BenchFile, CaseResult, Host, Interval, Latency, LoadRecord, ProfileLine, Speed
@@ -99,7 +100,8 @@ def _load_each(rows: Sequence[_Row], schedule: Schedule, shown: Progress) -> Non
         for row in rows:
             with _contained(row, schedule):
                 assert row.sampling
-                row.sampling.add_load()
+                with moved_to_free(row.sampling.shares) as row.sampling.shares:
+                    row.sampling.add_load()
             advance()
 
 

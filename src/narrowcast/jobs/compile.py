@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -18,17 +19,19 @@ from narrowcast.data.options import DataOptions
 from narrowcast.data.samples import Generated, Samples
 from narrowcast.data.serving import serving_feed
 from narrowcast.deploy import abilities
-from narrowcast.deploy.devices import Device, LocalSite, devices_here, with_half_partials
+from narrowcast.deploy.devices import Device, LocalSite, devices_here, occupied, with_half_partials
 from narrowcast.deploy.rehearsal import rehearse
+from narrowcast.deploy.runner import DeployedRunner
 from narrowcast.deploy.sharding import Sharding
 from narrowcast.deploy.strategy import Strategy, read_strategy
-from narrowcast.errors import InputError, TrialError
+from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F16, F32
 from narrowcast.graph.files import read_model
 from narrowcast.graph.pipeline import Pass, run_passes
 from narrowcast.graph.static import fix_shapes
 from narrowcast.jobs.compile_source import Log, MicroBatch, forward_network, micro_batch, running
 from narrowcast.jobs.compile_types import Typed, as_it_is, canonical, converted, parse_precision
+from narrowcast.jobs.compile_verdict import Verdict, check_verdict, reference_outputs
 from narrowcast.jobs.convert import Evidence
 from narrowcast.jobs.feeding import in_worker, sample_reader
 from narrowcast.jobs.load import saved_origin
@@ -42,7 +45,11 @@ from narrowcast.report.summary import host_json, untried
 from narrowcast.store.deployment import Deployment, Port, check_deployment_folder, write_deployment
 from narrowcast.store.folder import DEPLOYMENT, FORMAT, read_report, staged
 from narrowcast.targets.registry import find_targets
+from narrowcast.targets.runner import Feeds
 from narrowcast.targets.target import Target
+from narrowcast.workers.remote import Launch
+
+_GENERATED_SAMPLES = 8
 
 
 def compile(
@@ -72,7 +79,7 @@ def compile(
     if folder:
         check_deployment_folder(folder, [strategy_file])
     beside = Path(tempfile.gettempdir()) if folder is None else folder if folder.exists() else folder.absolute().parent
-    with staged(beside) as scratch, _as_input_errors():
+    with staged(beside) as scratch, _as_input_errors(), ExitStack() as held:
         scratch.mkdir()
         source = open_network(str(Path(model) / saved["file"]) if saved else model, scratch)
         if folder:
@@ -83,7 +90,8 @@ def compile(
         )
         del source  # and with it one copy of the weights
 
-        origin, given = saved_origin(Path(model)) if saved else model, Generated(1, shapes=input_dims)
+        origin = saved_origin(Path(model)) if saved else model
+        given = Generated(_GENERATED_SAMPLES if saved else 1, shapes=input_dims)
         part, options = in_worker(network, libraries), data_options or {}
         reader = sample_reader(
             given if data is None else data, part, origin, options, scratch, libraries, shapes=input_dims
@@ -108,14 +116,24 @@ def compile(
         warnings += [*typed.warnings, *_idle_patterns(strategy, log, chosen)]
         inputs = [Port.of(spec, batch.input_axes.get(spec.name)) for spec in network.inputs]
         outputs = [Port.of(spec, batch.output_axes.get(spec.name)) for spec in network.outputs]
+        generated = reader.synthetic
         del network, evidence, part, reader
 
+        here = devices_here(chosen, strategy.devices, strategy.cores_per_device)
+        devices = held.enter_context(occupied(here[: strategy.devices_needed], strategy.devices))
         with shown.stage("Cutting and timing the stages"):
-            cutting = _Cutting(strategy, typed, reference, batch, inputs, outputs, scratch, log, explain)
+            cutting = _Cutting(strategy, typed, reference, batch, inputs, outputs, devices, scratch, log, explain)
+        verdict = None
+        if saved:
+            with shown.stage("Comparing with the result"):
+                steps = (step for index in (*samples.held_out, *samples.search) for step in samples[index].steps())
+                verdict = cutting.compare_with_result(saved, steps, generated)
+            warnings += [verdict.conclusion] if verdict.status == "unchecked" else []
         if explain:
             with shown.stage("Rehearsing"):
                 cutting.rehearse()
         report = {"format": FORMAT, "model": model, "origin": origin, **cutting.report()}
+        report |= {"devices_here": len(here), "result_verdict": asdict(verdict) if verdict else None}
         if folder:
             write_deployment(folder, cutting.sharding.built.folder, cutting.deployment, report)
     return report
@@ -170,6 +188,7 @@ class _Cutting:
         batch: MicroBatch,
         inputs: list[Port],
         outputs: list[Port],
+        devices: Sequence[Device],
         scratch: Path,
         log: Log,
         explain: bool,
@@ -185,7 +204,7 @@ class _Cutting:
         log.warnings.extend([] if target.stand_in is None else [untried(target)])
         self._launch = replace(typed.launch(), target=(self._halved and with_half_partials(target)) or target)
         self._rehearsed: float | None = None
-        self._devices = devices_here(target, strategy.devices, strategy.cores_per_device)
+        self._devices = devices
         self._memory, devices = abilities.memory_limit(strategy, target), self._devices or [Device()]
         self.sharding = Sharding(
             self._launch, typed.whole(), devices, batch.feeds, strategy.num_devices, self._memory, scratch
@@ -241,12 +260,30 @@ class _Cutting:
                 )
         return max(errors, default=None)
 
+    def compare_with_result(self, saved: Mapping[str, Any], feeds: Iterable[Feeds], generated: bool) -> Verdict:
+        """Through the deployment's own Runner, so that splitting a batch counts as well as cutting the graph."""
+        stages, devices = len(self.deployment.stages), self._devices or [Device()]
+        if stages > 1 and self._launch.options != self._typed.options:
+            return Verdict.unchecked("this CPU cannot run it as it was scored. Compile it on one that can.")
+        site = LocalSite(self._stage_launches(), list(itertools.islice(itertools.cycle(devices), stages)))
+        try:
+            with devices[0].open(self._typed.launch()) as whole:
+                given, wanted = zip(*reference_outputs(whole, feeds), strict=True)
+            with DeployedRunner(self.deployment.model_copy(update={"replicas": 1}), site) as runner:
+                got = [list(map(as_array, outputs)) for outputs in runner.stream(given)]
+        except (TrialError, InputError) as error:  # the uncut model may be too large for one device
+            return Verdict.unchecked(f"the two could not be compared here ({brief(error, 200)}).")
+        return check_verdict(saved, [port.spec for port in self._outputs], wanted, got, generated)
+
+    def _stage_launches(self) -> list[Launch]:
+        return [replace(self._launch, file=self.sharding.built.folder / stage.file) for stage in self.deployment.stages]
+
     def rehearse(self) -> None:
         strategy, built = self._strategy, self.sharding.built
         if len(self._devices) < strategy.devices_needed:
             return
-        launches = [replace(self._launch, file=built.folder / stage.file) for stage in self.deployment.stages]
-        site, expected = LocalSite(launches, self._devices), built.period(strategy.pipelining, strategy.replicas)
+        site = LocalSite(self._stage_launches(), self._devices)
+        expected = built.period(strategy.pipelining, strategy.replicas)
         try:
             self._rehearsed = rehearse(self.deployment, site, self._batch.feeds, expected)
         except TrialError as error:  # it may be meant for a machine with more memory
@@ -264,7 +301,6 @@ class _Cutting:
             "outputs": [port.name for port in self._outputs],
             "op_libraries": list(map(str, typed.target.libraries)),
             "strategy": strategy.model_dump(mode="json"),
-            "devices_here": len(self._devices),
             "timed_shapes": {name: list(array.shape) for name, array in feeds.items()},
             "stages": stages_json(self.sharding.built),
             "memory_limit_bytes": None if self._memory == float("inf") else int(self._memory),

@@ -19,14 +19,19 @@ def usable_cpus() -> list[int]:
     return list((psutil.Process().cpu_affinity() if CAN_PIN else None) or range(psutil.cpu_count() or 1))
 
 
-def share_out(instances: int, cores_each: int | None) -> list[list[int]]:
-    """The CPUs of each instance. By default the physical cores are split evenly. Their second threads come last."""
-    usable = usable_cpus()
+def cores_first() -> list[int]:
+    """The usable CPUs: one of each physical core, and then their second threads."""
     threads, places = Counter[str](), {}
-    for cpu in usable:
+    for cpu in usable_cpus():
         places[cpu] = threads[core := _core_of(cpu)]
         threads[core] += 1
-    order, each = sorted(usable, key=places.__getitem__), cores_each or max(len(threads) // instances, 1)
+    return sorted(places, key=places.__getitem__)
+
+
+def share_out(instances: int, cores_each: int | None) -> list[list[int]]:
+    """The CPUs of each instance. By default the physical cores are split evenly. Their second threads come last."""
+    order = cores_first()
+    each = cores_each or max(len(set(map(_core_of, order))) // instances, 1)
     if instances * each > len(order):
         raise InputError(
             f"{instances} instances on {each} cores each need {instances * each} CPUs, and this process may use "

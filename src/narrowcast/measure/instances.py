@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.measure.cores import CAN_PIN
+from narrowcast.measure.reservation import moved_to_free
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.targets.runner import Feeds
 from narrowcast.workers.remote import Launch, RemoteRunner
@@ -59,7 +60,7 @@ def time_instances(
     launch: Launch, shares: Sequence[Sequence[int]], batches: Sequence[Feeds], warmup: int, calls: int
 ) -> Rates:
     """Each instance goes round `batches`."""
-    with closing(Instances(launch, shares)) as instances:
+    with moved_to_free(shares) as free, closing(Instances(launch, free)) as instances:
         instances.time(batches[:warmup], warmup, 0)  # all are warm before any is timed, so that timed calls overlap
         seconds = instances.time(batches, 0, calls)
     return Rates(np.array(seconds), np.resize([rows_in(feeds) for feeds in batches], calls))

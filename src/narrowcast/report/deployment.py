@@ -70,6 +70,8 @@ def show_deployment(out: Console, report: Mapping[str, Any], explain: bool) -> N
     rate = _rate_text(prediction["samples_per_second"])
     basis = "a short run on these devices" if prediction["rehearsed"] else "each stage's time alone"
     say(out, f"{layout}: predicted {rate} samples/s for {shapes}, from {basis}.", "bold")
+    if (verdict := report["result_verdict"]) and verdict["conclusion"] not in report["warnings"]:
+        say(out, verdict["conclusion"])
     for warning in report["warnings"]:
         say(out, f"Warning: {warning}", "yellow")
 
