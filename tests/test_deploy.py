@@ -19,6 +19,7 @@ from narrowcast.deploy.devices import Device
 from narrowcast.errors import WorkerLost
 from narrowcast.jobs.load import saved_launch, saved_signature
 from narrowcast.measure.cores import usable_cpus
+from narrowcast.store.deployment import read_deployment, write_deployment
 from narrowcast.targets.registry import TARGETS
 
 from deploying import assert_equal, assert_runs_as, compiled, hurry, stages_of
@@ -406,6 +407,25 @@ def test_a_folder_replaces_only_an_earlier_deployment(cli, tmp_path):
     assert "did not write it" in compile_to(shutil.copytree(STORED.with_name("format-1") / "result", "result"))[2]
     assert "holds a compiled model" in cli("optimize", "model.onnx", "--data", "random", "-o", "out")[2]
     assert "not a folder" in compile_to("model.onnx")[2]
+
+
+def test_an_interrupted_replacement_leaves_the_old_deployment(tmp_path, monkeypatch):
+    folder, _ = compiled(tmp_path, mlp(), "num_devices = 2")
+    before, rename = {file.name: file.read_bytes() for file in folder.iterdir()}, Path.rename
+    deployment = read_deployment(folder / "deployment.json")
+    for stop in range(7):  # four files go, and three come
+
+        def interrupted(source, destination, turns=itertools.count(-stop)):  # noqa: B008
+            rename(source, destination)
+            if not next(turns):
+                raise KeyboardInterrupt
+
+        (built := tmp_path / f"built{stop}").mkdir()
+        (built / "stage-1.onnx").write_text("new")
+        monkeypatch.setattr(Path, "rename", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            write_deployment(folder, built, deployment, {})
+        assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
 
 def test_the_stored_sample_opens_and_a_damaged_one_is_named(tmp_path, monkeypatch):

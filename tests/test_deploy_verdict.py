@@ -61,7 +61,8 @@ def test_a_change_that_cannot_be_judged_withdraws_the_verdict(dynamic):
 
     generated = compiled(dynamic.parent, dynamic, "micro_batch_size = 4")[1]
     assert "Give --data to check" in withdrawn(generated["result_verdict"], generated["warnings"])
-    assert "too few" in withdrawn(*verdict_on(ROWS[:8], dynamic)[1:])
+    assert "too few to judge" in withdrawn(*verdict_on(ROWS[:8], dynamic)[1:])
+    assert "to fill a micro-batch" in withdrawn(*verdict_on(ROWS[:1], dynamic)[1:])
     report = json.loads((dynamic / "report.json").read_text())
     no_margin = report | {"budget": f"{report['quality']['loss']['high']:.6%}"}
     by_metric = report | {"quality": report["quality"] | {"method": "metric"}}

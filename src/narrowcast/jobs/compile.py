@@ -31,7 +31,7 @@ from narrowcast.graph.pipeline import Pass, run_passes
 from narrowcast.graph.static import fix_shapes
 from narrowcast.jobs.compile_source import Log, MicroBatch, forward_network, micro_batch, running
 from narrowcast.jobs.compile_types import Typed, as_it_is, canonical, converted, parse_precision
-from narrowcast.jobs.compile_verdict import Verdict, check_verdict, reference_outputs
+from narrowcast.jobs.compile_verdict import Verdict, check_verdict, filling_micro_batches, reference_outputs
 from narrowcast.jobs.convert import Evidence
 from narrowcast.jobs.feeding import in_worker, sample_reader
 from narrowcast.jobs.load import saved_origin
@@ -268,7 +268,12 @@ class _Cutting:
         site = LocalSite(self._stage_launches(), list(itertools.islice(itertools.cycle(devices), stages)))
         try:
             with devices[0].open(self._typed.launch()) as whole:
-                given, wanted = zip(*reference_outputs(whole, feeds), strict=True)
+                references = reference_outputs(whole, feeds)
+            if self._batch.shares_scales and (size := self._strategy.micro_batch_size):
+                references = filling_micro_batches(references, self._batch.input_axes, size)
+            if not references:
+                return Verdict.unchecked("too few samples have one shape to fill a micro-batch. Give more --data.")
+            given, wanted = zip(*references, strict=True)
             with DeployedRunner(self.deployment.model_copy(update={"replicas": 1}), site) as runner:
                 got = [list(map(as_array, outputs)) for outputs in runner.stream(given)]
         except (TrialError, InputError) as error:  # the uncut model may be too large for one device

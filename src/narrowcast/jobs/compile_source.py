@@ -45,6 +45,8 @@ class MicroBatch:
     feeds: Feeds
     input_axes: Axes = field(default_factory=dict)
     output_axes: Axes = field(default_factory=dict)
+    shares_scales: bool = False
+    """Its rows are quantized together, so each one's outputs depend a little on the others."""
 
 
 def forward_network(source: Path, custom_ops: Sequence[CustomOp], scratch: Path, log: Log) -> OnnxNetwork:
@@ -89,7 +91,7 @@ def micro_batch(
                 log.warnings.append(f"Rows of different lengths could not be tried for mixing: {brief(error, 200)}")
 
     run_passes(read_model(whole.file), [Pass.of(check_rows)], log.record)
-    return MicroBatch(batch.filled(rows, range(size)), batch.axes, axes)
+    return MicroBatch(batch.filled(rows, range(size)), batch.axes, axes, is_dynamic and size > 1)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 
 from narrowcast.data.arrays import as_array
 from narrowcast.data.signature import TensorSpec
+from narrowcast.deploy.batching import Axes, count_rows
 from narrowcast.errors import InputError
 from narrowcast.measure.agreement import tensor_error
+from narrowcast.measure.comparison import _scores_last
 from narrowcast.measure.distances import LOSS, STATE, Gauge, worst_ratio
 from narrowcast.measure.estimate import Estimate, bootstrap
 from narrowcast.plan.budget import Budget
@@ -20,7 +23,7 @@ from narrowcast.targets.runner import Feeds, Runner
 
 Outputs = Sequence[np.ndarray]
 
-MOST_SAMPLES = 128
+_MOST_SAMPLES = 128
 _FEWEST_TO_TELL = 20
 _MOST_BYTES = 2**28
 _F32_ROUNDING = 1e-5
@@ -47,9 +50,20 @@ def reference_outputs(whole: Runner, feeds: Iterable[Feeds]) -> list[tuple[Feeds
         outputs = list(map(as_array, whole(feed)))
         found.append((feed, outputs))
         size += sum(array.nbytes for array in (*feed.values(), *outputs))
-        if len(found) == MOST_SAMPLES or size > _MOST_BYTES:
+        if len(found) == _MOST_SAMPLES or size > _MOST_BYTES:
             break
     return found
+
+
+def filling_micro_batches(
+    references: Iterable[tuple[Feeds, Outputs]], axes: Axes, size: int
+) -> list[tuple[Feeds, Outputs]]:
+    """Those with enough others of their shape, side by side. A row that is alone shows nothing of sharing a scale."""
+    by_shape = defaultdict[object, list[tuple[Feeds, Outputs]]](list)
+    for feed, outputs in references:
+        by_shape[tuple(feed[name].shape for name in axes)].append((feed, outputs))
+    full = (group for group in by_shape.values() if sum(count_rows(feed, axes) for feed, _ in group) >= size)
+    return [reference for group in full for reference in group]
 
 
 def check_verdict(
@@ -72,7 +86,8 @@ def check_verdict(
 
     quality = saved.get("quality") or {}
     kinds = quality.get("output_kinds") or {}
-    if quality.get("method") != "distance" or not quality.get("in_budget") or STATE in kinds.values():
+    feeds_back = saved.get("decoder") or STATE in kinds.values()  # one call says little of the next ones
+    if quality.get("method") != "distance" or not quality.get("in_budget") or feeds_back:
         return unchecked(". Score the compiled folder as the result was scored.")
     if generated:
         return unchecked(". Give --data to check that against the budget.")
@@ -101,6 +116,7 @@ def _distance(
     """By the measure that the result was judged by."""
     terms = []
     for index, spec in enumerate(specs):
-        gauge = Gauge.fitting(spec, [outputs[index] for outputs in wanted], kinds.get(spec.name))
-        terms.append([gauge.terms(ours[index], theirs[index])[LOSS] for ours, theirs in zip(wanted, got, strict=True)])
+        before, after = ([_scores_last(outputs[index]) for outputs in side] for side in (wanted, got))
+        gauge = Gauge.fitting(spec, before, kinds.get(spec.name))
+        terms.append([gauge.terms(*pair)[LOSS] for pair in zip(before, after, strict=True)])
     return bootstrap(np.concatenate(terms, axis=1), worst_ratio)

@@ -137,7 +137,14 @@ def write_deployment(folder: Path, built: Path, deployment: Deployment, report: 
         built.rename(folder)
         return
     # The report goes first and comes back last, so a folder that has one is never a mix of two deployments.
-    for file in reversed(_files_in(folder)):
-        file.unlink()
-    for file in _files_in(built):
-        file.rename(folder / file.name)
+    (replaced := built / "replaced").mkdir()
+    moves = [(file, replaced / file.name) for file in reversed(_files_in(folder))]
+    moves += [(file, folder / file.name) for file in _files_in(built)]
+    try:
+        for source, destination in moves:
+            source.rename(destination)
+    except BaseException:  # Ctrl-C too leaves the old deployment whole
+        for source, destination in reversed(moves):
+            if destination.exists() and not source.exists():
+                destination.rename(source)
+        raise
