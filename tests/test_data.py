@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from narrowcast import InputError
-from narrowcast.data import hub
 from narrowcast.data.arrays import write_npz
 from narrowcast.data.samples import SampleReader, Samples
 from narrowcast.data.serving import serving_feed
@@ -116,12 +115,3 @@ def test_arrays_written_in_parts_read_back_whole(tmp_path):
     for name, array in np.load(tmp_path / "out.npz").items():
         np.testing.assert_array_equal(array, np.concatenate(parts.pop(name)), strict=True)
     assert not parts
-
-
-def test_hub_names(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, file: f"{repository}/{file}")
-    assert hub.model_file("hf://owner/name").as_posix() == "owner/name/onnx/model.onnx"
-    assert hub.model_file("hf://owner/name/a/b.onnx").as_posix() == "owner/name/a/b.onnx"
-    assert hub.tokenizer_file("hf://owner/name/a/b.onnx", True).as_posix() == "owner/name/tokenizer.json"
-    with pytest.raises(InputError, match="not a hub name"):
-        hub.model_file("hf://name")

@@ -1,5 +1,6 @@
 """A decoder's steps, built from text or tokens, and how they are compared and timed."""
 
+import json
 from functools import partial
 
 import numpy as np
@@ -102,6 +103,19 @@ def test_a_decoder_follows_its_encoder(read, tmp_path, form, skipped, given):
     own = [outputs[0][0] for outputs in sample.passage.follow(partial(run, read.network.source))]
     np.testing.assert_allclose(np.concatenate(own), wanted[skipped:], atol=1e-4)
     assert "[1, 7], as config.json says" in read.notes
+
+
+def test_generation_config_overrules_config(read, tmp_path):
+    encoded, model = normal(5, WIDTH), export(tmp_path, "merged")
+    language = 20 + int(logits([START], encoded)[-1, 20:30].argmax())
+    opening = [START, language, 8, 9]
+    barred = int(logits(opening, encoded)[-1].argmax())
+    settings = {"forced_decoder_ids": [[1, None], [2, 8]], "no_timestamps_token_id": 9, "suppress_tokens": [barred]}
+    settings["lang_to_id"] = {f"<|{token}|>": token for token in range(20, 30)}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    (sample,) = read([{"encoder_hidden_states": encoded}], model=model)
+    second_best = int(logits(opening, encoded)[-1].argsort()[-2])
+    assert (sample.passage.prompt, sample.passage.tokens[0, :5].tolist()) == (4, [*opening, second_best])
 
 
 def test_generation_stops_at_the_end_token(read, tmp_path):

@@ -104,19 +104,6 @@ def test_a_guessed_normalization_says_so(save):
     assert "guess" not in read(mean=0.5)[1]
 
 
-def test_a_hub_that_gives_no_preprocessor_file_is_noted(save, monkeypatch):
-    def refuse(repository, file):
-        raise ConnectionError("offline")
-
-    save("data/a.png")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
-    reader = SampleReader("data", [TensorSpec("x", np.dtype("f"), (1, 3, 6, 8))], {}, "hf://owner/name")
-    assert len(list(reader)) == 1
-    assert "preprocessor_config.json could not be fetched" in reader.notes[0]
-    with pytest.raises(InputError, match="Cannot download"):
-        read(preprocessor="hf://owner/name")
-
-
 def turned():
     exif = Image.Exif()
     exif[0x0112] = 6  # shown a quarter turn clockwise

@@ -13,6 +13,7 @@ from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
 from narrowcast.networks.signature import signature_of
 
+from graphs import normal, parse, saved
 from words import write_tokenizer
 
 
@@ -100,6 +101,21 @@ def test_padding_and_cutting_are_those_of_transformers(read, tmp_path, side):
     assert feed["input_ids"].tolist() == expected["input_ids"]
     assert feed["attention_mask"].tolist() == expected["attention_mask"]
     assert feed["position_ids"][0][feed["attention_mask"][0] == 1].tolist() == [0, 1, 2, 3]
+
+
+def test_run_takes_max_length_and_counts_the_cuts(cli, tmp_path, stopwatch):
+    model = parse(
+        "g (int64[n, l] input_ids) => (float[n, l, 8] y) { e = Gather(t, input_ids) y = MatMul(e, w) }",
+        t=normal(100, 8),
+        w=normal(8, 8),
+    )
+    source, tokenizer = saved(model, tmp_path / "model.onnx"), write_tokenizer(tmp_path)
+    (tmp_path / "a.txt").write_text(f"{words(600)}\n{words(5)}")
+    assert cli("optimize", source, "--data", "a.txt", "--target", "ort-cpu", "-o", "out")[0] in (0, 1)
+    command = ("run", "out", "--data", "a.txt", "--tokenizer", tokenizer, "-o")
+    assert "cut" not in cli(*command, "whole.npz")[1]
+    assert "1 of the 2 texts were cut to 9 tokens" in cli(*command, "cut.npz", "--max-length", 9)[1]
+    assert [np.load(name)["y/0"].shape[1] for name in ("whole.npz", "cut.npz")] == [600, 9]
 
 
 def test_the_limit_is_found_beside_a_given_tokenizer_and_leaves_no_note(tmp_path):

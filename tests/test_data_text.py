@@ -113,6 +113,24 @@ def test_class_names(read, tmp_path, config, labels, note):
     assert note in read.notes
 
 
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ("l'\u00e9t\u00e9", "l'e\u0301te\u0301"),
+        ("l'e\u0301te\u0301", "l'e\u0301te\u0301"),
+        ("l'\u00e9t\u00e9", "\ufeffl'\u00e9t\u00e9\u200b"),
+    ],
+)
+def test_a_class_keeps_its_number_however_its_name_is_saved(read, spellings):
+    names = [*spellings, "l'hiver", "Mars"]
+    content = "text,cate\u0301gorie\n" + "\n".join(f"w1,{name}" for name in names)
+    assert [label for _, label in plain(read("a.csv", content, labels="cat\u00e9gorie"))] == [2, 2, 1, 0]
+
+
+def test_a_typeset_apostrophe_makes_no_new_class(read):
+    assert [label for _, label in plain(read("a.csv", "text,label\nw1,it's\nw2,it\u2019s\nw3,b"))] == [1, 1, 0]
+
+
 def test_a_fixed_batch_is_padded_and_filled(read):
     first, last = read("a.csv", "text,label\nw1 w2,0\nw3,1\nw4,2", tokens(2, "length"))
     assert (first.feeds["attention_mask"].tolist(), first.label.tolist()) == ([[1, 1], [1, 0]], [0, 1])

@@ -9,30 +9,76 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data import limits
+from narrowcast.data import hub, limits
 from narrowcast.data.listing import Labelled
-from narrowcast.data.reading import PREPROCESSOR, Item, Reading
-from narrowcast.data.signature import TensorSpec
-from narrowcast.errors import InputError
+from narrowcast.data.preprocessor import PREPROCESSOR, Preprocessor, find_preprocessor, quiet_transformers
+from narrowcast.data.reading import Item, Reading
+from narrowcast.data.signature import TensorSpec, require_names
+from narrowcast.errors import InputError, brief
 
 SUFFIXES = (".wav", ".flac")
 _MASK = "attention_mask"
 _WHISPER = {"sampling_rate": 16_000, "feature_size": 80, "n_fft": 400, "hop_length": 160, "chunk_length": 30}
 _WHISPER_FRAMES = 3000
+_DEFAULTS: dict[str, Mapping[str, Any]] = {
+    "Whisper": _WHISPER,
+    "Wav2Vec2": {"sampling_rate": 16_000, "do_normalize": True},
+}
+"""For each class, the settings that its file may leave out."""
+_INSTEAD = "give the model's inputs in an .npz file"
 
 
 def read_audio(files: Labelled, source: Path, reading: Reading) -> Iterator[Item]:
+    preprocessor = find_preprocessor(reading, "sound")
+    if preprocessor and not _is_known(preprocessor):
+        return _by_transformers(files, source, preprocessor, reading)
+    return _by_own_steps(files, source, preprocessor, reading)
+
+
+def _is_known(preprocessor: Preprocessor) -> bool:
+    settings = preprocessor.settings
+    if preprocessor.family == "Whisper":
+        return not (settings.get("dither") or settings.get("padding_value") or settings.get("padding_side") == "left")
+    return preprocessor.family in ("", "Wav2Vec2")
+
+
+def _by_transformers(files: Labelled, source: Path, preprocessor: Preprocessor, reading: Reading) -> Iterator[Item]:
+    name, inputs = preprocessor.class_name, reading.inputs
+    masks = {"return_attention_mask": True} if any(spec.name == _MASK for spec in inputs) else {}
+    extractor = preprocessor.in_transformers(masks, _INSTEAD)
+    rate = _setting({"sampling_rate": getattr(extractor, "sampling_rate", None)}, "sampling_rate", 0)
+    reading.notes.append(
+        f"Sound was mixed to mono and went through {name} of transformers at {rate} Hz, as {preprocessor.file} says."
+    )
+    for batch in reading.batches(files, inputs[0].fixed(0)):
+        clips = [_decoded(file, rate, None)[0].astype(np.float32) for file, _ in batch]
+        try:
+            with quiet_transformers():
+                arrays = dict(extractor(clips, sampling_rate=rate, return_tensors="np"))
+        except Exception as error:  # transformers lets its libraries' errors through
+            raise InputError(
+                f"{name} fails on {batch[0][0]}: {brief(error, 160)} Check that clip, or {_INSTEAD}."
+            ) from error
+        unnamed = [spec.name for spec in inputs if spec.name not in arrays]
+        if len(unnamed) == 1 and (main := extractor.model_input_names[0]) not in [spec.name for spec in inputs]:
+            arrays[unnamed[0]] = arrays[main]
+        require_names(arrays, inputs, f"What {name} makes of the sound in {source}")
+        yield reading.labelled({spec.name: arrays[spec.name] for spec in inputs}, [label for _, label in batch])
+
+
+def _by_own_steps(files: Labelled, source: Path, preprocessor: Preprocessor | None, reading: Reading) -> Iterator[Item]:
     spec, mask = reading.only_input(source, "sound", _MASK)
-    config = reading.model_config(PREPROCESSOR, "preprocessor")
-    is_whisper = "Whisper" in str(config.get("feature_extractor_type")) if config else _looks_like_whisper(spec)
+    family = preprocessor.family if preprocessor else ""
+    config = {**_DEFAULTS.get(family, {}), **(preprocessor.settings if preprocessor else {})}
+    is_whisper = family == "Whisper" if family else _looks_like_whisper(spec)
     convert = _LogMel(spec, config) if is_whisper else _Waveform(spec, config, files[0][0])
     reading.notes.append(
         f"Sound was mixed to mono and given as {convert}"
         + (
-            f", as {PREPROCESSOR} says."
-            if config
+            f", as {preprocessor.file} says."
+            if preprocessor
             else f". That is a guess, as the model has no {PREPROCESSOR}: "
-            "give one with --preprocessor if it takes something else."
+            f"give one with --preprocessor if it takes something else.{hub.offline_hint(reading.model)}"
         )
     )
     limits.check_amount(source, len(files), len(files) * convert.size * spec.dtype.itemsize)
@@ -105,6 +151,7 @@ class _Waveform:
         self._axis, self._length = long_axes[0], spec.fixed(long_axes[0])
         self._rate = _setting(config, "sampling_rate", 0) if "sampling_rate" in config else _decoded(first, None, 1)[1]
         self._normalize = bool(config.get("do_normalize"))
+        self._padding, self._pads_left = config.get("padding_value") or 0, config.get("padding_side") == "left"
         self.size = self._length or 0
 
     def __str__(self) -> str:
@@ -117,9 +164,11 @@ class _Waveform:
         sound = _decoded(file, self._rate, self._length)[0]
         if self._normalize:
             sound = (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7)
-        padded = np.pad(sound, (0, (self._length or len(sound)) - len(sound))).astype(np.float32)
+        short = (self._length or len(sound)) - len(sound)
+        sides = (short, 0) if self._pads_left else (0, short)
+        padded = np.pad(sound, sides, constant_values=self._padding).astype(np.float32)
         shape = [-1 if axis == self._axis else 1 for axis in range(self._rank)]
-        return padded.reshape(shape), np.arange(len(padded)) < len(sound)
+        return padded.reshape(shape), np.pad(np.ones(len(sound), bool), sides)
 
 
 def _decoded(file: Path, rate: int | None, most: int | None) -> tuple[np.ndarray, int]:

@@ -10,9 +10,16 @@ from narrowcast.data.reading import Reading, some
 from narrowcast.errors import InputError
 
 _NUMBER = re.compile(r"[-+]?(\d{1,18}([.,]\d*)?|\.\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+_TYPESET = str.maketrans("\u2018\u2019\u2010\u2013_", "''-- ")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 # A number as a spreadsheet displays it. Taken as a class name, it would turn a score into its rank.
 _FORMATTED = re.compile(r"[-+($€£¥ ]*\d[\d,.' ]*[)%$€£¥ ]*")
+
+
+def composed(text: str) -> str:
+    """One spelling for what looks the same: macOS saves accents apart from their letters, and editors add marks."""
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def number_in(text: str) -> int | float | None:
@@ -32,6 +39,7 @@ def _numbers(texts: Collection[str]) -> dict[str, int | float | None]:
 
 def numbered(labels: Sequence[object], source: object, reading: Reading) -> list[object]:
     """Numbers stand for themselves. Names go by the model's config.json, or else by their sorted order."""
+    labels = [composed(label) if isinstance(label, str) else label for label in labels]
     numbers = _numbers(dict.fromkeys(text for text in labels if isinstance(text, str)))
     names = sorted(label for label, number in numbers.items() if number is None)
     if names:
@@ -76,7 +84,7 @@ def _sorted_order(names: Sequence[str], classes: dict[str, int], count: int, rea
 
 
 def _classes_of_model(reading: Reading) -> tuple[dict[str, int], int]:
-    config = reading.model_config("config.json")
+    config = reading.config_beside(reading.model, "config.json")
     by_number, by_name = (
         table if isinstance(table := config.get(key), dict) else {} for key in ("id2label", "label2id")
     )
@@ -94,4 +102,5 @@ def _classes_of_model(reading: Reading) -> tuple[dict[str, int], int]:
 
 
 def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().rstrip(". ").split())
+    caseless = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", composed(name)).casefold())
+    return " ".join(caseless.translate(_TYPESET).rstrip(". ").split())

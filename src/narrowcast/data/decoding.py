@@ -12,6 +12,7 @@ import numpy as np
 
 from narrowcast.data.decoder import ENCODED, ENCODED_MASK, MASK, TOKENS, Arrays, Decoder, from_tokens, presents, typed
 from narrowcast.data.lengths import cut_length, note_cut
+from narrowcast.data.opening import Opening
 from narrowcast.data.passage import Passage, Run
 from narrowcast.data.reading import Reading
 from narrowcast.data.signature import TensorSpec
@@ -118,28 +119,28 @@ class Decoding:
         self, given: np.ndarray | None, context: Arrays, reading: Reading, runner: Callable[[Part], Run]
     ) -> Passage:
         decoder, first = self.decoder, self._first
-        if given is None:
-            known, ends = self._opening(reading)
-            prompt, steps = len(known), MOST_GENERATED
-        else:
-            known, ends = given.tolist(), []
-            prompt, steps = max(len(known) - DECODE_STEPS, 1), DECODE_STEPS
-        batch = decoder.tokens.fixed(0) or 1
+        maker, batch = replace(decoder, outputs=first.outputs), decoder.tokens.fixed(0) or 1
         context = {name: np.repeat(array, batch, axis=0) for name, array in context.items()}
-        # No token depends on later ones, so one call gives the cache for all that are known.
-        tokens = np.array([known] * batch)
-        if first is self._model:
-            outputs = runner(first)(decoder.step(tokens, 0, {}, context))
+        opening = None
+        if given is None:
+            opening = Opening(reading)
+            known = opening.tokens(lambda tokens: _last(self._prompt_step(tokens, context, runner)[maker.logits]))
+            prompt, steps = len(known), MOST_GENERATED
+            note = f"The decoder was given {opening.description}, and then up to {steps} that the float model chose."
+            if note not in reading.notes:
+                reading.notes.append(note)
         else:
-            outputs = runner(first)(typed(first.inputs, {**context, **from_tokens(tokens, 0)}))
-        maker = replace(decoder, outputs=first.outputs)
+            known = given.tolist()
+            prompt, steps = max(len(known) - DECODE_STEPS, 1), DECODE_STEPS
+        outputs = self._prompt_step(known, context, runner)
         if lacking := [slot.spec.name for slot in decoder.slots if slot.key not in presents(first.outputs)]:
             raise ValueError(f"the first step has no output for {lacking[0]}.")
         held, logits = maker.after(outputs, 0, {}), outputs[maker.logits]
         _check_grown(decoder, held, len(known))
         while len(known) < prompt + steps:
-            token, past = int(logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32).argmax()), len(known)
-            if token in ends and past > prompt:
+            past = len(known)
+            token = opening.choose(_last(logits), past == prompt) if opening else int(_last(logits).argmax())
+            if opening and token in opening.ends and past > prompt:
                 break
             known.append(token)
             outputs = runner(self._model)(decoder.step(np.full((batch, 1), token), past, held, context))
@@ -147,22 +148,16 @@ class Decoding:
             _check_grown(decoder, held, len(known))
         return Passage(decoder, np.array([known] * batch), prompt, held, context)
 
-    def _opening(self, reading: Reading) -> tuple[list[int], list[int]]:
-        """The tokens with which the model starts to generate, and those with which it ends."""
-        config = reading.model_config("config.json")
-        if not isinstance(start := config.get("decoder_start_token_id"), int):
-            raise InputError(
-                "The decoder's first token is the decoder_start_token_id of its config.json, and there is none. "
-                f"Put that file beside the model, or give {TOKENS} and {ENCODED} in an .npz file."
-            )
-        opening, forced = [start], dict(config.get("forced_decoder_ids") or ())
-        while forced.get(len(opening)) is not None:
-            opening.append(forced[len(opening)])
-        reading.notes.append(
-            f"The decoder was given the tokens {opening}, as config.json says, "
-            f"and then up to {MOST_GENERATED} that the float model chose."
-        )
-        return opening, np.ravel(config.get("eos_token_id", [])).tolist()
+    def _prompt_step(self, known: list[int], context: Arrays, runner: Callable[[Part], Run]) -> list[np.ndarray]:
+        """No token depends on later ones, so one call gives the cache for all that are known."""
+        first, tokens = self._first, np.array([known] * (self.decoder.tokens.fixed(0) or 1))
+        if first is self._model:
+            return runner(first)(self.decoder.step(tokens, 0, {}, context))
+        return runner(first)(typed(first.inputs, {**context, **from_tokens(tokens, 0)}))
+
+
+def _last(logits: np.ndarray) -> np.ndarray:
+    return np.asarray(logits.reshape(-1, logits.shape[-1])[-1], np.float32)
 
 
 def _rows(feed: Arrays) -> Iterator[Arrays]:

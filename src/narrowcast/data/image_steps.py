@@ -5,21 +5,19 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from narrowcast.data.reading import PREPROCESSOR, Reading
+from narrowcast.data import hub
+from narrowcast.data.image_classes import FILTERS, is_known, stated_steps
+from narrowcast.data.preprocessor import PREPROCESSOR, Preprocessor
+from narrowcast.data.reading import Reading
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError, brief, require_one_of
 
 LAYOUTS = ("nchw", "nhwc", "chw", "hwc", "nhw")
-_FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")  # in the order of Pillow's numbers
-# Old files give the size as one number. For these processors it is the shorter side, and for the rest a square.
-_KEEPS_PROPORTIONS = re.compile("CLIP|^Bit|Mobile|ConvNext|Detr|Yolos|Levit|PoolFormer")
-_CONVNEXT_SQUARE_FROM = 384
 _UNREADABLE = (KeyError, TypeError, ValueError, ZeroDivisionError, OverflowError)
 _NOT_FOLLOWED = ("do_pad", "size_divisor", "keep_aspect_ratio", "rescale_offset", "include_top", "do_thumbnail")
 
@@ -40,7 +38,7 @@ class ImageSteps:
 
     def __str__(self) -> str:
         size = "x".join(str(side or "any") for side in self.resize) + " on the shorter side" * (len(self.resize) == 1)
-        steps = [f"resized to {size} ({_FILTERS[self.resample]})" if self.resize else "not resized"]
+        steps = [f"resized to {size} ({FILTERS[self.resample]})" if self.resize else "not resized"]
         steps += [f"cropped to {self.crop[0]}x{self.crop[1]}"] if self.crop else []
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         return ", ".join(
@@ -48,15 +46,9 @@ class ImageSteps:
         )
 
 
-def image_steps(spec: TensorSpec, reading: Reading) -> ImageSteps:
-    config = reading.model_config(PREPROCESSOR, "preprocessor")
-    try:
-        stated = _stated(config)
-    except _UNREADABLE as error:
-        raise InputError(
-            f"The image settings in {PREPROCESSOR} cannot be read ({brief(error)}). Give another with --preprocessor."
-        ) from error
-    layout = _layout(spec, reading.option("layout"))
+def image_steps(spec: TensorSpec, preprocessor: Preprocessor | None, reading: Reading) -> ImageSteps:
+    stated = _stated(preprocessor)
+    layout = image_layout(spec, reading.option("layout"))
     order = str(reading.option("channel_order", stated.get("channel_order", "rgb"))).lower()
     require_one_of("channel order", order, ("rgb", "bgr"))
     grey = "c" not in layout or spec.fixed(layout.index("c")) == 1
@@ -66,61 +58,40 @@ def image_steps(spec: TensorSpec, reading: Reading) -> ImageSteps:
     colours = "grey" if grey else order
     steps = ImageSteps(layout, colours, resize, longest, stated.get("resample", 2), crop, scale, mean, std)
     note = f"Images were {steps}."
-    if config:
-        note += f" What no option set is from {PREPROCESSOR}."
-        if skipped := [name for name in _NOT_FOLLOWED if config.get(name)]:
+    if preprocessor:
+        note += f" What no option set is from {preprocessor.file}."
+        is_complete = preprocessor.class_name and is_known(preprocessor)
+        if not is_complete and (skipped := [name for name in _NOT_FOLLOWED if preprocessor.settings.get(name)]):
             note += f" Its {', '.join(skipped)} was not applied."
     elif kind_of(spec.dtype) == "f" and all(reading.option(name) is None for name in ("pixel_scale", "mean", "std")):
         note += (
             f" That normalization is a guess, as the model has no {PREPROCESSOR}: "
-            "give --mean and --std, or --preprocessor, if it was trained on another."
+            f"give --mean and --std, or --preprocessor, if it was trained on another.{hub.offline_hint(reading.model)}"
         )
     reading.notes.append(note)
     return steps
 
 
-def stated_size(reading: Reading) -> tuple[int, ...] | None:
-    """The height and width that the options or the preprocessor file give every image, for a model that takes any."""
-    stated: dict[str, Any] = {}
-    with suppress(*_UNREADABLE):  # reading the images says so
-        stated = _stated(reading.model_config(PREPROCESSOR, "preprocessor"))
-    resize, crop = (_sides(name, reading.option(name, stated.get(name))) for name in ("resize", "crop"))
+def final_size(preprocessor: Preprocessor | None, reading: Reading) -> tuple[int, ...] | None:
+    """The height and width that the options or the preprocessor file give a square image."""
+    stated = _stated(preprocessor)
+    resize, crop = (parse_sides(name, reading.option(name, stated.get(name))) for name in ("resize", "crop"))
     return ((crop or resize) * 2)[:2] or None
 
 
-def _stated(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A Hugging Face preprocessor file, in the terms of our options."""
-    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
-    stated: dict[str, Any] = {"resample": range(len(_FILTERS)).index(config.get("resample", 2))}
-    size = config.get("size") if config.get("do_resize", True) else None
-    if isinstance(size, int) and (_KEEPS_PROPORTIONS.search(kind) or config.get("crop_pct")):
-        size = {"shortest_edge": size, "longest_edge": config.get("max_size")}
-    if isinstance(size, dict) and size.get("shortest_edge"):
-        side, share = int(size["shortest_edge"]), config.get("crop_pct")
-        stated |= {"resize": side, "longest": int(size.get("longest_edge") or 0) or None}
-        if share and "ConvNext" in kind and side >= _CONVNEXT_SQUARE_FROM:
-            stated["resize"] = (side, side)
-        elif share:
-            stated |= {"resize": int(side / share), "crop": side}
-    elif size:
-        stated["resize"] = _height_and_width(size)
-    if config.get("do_center_crop") and config.get("crop_size"):
-        stated["crop"] = _height_and_width(config["crop_size"])
-    stated["pixel_scale"] = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
-    if config.get("do_normalize", True):
-        stated |= {name: config[f"image_{name}"] for name in ("mean", "std") if config.get(f"image_{name}")}
-    if config.get("do_flip_channel_order") or config.get("do_flip_channels"):
-        stated["channel_order"] = "bgr"
-    return stated
+def _stated(preprocessor: Preprocessor | None) -> dict[str, Any]:
+    if preprocessor is None:
+        return {}
+    try:
+        return stated_steps(preprocessor)
+    except _UNREADABLE as error:
+        raise InputError(
+            f"The image settings in {preprocessor.file} cannot be read ({brief(error)}). "
+            "Give another with --preprocessor."
+        ) from error
 
 
-def _height_and_width(size: Any) -> Any:
-    return (
-        (size["height"], size["width"]) if isinstance(size, dict) else (size, size) if isinstance(size, int) else size
-    )
-
-
-def _layout(spec: TensorSpec, given: object) -> str:
+def image_layout(spec: TensorSpec, given: object) -> str:
     def channels(layout: str) -> int | None:
         return spec.fixed(layout.index("c")) if "c" in layout else 1
 
@@ -146,7 +117,7 @@ def _layout(spec: TensorSpec, given: object) -> str:
 
 def _sizes(spec: TensorSpec, layout: str, resize: object, crop: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
     height, width = fixed = tuple(spec.fixed(layout.index(axis)) or 0 for axis in "hw")
-    resized, cropped = _sides("resize", resize), (_sides("crop", crop) * 2)[:2]
+    resized, cropped = parse_sides("resize", resize), (parse_sides("crop", crop) * 2)[:2]
     if not resized and not cropped and any(fixed):
         resized = fixed
     elif len(resized) == 1 and not cropped and all(fixed):
@@ -160,8 +131,8 @@ def _sizes(spec: TensorSpec, layout: str, resize: object, crop: object) -> tuple
     return resized, cropped
 
 
-def _sides(name: str, given: object) -> tuple[int, ...]:
-    sides = () if given is None else _numbers(given)
+def parse_sides(name: str, given: object) -> tuple[int, ...]:
+    sides = () if given is None else parse_numbers(given)
     if given is not None and not (len(sides) in (1, 2) and all(side >= 1 and side.is_integer() for side in sides)):
         raise InputError(
             f"The {name} cannot be {given!r}. Give one size such as 224, or a height and width as 240x320."
@@ -180,7 +151,7 @@ def _normalization(
     values = {}
     for name, default in defaults.items():
         given = reading.option(name, stated.get(name, default))
-        values[name] = numbers = _numbers(given)
+        values[name] = numbers = parse_numbers(given)
         counts = {1} if name == "pixel_scale" else {1, channels}
         if len(numbers) not in counts or (name != "mean" and min(numbers) <= 0):
             raise InputError(
@@ -196,7 +167,7 @@ def _normalization(
     return scale, mean, std
 
 
-def _numbers(given: Any) -> tuple[float, ...]:
+def parse_numbers(given: Any) -> tuple[float, ...]:
     """Empty unless all are finite numbers."""
     try:
         parts = re.split(r"[\sxX,]+", given.strip(" []()")) if isinstance(given, str) else np.ravel(given)

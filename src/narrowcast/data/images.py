@@ -9,10 +9,13 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from narrowcast.data import limits
-from narrowcast.data.image_steps import ImageSteps, image_steps
+from narrowcast.data.image_classes import is_known
+from narrowcast.data.image_processor import PIXELS, ImageProcessor
+from narrowcast.data.image_steps import ImageSteps, final_size, image_layout, image_steps
 from narrowcast.data.listing import Labelled
+from narrowcast.data.preprocessor import Preprocessor, find_preprocessor
 from narrowcast.data.reading import Item, Reading
-from narrowcast.data.signature import kind_of
+from narrowcast.data.signature import kind_of, require_names
 from narrowcast.errors import InputError, brief
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -22,8 +25,51 @@ _MASK = "pixel_mask"
 
 
 def read_images(files: Labelled, source: Path, reading: Reading) -> Iterator[Item]:
+    preprocessor = find_preprocessor(reading, "images")
+    if preprocessor and _needs_transformers(preprocessor, reading):
+        return _by_transformers(files, source, preprocessor, reading)
+    return _by_steps(files, source, preprocessor, reading)
+
+
+def stated_size(reading: Reading) -> tuple[int, ...] | None:
+    """The height and width that the options or the preprocessor file give an image, for a model that takes any."""
+    preprocessor = find_preprocessor(reading, "images")
+    if preprocessor and _needs_transformers(preprocessor, reading):
+        arrays = ImageProcessor(preprocessor, reading, raw=False)([Image.new("RGB", (512, 512))], "an image")
+        return tuple(arrays[PIXELS].shape[-2:]) if PIXELS in arrays else None
+    return final_size(preprocessor, reading)
+
+
+def _needs_transformers(preprocessor: Preprocessor, reading: Reading) -> bool:
+    given = {name for name in ("resize", "mean", "std") if reading.option(name) is not None}
+    return not is_known(preprocessor) and len(given) < 3
+
+
+def _by_transformers(files: Labelled, source: Path, preprocessor: Preprocessor, reading: Reading) -> Iterator[Item]:
+    spec = next((spec for spec in reading.inputs if spec.name == PIXELS), reading.inputs[0])
+    process = ImageProcessor(preprocessor, reading, raw=kind_of(spec.dtype) != "f")
+    # Some classes give patches or tiles, which have no layout of ours.
+    is_plain = len(spec.shape or "nchw") == 4 and bool({spec.fixed(1), spec.fixed(3)} & {None, 1, 3})
+    layout = image_layout(spec, reading.option("layout")) if is_plain else ""
+    is_grey = bool(layout) and spec.fixed(layout.index("c")) == 1
+    reading.notes.append(f"Images went through {preprocessor.class_name} of transformers, as {preprocessor.file} says.")
+    for batch in reading.batches(files, spec.fixed(0)):
+        arrays = process([_decoded(file, "L" if is_grey else "RGB") for file, _ in batch], batch[0][0])
+        if PIXELS in arrays:
+            pixels = arrays.pop(PIXELS)
+            if layout and pixels.ndim == 4:
+                pixels = pixels[:, :: -1 if process.flips else 1].transpose(["nchw".index(axis) for axis in layout])
+            arrays[spec.name] = np.ascontiguousarray(pixels, spec.dtype)
+            if layout and _MASK not in arrays:
+                arrays[_MASK] = np.ones([pixels.shape[layout.index(axis)] for axis in "nhw"], np.int64)
+        require_names(arrays, reading.inputs, f"What {preprocessor.class_name} makes of the images in {source}")
+        feeds = {spec.name: arrays[spec.name] for spec in reading.inputs}
+        yield reading.labelled(feeds, [label for _, label in batch])
+
+
+def _by_steps(files: Labelled, source: Path, preprocessor: Preprocessor | None, reading: Reading) -> Iterator[Item]:
     spec, mask = reading.only_input(source, "one image for each sample", _MASK)
-    steps = image_steps(spec, reading)
+    steps = image_steps(spec, preprocessor, reading)
     if len(sides := steps.crop or steps.resize) == 2:
         pixels = sides[0] * sides[1] * (1 if steps.colours == "grey" else 3)
         limits.check_amount(source, len(files), len(files) * pixels * spec.dtype.itemsize)
@@ -76,7 +122,10 @@ def _resized(height: int, width: int, steps: ImageSteps) -> tuple[int, int]:
     if len(steps.resize) == 2:
         tall, wide = steps.resize
         return tall or max(height * wide // width, 1), wide or max(width * tall // height, 1)
-    short, long = steps.resize[0], steps.resize[0] * max(height, width) // min(height, width)
-    if steps.longest and long > steps.longest:
-        short, long = max(round(steps.longest * min(height, width) / max(height, width)), 1), steps.longest
+    least, most = sorted((height, width))
+    exact: float = steps.resize[0]
+    if steps.longest and most / least * exact > steps.longest:
+        exact = steps.longest * least / most
+    short = max(round(exact), 1)
+    long = most if short == least else int(exact * most / least)  # rounded as transformers rounds it
     return (short, long) if height <= width else (long, short)

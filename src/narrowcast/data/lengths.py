@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -28,20 +28,30 @@ _NO_LIMIT = 10**9  # a tokenizer without a limit is saved with a placeholder, su
 
 def stated_limit(reading: Reading) -> int | None:
     """The most tokens that the model takes, as its graph or its config files show. It leaves no note."""
+
+    def if_readable(name: str | None, file: str) -> dict[str, Any]:
+        with suppress(InputError, OSError):
+            return reading.config_beside(name, file)
+        return {}
+
+    return _limit(reading, if_readable)
+
+
+def _limit(reading: Reading, config: Callable[[str | None, str], Mapping[str, Any]]) -> int | None:
     own = [spec.length_limit for spec in reading.likely_inputs()]
-    own.append(_position_limit(_config(reading, reading.model, "config.json")))
+    own.append(_position_limit(config(reading.model, "config.json")))
     if limit := min(filter(None, own), default=None):
         return limit
     # The tokenizer may be another model's, and its own limit may be only the length that it was last used with.
     tokenizer = os.fspath(reading.option("tokenizer") or "") or reading.model
-    return _position_limit(_config(reading, tokenizer, "config.json")) or _length(
-        _config(reading, tokenizer, "tokenizer_config.json").get("model_max_length")
+    return _position_limit(config(tokenizer, "config.json")) or _length(
+        config(tokenizer, "tokenizer_config.json").get("model_max_length")
     )
 
 
 def cut_length(reading: Reading, fixed: int | None = None) -> int | None:
     """Where text is cut, if anywhere. `fixed` is the length of the model's input, unless that is free."""
-    asked, limit = reading.option("max_length"), fixed or stated_limit(reading)
+    asked, limit = reading.option("max_length"), fixed or _limit(reading, reading.config_beside)
     if asked is None:
         return limit
     if limit and asked > limit:
@@ -80,9 +90,3 @@ def _position_limit(config: Mapping[str, Any]) -> int | None:
 
 def _length(stated: object) -> int | None:
     return int(stated) if isinstance(stated, int | float) and 1 <= stated < _NO_LIMIT else None
-
-
-def _config(reading: Reading, name: str | None, file: str) -> dict[str, Any]:
-    with suppress(InputError, OSError):
-        return reading.config_beside(name, file)
-    return {}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.data import limits
-from narrowcast.data.classes import number_in, numbered
+from narrowcast.data.classes import composed, number_in, numbered
 from narrowcast.data.reading import Reading, read_utf8, some
 from narrowcast.data.tables import LABELS, SEPARATORS, column_key, numbered_lines
 from narrowcast.errors import InputError
@@ -227,7 +227,7 @@ def _read_list(path: Path, names: _Names, reading: Reading) -> Labelled:
 
 def _by_subfolder(folder: Path, files: Sequence[Path], reading: Reading) -> Labelled:
     """The classes are the highest folders whose names differ, as in train/cat/1.jpg and in cat/images/1.jpg."""
-    places = [file.relative_to(folder).parts[:-1] for file in files]
+    places = [list(map(composed, file.relative_to(folder).parts[:-1])) for file in files]
     levels = [
         [place[level] if level < len(place) else None for place in places] for level in range(max(map(len, places)))
     ]

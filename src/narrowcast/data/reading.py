@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -15,7 +14,6 @@ from narrowcast.data.options import DataOptions
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
-PREPROCESSOR = "preprocessor_config.json"
 Row = TypeVar("Row")
 Item = dict[str, Any]
 """One feed, unchecked, and its label if it has one."""
@@ -77,27 +75,10 @@ class Reading:
             )
         return others[0], next((spec for spec in self.inputs if spec.name == mask), None)
 
-    def model_config(self, file: str, option: str = "") -> dict[str, Any]:
-        """A JSON file that goes with the model, or the one that `option` names. Empty if the model has none."""
-        given = self.option(option)
-        try:
-            found = hub.companion_file(os.fspath(given) if given else self.model, file, beside_model=not given)
-        except InputError:
-            if given:
-                raise
-            self.notes.append(f"The model's {file} could not be fetched from the hub, so it was not used.")
-            return {}
-        if found is None and given:
-            raise InputError(f"There is no {file} at {given}. Give a path or {hub.SCHEME}owner/name that has one.")
-        return read_json(found) if found else {}
-
     def config_beside(self, name: str | None, file: str) -> dict[str, Any]:
         """A JSON file beside a model or a tokenizer. Empty if there is none."""
         if (name, file) not in self._configs:
-            try:
-                found = hub.companion_file(name, file, beside_model=True)
-            except InputError:
-                found = None
+            found = hub.companion_file(name, file, beside_model=True)
             self._configs[name, file] = read_json(found) if found else {}
         return self._configs[name, file]
 

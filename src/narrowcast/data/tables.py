@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.data import limits
-from narrowcast.data.classes import number_in, numbered
+from narrowcast.data.classes import composed, number_in, numbered
 from narrowcast.data.reading import Reading, read_utf8, some
 from narrowcast.errors import InputError, brief
 
@@ -109,7 +109,7 @@ def numbered_lines(content: str, path: Path) -> list[tuple[int, str]]:
 
 
 def column_key(name: object) -> str:
-    return re.sub(r"[\s_\-#\ufeff]", "", str(name)).casefold()
+    return re.sub(r"[\s_\-#]", "", composed(str(name))).casefold()
 
 
 def _objects(content: str, path: Path) -> tuple[list[str], Records]:

@@ -104,7 +104,8 @@ def _from_vocabulary(name: str) -> Any:
         if hub.is_pretrained(name, or_beside_onnx=True):
             from transformers import AutoTokenizer
 
-            built = AutoTokenizer.from_pretrained(name.removeprefix(hub.SCHEME), trust_remote_code=False)
+            source, revision = hub.pretrained_source(name)
+            built = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
             # Without the vocabulary it builds one all the same, which knows no word.
             return getattr(built, "backend_tokenizer", None) if len(built) > len(built.all_special_ids) + 1 else None
     return None

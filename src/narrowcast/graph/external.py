@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
@@ -87,10 +88,31 @@ def weight_file(model: Path, location: str) -> Path:
     written = PureWindowsPath(location)  # which knows both kinds of separator
     if not (written.anchor or ".." in written.parts or "\0" in location):
         file = Path(os.path.realpath(model.parent / location))
-        # In the hub's cache, the model and its weights are both links into one other folder.
-        if file.is_relative_to(model.parent.resolve()) or file.is_relative_to(model.resolve().parent):
+        # The model and its weights may both be links into one other folder.
+        if any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent, *_hub_blobs(model)))):
             return file
     raise InputError(
         f"{model} keeps weights in {location!r}, which leads outside its folder. "
         "Save the model again with its weights beside it."
     )
+
+
+def _hub_blobs(model: Path) -> list[Path]:
+    """For a model in the hub's cache, the folders that its links lead to: its repository's, and the shared one."""
+    for folder in model.parent.resolve().parents:
+        if folder.name == "snapshots" and folder.parent.name.startswith("models--"):
+            return [folder.parent / "blobs", folder.parent.parent / "blobs"]
+    return []
+
+
+def gather_files(model: Path, folder: Path) -> Path:
+    """Puts a model whose weights are behind symbolic links into `folder`, as plain files. OpenVINO takes no others."""
+    locations = external_locations(onnx.load(model, format="protobuf", load_external_data=False))
+    files = {folder / location: weight_file(model, location) for location in locations}
+    for place, file in (files | {folder / model.name: model.resolve()}).items():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            place.hardlink_to(file)
+        except OSError:  # another disk
+            shutil.copyfile(file, place)
+    return folder / model.name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ from narrowcast.data import hub
 from narrowcast.data.options import DataOptions
 from narrowcast.data.samples import Data
 from narrowcast.errors import InputError
-from narrowcast.graph.external import external_locations
+from narrowcast.graph.external import external_locations, gather_files
 from narrowcast.graph.files import write_model
 from narrowcast.jobs.identity import files_digest
 from narrowcast.jobs.modules import captured, exported, is_module
@@ -50,9 +51,13 @@ def open_network(model: Model, scratch: Path) -> OnnxNetwork:
 
 def _open_onnx(model: Model, scratch: Path) -> OnnxNetwork:
     if (name := model_name(model)) is not None:
-        return OnnxNetwork(
-            hub.model_file(name), scratch, partial(hub.fetch_beside, name) if name.startswith(hub.SCHEME) else None
-        )
+        file = hub.model_file(name)
+        network = OnnxNetwork(file, scratch, partial(hub.fetch_beside, name) if name.startswith(hub.SCHEME) else None)
+        if all(weights.is_relative_to(file.parent.resolve()) for weights in network.source_files[1:]):
+            return network
+        network = OnnxNetwork(gather_files(file, Path(tempfile.mkdtemp(dir=scratch))), scratch)
+        network.source_files.append(file)  # which no output may replace
+        return network
     if not isinstance(model, onnx.ModelProto):
         raise InputError(
             f"The model is a {type(model).__name__}. "
@@ -93,6 +98,8 @@ def open_source(
             in_place = TorchNetwork(module, scratch)
             return Source(in_place, in_place.sha256, data, module.notes)
         network, notes = OnnxNetwork(exported(module, scratch), scratch), module.notes
+        if hint := hub.offline_hint(name):
+            notes = [*notes, f"No ONNX file of {name} was found, so its PyTorch weights were exported.{hint}"]
     elif in_torch:
         raise InputError(
             f"{targets[0].name} takes an nn.Module, or a Hugging Face model's name or folder. For ONNX, use ort-cpu."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.data import hub
-from narrowcast.data.image_steps import stated_size
+from narrowcast.data.images import stated_size
 from narrowcast.data.options import DataOptions
 from narrowcast.data.reading import Reading
 from narrowcast.errors import InputError, brief
@@ -21,14 +21,15 @@ def load_pretrained(name: str) -> Any:
     """With the head that it was saved with. None of a repository's own code is run, and nothing is unpickled."""
     import transformers
 
-    source, shows_bars = name.removeprefix(hub.SCHEME).rstrip("/"), transformers.logging.is_progress_bar_enabled()
+    source, revision = hub.pretrained_source(name)
+    shows_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         with quietly():
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
             kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
             model, loading = kind.from_pretrained(
-                source, dtype="float32", use_safetensors=True, output_loading_info=True
+                source, revision=revision, dtype="float32", use_safetensors=True, output_loading_info=True
             )
     except Exception as error:  # transformers lets its libraries' errors through
         raise InputError(
