@@ -16,7 +16,7 @@ from narrowcast.plan import layer
 from narrowcast.plan.recipe import Recipe
 from narrowcast.targets.devices import PRECISION
 from narrowcast.targets.engine_cache import EngineCache
-from narrowcast.targets.openvino_runner import OpenVinoRunner
+from narrowcast.targets.openvino_runner import THREADS, OpenVinoRunner
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import BF16, VNNI, KernelRun, Options, Target
 
@@ -136,8 +136,13 @@ class OpenVinoCpu(Target):
         ]
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
+        config = self._config(options, threads)
         with self._custom_ops(self._core.add_extension):
-            return OpenVinoRunner(self._core.compile_model(str(path), self.device_name, self._config(options, threads)))
+            compiled = self._core.compile_model(str(path), self.device_name, config)
+        # Not from the file, which may be gone or replaced by then.
+        return OpenVinoRunner(
+            compiled, lambda: self._core.import_model(compiled.export_model(), self.device_name, config)
+        )
 
     def cache_refusal(self, options: Options) -> str | None:
         return None
@@ -152,15 +157,22 @@ class OpenVinoCpu(Target):
 
         def load(folder: Path) -> Runner:
             blob = openvino.Tensor(_mapped(folder / "blob", (folder / "blob").stat().st_ino), shared_memory=True)
+            reopen = partial(self._core.import_model, blob, self.device_name, config)
             with self._custom_ops(self._core.add_extension):
-                return OpenVinoRunner(self._core.import_model(blob, self.device_name, config))
+                return OpenVinoRunner(reopen(), reopen)
 
         # The runtime shapes its graph for the number of threads.
         settings = [self.name, openvino.__version__, config, threads or os.cpu_count()]
         return cache.engine(self.sources(path), settings, build, load)
 
     def _config(self, options: Options, threads: int | None) -> dict[str, str]:
-        return {**self.float_options, **options, **({"INFERENCE_NUM_THREADS": str(threads)} if threads else {})}
+        config = {**self.float_options, **options}
+        if threads:
+            config[THREADS] = str(threads)
+        if threads == 1:
+            # With no stream, a call runs on the caller's thread as it does with one, but its errors are raised.
+            config["NUM_STREAMS"] = "0"
+        return config
 
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
         runner = self.open(path, {**options, "PERF_COUNT": "YES"}, threads)
@@ -190,5 +202,8 @@ class OpenVinoCpu(Target):
             "core = ov.Core()",
             *(f"core.add_extension({str(library)!r})" for library in self.libraries),
             f"model = core.compile_model({path!r}, {self.device_name!r}, config)",
-            "outputs = model(feeds).to_tuple()",
+            "request = model.create_infer_request()",
+            "request.start_async(feeds)  # on a single core, infer() would hide an error",
+            "request.wait()  # if this raises, compile the model again before the next call",
+            "outputs = request.results.to_tuple()",
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,21 @@ _EXTENDED = {
     "i4": "int4",
     "u4": "uint4",
 }
+THREADS = "INFERENCE_NUM_THREADS"
 
 
 class OpenVinoRunner(Runner):
-    def __init__(self, compiled: Any) -> None:
-        self._compiled = compiled
-        self._requests = threading.local()  # a request serves one thread at a time
+    def __init__(self, compiled: Any, reopen: Callable[[], Any]) -> None:
+        """`reopen` gives a copy of `compiled` that shares no state with it."""
+        self._compiled, self._reopen = compiled, reopen
+        self._request: Any = None
+        self._failed = False
+        self._turn = threading.Lock()  # no call may slip in between a failure and the reopening
+        # With one stream of one thread, `infer` drops the error and returns the last call's outputs.
+        self._drops_errors = (
+            THREADS in compiled.get_property("SUPPORTED_PROPERTIES") and compiled.get_property(THREADS) == 1
+        )
+        self._inputs = [(port.any_name, port.names) for port in compiled.inputs]
         self._extended_inputs = {
             name: port.element_type
             for port in compiled.inputs
@@ -35,20 +45,34 @@ class OpenVinoRunner(Runner):
         self._output_types = [_EXTENDED.get(port.element_type.get_type_name()) for port in compiled.outputs]
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
-        if not hasattr(self._requests, "request"):
-            self._requests.request = self._compiled.create_infer_request()
         # A request would fill in a missing input from the call before.
-        if missing := [port.any_name for port in self._compiled.inputs if port.names.isdisjoint(feeds)]:
+        if missing := [name for name, aliases in self._inputs if aliases.isdisjoint(feeds)]:
             raise ValueError(f"The feed lacks the model's inputs {missing}.")
-        request = self._requests.request
         tensors = {name: _tensor(feeds[name], kind) for name, kind in self._extended_inputs.items() if name in feeds}
-        results = request.infer({**feeds, **tensors})
-        return [
-            results[index]
-            if dtype is None
-            else from_bytes(results[index], extended(dtype), list(request.get_output_tensor(index).shape))
-            for index, dtype in enumerate(self._output_types)
-        ]
+        with self._turn:
+            results = self._infer({**feeds, **tensors})
+            return [
+                results[index]
+                if dtype is None
+                else from_bytes(results[index], extended(dtype), list(self._request.get_output_tensor(index).shape))
+                for index, dtype in enumerate(self._output_types)
+            ]
+
+    def _infer(self, feeds: Mapping[str, Any]) -> Any:
+        # A failure leaves the shapes inside the compiled model half updated, for every request that is made from it.
+        if self._failed:
+            self._compiled, self._request, self._failed = self._reopen(), None, False
+        if self._request is None:
+            self._request = self._compiled.create_infer_request()
+        try:
+            if not self._drops_errors:
+                return self._request.infer(feeds)
+            self._request.start_async(feeds)
+            self._request.wait()
+            return self._request.results
+        except BaseException:
+            self._failed = True
+            raise
 
     @property
     def model(self) -> Any:
