@@ -123,7 +123,41 @@ def test_a_device_that_is_here_is_used_only_when_asked_for(sessions):
         narrowcast.optimize(mlp(), mlp_feeds(6), targets=["ort-cpu", "ort-dml"])
 
 
-def test_an_npu_is_calibrated_on_the_cpu_then_timed_and_loaded_on_the_npu(sessions, tmp_path):
+def build_with_directml(monkeypatch, knows_npus):
+    """As dml_provider_factory.cc has it: only some builds take the filter "npu"."""
+
+    def start_failure(code_for):
+        return "Invalid Filter provided" if "'npu'" in "".join(code_for("m.onnx")) and not knows_npus else None
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["DmlExecutionProvider", CPU])
+    monkeypatch.setattr("narrowcast.targets.probe.start_failure", start_failure)
+
+
+def test_a_stock_build_of_directml_takes_the_gpu(sessions, monkeypatch, tmp_path):
+    build_with_directml(monkeypatch, knows_npus=False)
+    target = TARGETS["ort-dml"]
+    assert target._problem() is None
+    assert {recipe.options for recipe in target.recipes(target.features)} == {()}
+    target.open(saved(mlp(), tmp_path / "model.onnx"), {}, 1)
+    assert sessions[-1].providers == ["DmlExecutionProvider", CPU]
+
+
+def test_tensorrt_is_told_of_f16_only_beside_int8():
+    """With neither flag its network is strongly typed, and follows the file."""
+    flags = {
+        (recipe.family, str(recipe.floats)): {key.rpartition(".")[2] for key, _ in recipe.options if "trt_" in key}
+        for recipe in TARGETS["ort-tensorrt"].recipes(frozenset())
+    }
+    assert flags == {
+        ("qdq", "f16"): {"trt_int8_enable", "trt_fp16_enable"},
+        ("qdq", "f32"): {"trt_int8_enable"},
+        ("f16", "f16"): set(),
+        ("f32", "f32"): set(),
+    }
+
+
+def test_an_npu_is_calibrated_on_the_cpu_then_timed_and_loaded_on_the_npu(sessions, monkeypatch, tmp_path):
+    build_with_directml(monkeypatch, knows_npus=True)
     result = narrowcast.optimize(mlp(), mlp_feeds(40), targets="ort-dml", recipes="qdq", budget="5%", threads=1)
     result.save(tmp_path / "out")
     npu = [("DmlExecutionProvider", {"device_filter": "npu"}), CPU]
@@ -160,12 +194,17 @@ def test_convert_and_verify_follow_the_row(sessions, tmp_path):
 def test_openvino_is_given_the_device_and_no_threads(tmp_path):
     gpu, asked = TARGETS["openvino-gpu"], []
 
-    def compile_model(path, device, config):
+    core = TARGETS["openvino-cpu"]._core
+
+    def compile_model(model, device, config):
         asked.append((device, config))
-        return TARGETS["openvino-cpu"].open(path, {}, 1).model
+        return core.compile_model(model, "CPU")
 
     gpu._core = SimpleNamespace(
-        available_devices=["CPU", "GPU.0", "GPU.1"], compile_model=compile_model, add_extension=None
+        available_devices=["CPU", "GPU.0", "GPU.1"],
+        read_model=core.read_model,
+        compile_model=compile_model,
+        add_extension=None,
     )
     assert gpu.absence() is None
     gpu.open(saved(mlp(), tmp_path / "model.onnx"), {"INFERENCE_PRECISION_HINT": "f16"}, 2)

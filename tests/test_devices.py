@@ -117,7 +117,7 @@ def test_the_report_and_the_terminal_say_that_speed_was_not_measured(cli, tmp_pa
     assert status == 0
     assert "speed was not measured" in report["verdict"]
     assert "Speed-up     not measured" in out
-    assert "('TensorrtExecutionProvider', {'trt_int8_enable': 'True'})" in out
+    assert "('TensorrtExecutionProvider', {'trt_int8_enable': 'True'" in out
     assert [report[key] for key in ("speedup", "latency_ms", "float_latency_ms", "samples_per_second")] == [None] * 4
     assert {trial["latency_ms"] for trial in report["trials"]} == {None}
     assert (report["cpu_features"], report["cross"], report["kernels"]) == ([], {"stand_in": "ort-cpu"}, None)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -201,3 +202,35 @@ def test_a_torch_program_goes_in_the_named_cache_or_beside_inductors_own(cache, 
     for named in (cache, None):
         Launch(TARGETS["torch-cpu"], file, {"compiler": "inductor"}, 1, named).open()
     assert asked == [cache.folder, tmp_path / "narrowcast"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no modes")
+@pytest.mark.parametrize("has_home", [True, False])
+def test_by_default_a_torch_program_goes_where_only_its_user_can_reach(has_home, tmp_path, monkeypatch):
+    from torch._inductor import codecache
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    used = []
+
+    def engine(self, sources, settings, build, load):
+        used.append(self.folder)
+        build(tmp_path)
+
+    if not has_home:
+        (tmp_path / "home").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # as torch leaves it
+    for name in ("_HEADER_DIR", "_HEADER_LOCK_DIR"):
+        monkeypatch.setattr(codecache, name, getattr(codecache, name))
+    monkeypatch.setattr(EngineCache, "engine", engine)
+    monkeypatch.setattr(
+        "torch._inductor.aot_compile", lambda *_, **__: used.extend([cache_dir(), codecache._HEADER_DIR])
+    )
+    for _ in range(2):
+        TARGETS["torch-cpu"].open(
+            Path(__file__).parent / "stored/torch-format-1/model.pt2", {"compiler": "inductor"}, 1
+        )
+    own = used[0]
+    assert (own == tmp_path / "home/narrowcast") == has_home
+    assert own.stat().st_mode & 0o777 == 0o700
+    assert list(map(Path, used)) == [own, own / "inductor", own / "inductor/precompiled_headers"] * 2

@@ -133,7 +133,7 @@ def test_a_large_mean_stays_f32_unless_the_samples_show_that_it_fits(converted, 
 def test_ops_that_overflow_on_any_sample_stay_f32(converted):
     model = parse("m (float[n] x) => (float[n] y) { h = Relu(x)  e = Exp(h)  l = Log(e)  y = Neg(l) }")
     data = [{"x": np.full(3, 20 if number == 7 else 1, np.float32)} for number in range(12)]
-    assert np.isinf(run_narrow(converted(model, "f16"), data[7])[0]).all()
+    assert np.isinf(run_narrow(converted(model, "f16", data[:7]), data[7])[0]).all()
     result = converted(model, "f16", data)
     assert [result_types(result)[f"{name}_node"] for name in "hely"] == [F16, F32, F32, F16]
     np.testing.assert_allclose(run_narrow(result, data[7])[0], -20)
@@ -197,10 +197,10 @@ def test_with_every_op_excluded_nothing_changes(converted, dt, options):
 
 @pytest.mark.parametrize(("dt", "dtype"), NARROW)
 def test_casts_and_fills_take_the_new_type(converted, dt, dtype):
-    text = """m (int64[n] i) => (float[n] y, int64[n] j, float[n] f) {
+    text = """m (int64[n] i) => (float[n] y, double[n] j, float[n] f) {
         c = Cast<to = 1>(i)  k = Constant<value = float {0.5}>()  h = Mul(c, k)  same = Cast<to = 1>(h)
         z = Shape(same)  ones = ConstantOfShape<value = float[1] {1}>(z)  zeros = ConstantOfShape(z)
-        like = CastLike(i, h)  y = Sum(same, ones, zeros, like)  j = Cast<to = 7>(y)  f = Cast<to = 1>(i) }"""
+        like = CastLike(i, h)  y = Sum(same, ones, zeros, like)  j = Cast<to = 11>(y)  f = Cast<to = 1>(i) }"""
     result, feeds = converted(parse(text), dt), {"i": np.arange(5)}
     assert {result_types(result)[f"{name}_node"] for name in ("c", "h", "ones", "zeros", "y")} == {dtype}
     assert not chained_casts(result)

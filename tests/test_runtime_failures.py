@@ -6,7 +6,7 @@ import pytest
 from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.registry import TARGETS
 
-from graphs import parse, run, saved
+from graphs import normal, parse, run, saved
 
 needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO is not installed")
 
@@ -52,6 +52,15 @@ def test_so_does_one_from_the_engine_cache(target, case, tmp_path):
     file = saved(FAILURES[case][0], tmp_path / "model.onnx")
     for _ in ("built", "found"):
         assert_survives(target.open_cached(file, {}, 1, EngineCache(tmp_path / "cache")), *FAILURES[case])
+
+
+@pytest.mark.parametrize("product", ["MatMul(f, w)", "Gemm<transB = 1>(f, w)"])
+@pytest.mark.parametrize("width", [3, 5])
+def test_so_does_one_with_rows_of_another_width_than_the_weights(target, product, width, tmp_path):
+    text = f"g (float[N, H, W] a) => (float[N, 16] y) {{ r = Relu(a)  f = Flatten(r)  y = {product} }}"
+    model = parse(text, w=normal(16, 16))
+    runner = target.open(saved(model, tmp_path / "model.onnx"), target.float_options, 1)
+    assert_survives(runner, model, {"a": normal(2, 4, 4)}, {"a": normal(2, 4, width)})
 
 
 @needs_openvino

@@ -10,15 +10,17 @@ import onnx_ir as ir
 
 from narrowcast.formats.floats import FloatType
 from narrowcast.graph.edit import attribute, bodies, constant, is_op, made_by, scalar
-from narrowcast.graph.operands import MOVERS, is_f32
+from narrowcast.graph.indices import index_floats
+from narrowcast.graph.operands import COMPARISONS, MOVERS, SMALLEST_WEIGHT, elements, is_f32
+from narrowcast.graph.powers import power_paths
 
 Peaks = Mapping[str, float]
 """The largest finite size that each tensor held on the samples. For the sum inside a mean, see `sum_of`."""
 
 MEANS = ("ReduceMean", "GlobalAveragePool", "AveragePool")
-_SMALLEST_WEIGHT = 256
-"""A constant with fewer elements saves no room worth having, and may be a setting whose every bit counts."""
 COUNTS = "it computes sizes or positions"
+INDEXES = "it carries ids or positions, which must stay exact"
+POWERS = "its squares or exponentials may overflow, and there are no samples to tell"
 MASKED = "it takes a mask, or a constant out of range"
 
 _HEADROOM = 2
@@ -37,10 +39,6 @@ def sum_of(mean: ir.Node) -> str:
     return f"the sum in {mean.name}"
 
 
-def is_weight(value: ir.Value) -> bool:
-    return is_f32(value) and not value.is_graph_input() and _elements(value) >= _SMALLEST_WEIGHT
-
-
 def fits(weight: ir.Value, narrow: FloatType) -> bool:
     return _reach(weight, math.isinf(narrow.overflow)) <= narrow.largest
 
@@ -52,7 +50,7 @@ def find_hazards(model: ir.Model, narrow: FloatType, peaks: Peaks | None) -> dic
     reaches = {value: _reach(value, math.isinf(narrow.overflow)) for node in nodes for value in _fixed(node)}
     least = min(2.0**narrow.least_exponent, _LARGEST_EPSILON)
     huge = {value for value, reach in reaches.items() if reach > limit} | mask_inputs(model)
-    tiny = {value for value, reach in reaches.items() if 0 < reach < least and _elements(value) < _SMALLEST_WEIGHT}
+    tiny = {value for value, reach in reaches.items() if 0 < reach < least and elements(value) < SMALLEST_WEIGHT}
     found = dict.fromkeys(_reached(model.graph, tiny, _KEEP_TINY), "it relies on a constant too small for the type")
     found |= dict.fromkeys(_reached(model.graph, huge, KEEP_HUGE), MASKED)
     for node in nodes:
@@ -61,10 +59,18 @@ def find_hazards(model: ir.Model, narrow: FloatType, peaks: Peaks | None) -> dic
     if narrow.exponent_bits < 8 and not saturates:
         long_sums = (node for node in nodes if peaks is None and is_op(node, *_SUMS) and _terms(node) > _MOST_TERMS)
         found |= dict.fromkeys(long_sums, "its sum may overflow, and there are no samples to tell")
-        found |= dict.fromkeys(
-            _normalizations(model.graph), "it is part of a normalization, whose squares may overflow"
-        )
-    return found | dict.fromkeys(_counting(nodes), COUNTS)
+        normalizing = set(_normalizations(model.graph))
+        if peaks is None:
+            found = dict.fromkeys(power_paths(model, normalizing), POWERS) | found
+        found |= dict.fromkeys(normalizing, "it is part of a normalization, whose squares may overflow")
+    exact = index_floats(model)
+    # An op that only reads such a value beside others, as a layer may, gets its own narrow copy.
+    indexing = (node for node in nodes if not exact.isdisjoint(node.outputs) or _decides_on(node, exact))
+    return found | dict.fromkeys(indexing, INDEXES) | dict.fromkeys(_counting(nodes), COUNTS)
+
+
+def _decides_on(node: ir.Node, exact: set[ir.Value]) -> bool:
+    return is_op(node, *COMPARISONS, "OneHot", "Mod", "CastLike") and not exact.isdisjoint(node.inputs)
 
 
 def mask_inputs(model: ir.Model) -> set[ir.Value]:
@@ -94,10 +100,6 @@ def _array(value: ir.Value) -> np.ndarray:
         return array
     fill = attribute(node, "value") if (node := value.producer()) else None
     return np.zeros(1, np.float32) if fill is None else np.asarray(fill.numpy())
-
-
-def _elements(value: ir.Value) -> int:
-    return value.const_value.size if value.const_value is not None else 1
 
 
 def _reach(value: ir.Value, holds_inf: bool) -> float:
@@ -177,7 +179,7 @@ def _derived(nodes: list[ir.Node], is_root: Callable[[ir.Value], bool]) -> set[i
             value is None
             or value.producer() in found
             or is_root(value)
-            or (value.is_initializer() and (_elements(value) < _SMALLEST_WEIGHT or not is_f32(value)))
+            or (value.is_initializer() and (elements(value) < SMALLEST_WEIGHT or not is_f32(value)))
             for value in node.inputs
         ):
             found.add(node)

@@ -15,10 +15,14 @@ MOVERS = (
     "Gather", "GatherElements", "GatherND", "Where", "Trilu", "Pad", "DepthToSpace", "SpaceToDepth",
 )  # fmt: skip
 """Their results are copies of their operands' elements."""
+WEIGHTED = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "DeformConv", "RNN", "LSTM", "GRU")
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 SOURCES = ("Cast", "ConstantOfShape")
 """An attribute sets the type of their result."""
 TYPE_BLIND = ("Cast", "Shape", "Size")
 """They read a tensor in whatever type it has."""
+SMALLEST_WEIGHT = 256
+"""A constant with fewer elements saves no room worth having, and may be a setting whose every bit counts."""
 
 # These have several type variables, and runtimes expect them to agree. Elsewhere a second one is for coordinates,
 # counts or statistics, which need their precision.
@@ -75,6 +79,20 @@ def complete_types(model: ir.Model) -> None:
 
 def is_f32(value: ir.Value | None) -> bool:
     return value is not None and isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
+
+
+def is_fixed(value: ir.Value | None) -> bool:
+    """A constant of a cleaned-up graph. Its data is not read."""
+    return value is not None and value.is_initializer() and not value.is_graph_input()
+
+
+def is_weight(value: ir.Value) -> bool:
+    return is_f32(value) and not value.is_graph_input() and elements(value) >= SMALLEST_WEIGHT
+
+
+def elements(value: ir.Value) -> int:
+    """Of a constant, and 1 for anything else."""
+    return value.const_value.size if value.const_value is not None else 1
 
 
 def _schema(node: ir.Node, opset: int) -> onnx.defs.OpSchema | None:

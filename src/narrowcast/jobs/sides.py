@@ -87,7 +87,7 @@ def open_side(
     for found in [] if launches else find_targets(target or usual_target, op_libraries):
         if found.reads != "onnx":
             raise InputError(f"{name} is an ONNX model, which {found.name} does not run. Choose another target.")
-        launches.append(Launch(found, network.runnable, found.file_options(floats, INT8 in held), threads))
+        launches.append(Launch(found, network.runnable, network.options_on(found, floats, INT8 in held), threads))
     refusals: list[str] = []
     for launch in launches:
         try:

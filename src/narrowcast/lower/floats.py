@@ -7,8 +7,7 @@ import onnx_ir as ir
 
 from narrowcast.formats.format import BF16, F16, F32, Format
 from narrowcast.graph.edit import Editor, attribute, constant, is_op, made_by, required
-from narrowcast.graph.hazards import is_weight
-from narrowcast.graph.operands import MOVERS, TYPE_BLIND, Operands, is_f32, narrowable
+from narrowcast.graph.operands import MOVERS, TYPE_BLIND, Operands, is_f32, is_weight, narrowable
 from narrowcast.lower.simulated import Simulator
 from narrowcast.plan.layer import BOUNDARY, COMPUTE, STORAGE
 from narrowcast.plan.plan import Plan

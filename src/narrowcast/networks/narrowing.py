@@ -10,8 +10,9 @@ import onnx_ir as ir
 from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, F16, F32, Format
 from narrowcast.graph.edit import bodies, is_op, made_by
-from narrowcast.graph.hazards import COUNTS, KEEP_HUGE, MASKED, Peaks, find_hazards, fits, is_weight, mask_inputs
-from narrowcast.graph.operands import MOVERS, SOURCES, TYPE_BLIND, is_f32, narrowable
+from narrowcast.graph.hazards import COUNTS, INDEXES, KEEP_HUGE, MASKED, POWERS, Peaks, find_hazards, fits, mask_inputs
+from narrowcast.graph.indices import index_floats
+from narrowcast.graph.operands import MOVERS, SOURCES, TYPE_BLIND, WEIGHTED, is_f32, is_weight, narrowable
 from narrowcast.lower.floats import dtype_of
 from narrowcast.plan.layer import BOUNDARY, COMPUTE, STORAGE, Site
 from narrowcast.plan.pins import Claim, Claims
@@ -19,7 +20,6 @@ from narrowcast.plan.plan import Choice
 
 NO_GAIN = "it only passes on f32 values"
 _CHOSEN = "as asked"
-_WEIGHTED = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "DeformConv", "RNN", "LSTM", "GRU")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class _Chooser:
                 self.warnings.append(f"{node.name} is in {format} as {exact[-1].pin} asks, although {hazard}.")
         elif reason := self._hazards(format).get(node) or self._refusal(node, format):
             self.computes[node] = Choice(F32, reason=reason)
-            if reason != COUNTS and self._can_store(node, format):
+            if reason not in (COUNTS, INDEXES) and self._can_store(node, format):
                 self.stores[node] = Choice(format, reason="its weights are stored narrow and widened as they are read")
         elif self._only_passes_on_f32(node, format):
             self.computes[node] = Choice(F32, reason=NO_GAIN)
@@ -112,7 +112,7 @@ class _Chooser:
 
     def _is_passed_over(self, node: ir.Node) -> bool:
         """It multiplies by weights, but is no layer."""
-        weighted = is_op(node, *_WEIGHTED) and any(value and is_weight(value) for value in node.inputs)
+        weighted = is_op(node, *WEIGHTED) and any(value and is_weight(value) for value in node.inputs)
         return weighted and node.name not in self._asked.planned and (not self._asked.listed or self._named(node))
 
     def _refusal(self, node: ir.Node, format: Format) -> str | None:
@@ -175,7 +175,7 @@ class _Chooser:
         return is_op(node, *TYPE_BLIND) or (node in self.computes and self.computes[node].format == format)
 
     def boundaries(self) -> Iterator[tuple[str, Choice]]:
-        graph, masks = self._model.graph, mask_inputs(self._model)
+        graph, masks, exact = self._model.graph, mask_inputs(self._model), index_floats(self._model)
         for value in dict.fromkeys((*graph.inputs, *graph.outputs)):
             if not is_f32(value) or value.is_initializer():
                 continue
@@ -184,8 +184,12 @@ class _Chooser:
             format = claims[-1].format if claims else self._asked.whole
             if format in (F16, BF16):
                 peak = (self._peaks or {}).get(str(value.name), 0.0)
-                unbounded = made_by(value, *KEEP_HUGE) and self._hazards(format).get(nodes[0]) == MASKED
-                if peak > format.float_type.largest or unbounded or value in masks:
+                reasons = [self._hazards(format).get(node) for node in nodes]
+                compressed = made_by(value, "Log")
+                unbounded = (made_by(value, *KEEP_HUGE) and MASKED in reasons) or (POWERS in reasons and not compressed)
+                if value in exact:
+                    self.warnings.append(f"{value.name} stays f32 despite --convert-io, as {INDEXES}.")
+                elif peak > format.float_type.largest or unbounded or value in masks:
                     self.warnings.append(f"{value.name} stays f32 despite --convert-io, as it may overflow {format}.")
                 else:
                     yield str(value.name), Choice(format, reason="--convert-io")

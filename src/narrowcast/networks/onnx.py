@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,10 +13,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.graph.cleanup import name_uniquely
+from narrowcast.errors import TrialError
+from narrowcast.formats.format import Format
+from narrowcast.graph.cleanup import clean_up, name_uniquely
 from narrowcast.graph.external import Shelf
 from narrowcast.graph.files import Fetch, copy_model, files_of, model_bytes, read_model, source_files, write_model
 from narrowcast.graph.hazards import Peaks
+from narrowcast.graph.indices import index_floats
 from narrowcast.graph.names import source_ops
 from narrowcast.graph.pipeline import Pass, Tracer, run_passes
 from narrowcast.graph.preparation import PREPARATION
@@ -36,7 +39,7 @@ from narrowcast.plan.plan import Plan
 from narrowcast.plan.statistics import Observation, Observer, Statistics
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.targets.runner import Feeds, Runner
-from narrowcast.targets.target import Target
+from narrowcast.targets.target import Options, Target
 
 
 class OnnxNetwork:
@@ -97,7 +100,8 @@ class OnnxNetwork:
 
     @cached_property
     def _layers(self) -> dict[str, GraphLayer]:
-        return {found.layer.name: found for found in find_layers(self._prepared.graph)}
+        exact = index_floats(self._prepared)
+        return {found.layer.name: found for found in find_layers(self._prepared.graph) if found.result not in exact}
 
     def layers(self) -> list[Layer]:
         return [found.layer for found in self._layers.values()]
@@ -135,7 +139,22 @@ class OnnxNetwork:
             format = plan.at(str(node.name), COMPUTE).format
             if reason := target.float_refusal(node.op_type, self._prepared.opset_imports[""], format):
                 return f"the {node.op_type} {node.name!r} is in {format}, and {reason}."
-        return None
+        return target.model_refusal(self._prepared, target.float_options)
+
+    def options_on(self, target: Target, floats: Format, has_integers: bool) -> Options:
+        """For a file of this model in `floats`. No option may narrow the ops that feed an index."""
+        options = target.file_options(floats, has_integers)
+        return target.float_options if target.forced_float(options) and index_floats(self._prepared) else options
+
+    def _refusal(self, plan: Plan, target: Target) -> str | None:
+        options, model = dict(plan.options), self._model
+        if plan.form != "original" or target.forced_float(options):
+            model = self._prepared
+        elif model.functions:  # the original must run even if it cannot be prepared
+            with suppress(TrialError):
+                run_passes(inlined := model.clone(), [Pass.of(clean_up)])
+                model = inlined
+        return target.model_refusal(model, options)
 
     def weights_by_input(self, layer: str) -> np.ndarray:
         return self._layers[layer].kernel.by_input()
@@ -153,6 +172,8 @@ class OnnxNetwork:
         return observe_layers(self._layers.values(), read)
 
     def build(self, plan: Plan, statistics: Statistics, target: Target, clock: Clock = NO_LIMIT) -> Path:
+        if reason := self._refusal(plan, target):
+            raise TrialError(reason)
         if plan.form == "original":
             return self.runnable
         return self.write(target.passes(self.lowering(plan, statistics, clock)))

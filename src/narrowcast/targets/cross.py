@@ -9,6 +9,8 @@ from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import VNNI, KernelRun, Options, Target
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from narrowcast.formats.format import Format
     from narrowcast.graph.pipeline import Pass
     from narrowcast.lower.qdq import Lowering
@@ -51,6 +53,12 @@ class Cross(Target):
 
     def float_refusal(self, op: str, opset: int, format: Format) -> str | None:
         return self._device.float_refusal(op, opset, format)
+
+    def forced_float(self, options: Options) -> str | None:
+        return self._device.forced_float(options)
+
+    def model_refusal(self, model: ir.Model, options: Options) -> str | None:
+        return self._device.model_refusal(model, options)
 
     def scaled_refusal(self, format: Format) -> str | None:
         return self._device.scaled_refusal(format)

@@ -39,6 +39,10 @@ class OnDevice(Target):
     def integer_options(self) -> Options:
         return self.device.integer_options
 
+    def file_options(self, floats: Format, has_integers: bool) -> Options:
+        mixed = self.device.mixed_options if has_integers and floats == F16 else {}
+        return {**super().file_options(floats, has_integers), **mixed}
+
     @property
     def on_cpu(self) -> bool:
         return self.device.is_cpu

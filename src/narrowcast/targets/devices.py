@@ -44,6 +44,10 @@ class Device:
     options: Options = field(default_factory=dict)
     integer_options: Options = field(default_factory=dict)
     """Added for a file that holds int8."""
+    mixed_options: Options = field(default_factory=dict)
+    """Added for one that holds f16 as well. They let the device compute any op in f16."""
+    preferred_options: Options = field(default_factory=dict)
+    """Added if the provider starts with them on this machine."""
     sequential: bool = False
     """A session takes one call at a time, and no memory pattern."""
     is_cpu: bool = False
@@ -87,6 +91,7 @@ ORT_DEVICES = (
         "put onnxruntime-gpu in the place of onnxruntime, and install NVIDIA's driver, CUDA, cuDNN and TensorRT",
         (
             f"{_ORT}: docs/execution-providers/TensorRT-ExecutionProvider.md",  # the options, and CUDA as second
+            f"{_PROVIDERS}/tensorrt/tensorrt_execution_provider.cc",  # with the int8 flag, f16 needs its own
             "onnx/onnx-tensorrt: docs/operators.md",  # zero points of 0; no int32 codes, int8 Gather or QLinear ops
         ),
         (Integers("qdq", INT8, ("Conv", "ConvTranspose", "MatMul", "Add")),),
@@ -95,6 +100,7 @@ ORT_DEVICES = (
         true_f32=False,
         options=_of(CUDA, use_tf32="0"),
         integer_options=_of(_TENSORRT, trt_int8_enable="True"),
+        mixed_options=_of(_TENSORRT, trt_fp16_enable="True"),
     ),
     Device(
         "ort-migraphx",
@@ -125,10 +131,10 @@ ORT_DEVICES = (
     Device(
         "ort-dml",
         (_DML,),
-        "on Windows, put onnxruntime-directml in the place of onnxruntime, and install the NPU's driver",
+        "on Windows, put onnxruntime-directml in the place of onnxruntime, and install the GPU's driver",
         (
             f"{_ORT}: docs/execution-providers/DirectML-ExecutionProvider.md",  # one call at a time
-            f"{_PROVIDERS}/dml/dml_provider_factory.cc",  # without the filter, it takes a GPU
+            f"{_PROVIDERS}/dml/dml_provider_factory.cc",  # a GPU by default; only some builds know an NPU
             f"{_PROVIDERS}/dml/DmlExecutionProvider/src/Operators/OperatorRegistration.cpp",  # the integer ops
         ),
         # The scales, the ops and the batch are the limits that Neural Compressor 2.x set for an NPU.
@@ -137,7 +143,7 @@ ORT_DEVICES = (
         microsoft_ops=("QLinearAdd",),
         true_f32=False,
         shapes="batch of 1",
-        options=_of(_DML, device_filter="npu"),
+        preferred_options=_of(_DML, device_filter="npu"),
         sequential=True,
     ),
 )

@@ -11,6 +11,8 @@ import os
 import platform
 import re
 import shutil
+import sys
+import tempfile
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
@@ -151,6 +153,28 @@ class EngineCache:
             if (key := scrap.name[:32]) not in kept or scrap.suffix == ".partial":
                 with suppress(OSError), self._turn(key, wait=False):
                     (shutil.rmtree if scrap.is_dir() else os.unlink)(scrap)
+
+
+def user_cache() -> Path:
+    """A folder that only this user can read or write. Without a home to hold it, it lasts as long as the process."""
+    try:
+        if sys.platform == "win32":
+            parent = Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local")
+        else:
+            usual = "Library/Caches" if sys.platform == "darwin" else ".cache"
+            parent = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / usual)
+        (folder := parent.absolute() / "narrowcast").mkdir(mode=0o700, parents=True, exist_ok=True)
+        if sys.platform != "win32" and folder.stat().st_uid != os.getuid():
+            raise PermissionError(folder)
+        folder.chmod(0o700)
+    except (OSError, RuntimeError):
+        return Path(_temporary_cache().name)
+    return folder
+
+
+@cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="narrowcast-", ignore_cleanup_errors=True)
 
 
 def _remove(entry: Path, by_way_of: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from dataclasses import replace
@@ -16,11 +17,14 @@ from narrowcast.plan import layer
 from narrowcast.plan.recipe import Recipe
 from narrowcast.targets.devices import PRECISION
 from narrowcast.targets.engine_cache import EngineCache
+from narrowcast.targets.openvino_checks import EXACT_INTEGERS, check_widths, integer_ranges
 from narrowcast.targets.openvino_runner import THREADS, OpenVinoRunner
 from narrowcast.targets.runner import Feeds, Runner
 from narrowcast.targets.target import BF16, VNNI, KernelRun, Options, Target
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from narrowcast.graph.pipeline import Pass
     from narrowcast.lower.qdq import Lowering
 
@@ -77,6 +81,16 @@ class OpenVinoCpu(Target):
     def float_refusal(self, op: str, opset: int, format: formats.Format) -> str | None:
         lacks = f"{self.name} lacks the 64-bit integers that stochastic rounding needs"
         return lacks if format.rounding == "stochastic" else None
+
+    def forced_float(self, options: Options) -> str | None:
+        return None if options.get(PRECISION, "f32") == "f32" else options[PRECISION]
+
+    def model_refusal(self, model: ir.Model, options: Options) -> str | None:
+        from narrowcast.graph.integers import large_integer_use
+
+        if use := large_integer_use(model, EXACT_INTEGERS):
+            return f"{self.name} is exact only for integers up to 2^24, and {use} may meet larger ones. Use ort-cpu."
+        return super().model_refusal(model, options)
 
     def float_note(self, format: formats.Format) -> str:
         if format.is_simulated:
@@ -135,14 +149,18 @@ class OpenVinoCpu(Target):
             *lowering.for_groups(fill_last_groups),
         ]
 
-    def open(self, path: Path, options: Options, threads: int | None) -> Runner:
+    def open(self, path: Path, options: Options, threads: int | None) -> OpenVinoRunner:
         config = self._config(options, threads)
         with self._custom_ops(self._core.add_extension):
-            compiled = self._core.compile_model(str(path), self.device_name, config)
-        # Not from the file, which may be gone or replaced by then.
-        return OpenVinoRunner(
-            compiled, lambda: self._core.import_model(compiled.export_model(), self.device_name, config)
-        )
+            model = self._core.read_model(str(path))
+            check_widths(model)
+            compiled = self._core.compile_model(model, self.device_name, config)
+
+        def reopen() -> Any:
+            """Not from the file, which may be gone or replaced by now."""
+            return self._core.import_model(compiled.export_model(), self.device_name, config)
+
+        return OpenVinoRunner(compiled, reopen, integer_ranges(model))
 
     def cache_refusal(self, options: Options) -> str | None:
         return None
@@ -153,13 +171,15 @@ class OpenVinoCpu(Target):
         config = self._config(options, threads)
 
         def build(folder: Path) -> None:
-            (folder / "blob").write_bytes(self.open(path, options, threads).model.export_model().getbuffer())
+            runner = self.open(path, options, threads)
+            (folder / "blob").write_bytes(runner.model.export_model().getbuffer())
+            (folder / "ranges.json").write_text(json.dumps(runner.ranges))
 
         def load(folder: Path) -> Runner:
             blob = openvino.Tensor(_mapped(folder / "blob", (folder / "blob").stat().st_ino), shared_memory=True)
             reopen = partial(self._core.import_model, blob, self.device_name, config)
             with self._custom_ops(self._core.add_extension):
-                return OpenVinoRunner(reopen(), reopen)
+                return OpenVinoRunner(reopen(), reopen, json.loads((folder / "ranges.json").read_text()))
 
         # The runtime shapes its graph for the number of threads.
         settings = [self.name, openvino.__version__, config, threads or os.cpu_count()]

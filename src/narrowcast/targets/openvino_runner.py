@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.formats.dtypes import extended, from_bytes, to_bytes
+from narrowcast.targets.openvino_checks import Ranges, check_ranges
 from narrowcast.targets.runner import Feeds, Runner
 
 # The bindings hold these as float16 or as bytes, and would convert a feed's values to that type without a word.
@@ -25,9 +26,10 @@ THREADS = "INFERENCE_NUM_THREADS"
 
 
 class OpenVinoRunner(Runner):
-    def __init__(self, compiled: Any, reopen: Callable[[], Any]) -> None:
+    def __init__(self, compiled: Any, reopen: Callable[[], Any], ranges: Ranges) -> None:
         """`reopen` gives a copy of `compiled` that shares no state with it."""
         self._compiled, self._reopen = compiled, reopen
+        self.ranges = ranges
         self._request: Any = None
         self._failed = False
         self._turn = threading.Lock()  # no call may slip in between a failure and the reopening
@@ -48,6 +50,7 @@ class OpenVinoRunner(Runner):
         # A request would fill in a missing input from the call before.
         if missing := [name for name, aliases in self._inputs if aliases.isdisjoint(feeds)]:
             raise ValueError(f"The feed lacks the model's inputs {missing}.")
+        check_ranges(feeds, self.ranges)
         tensors = {name: _tensor(feeds[name], kind) for name, kind in self._extended_inputs.items() if name in feeds}
         with self._turn:
             results = self._infer({**feeds, **tensors})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,22 @@ class OrtDevice(OnDevice, OrtCpu):
         # A provider is listed even where its libraries or its hardware are missing.
         return start_failure(lambda path: self.plain_code(path, self.float_options, 1))
 
+    @cached_property
+    def float_options(self) -> Options:
+        if not self.device.preferred_options:
+            return self.device.options
+        import onnxruntime
+
+        from narrowcast.targets.probe import start_failure
+
+        preferred = {**self.device.options, **self.device.preferred_options}
+        listed = self.providers[0] in onnxruntime.get_available_providers()
+        starts = listed and not start_failure(lambda path: self._code(path, preferred, 1))
+        return preferred if starts else self.device.options
+
+    def forced_float(self, options: Options) -> str | None:
+        return "f16" if self.device.mixed_options.keys() & options.keys() else None
+
     def passes(self, lowering: Lowering) -> list[Pass]:
         from narrowcast.graph.pipeline import Pass
         from narrowcast.graph.preparation import PREPARATION
@@ -62,6 +78,9 @@ class OrtDevice(OnDevice, OrtCpu):
         return session
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
-        start, *lines, run = super().plain_code(path, {**self.float_options, **options}, threads)
+        return self._code(path, {**self.float_options, **options}, threads)
+
+    def _code(self, path: str, options: Options, threads: int | None) -> list[str]:
+        start, *lines, run = super().plain_code(path, options, threads)
         check = f"if {self.providers[0]!r} not in session.get_providers(): raise RuntimeError({self._fell_back!r})"
         return [start, *["ort.preload_dlls()"] * (CUDA in self.providers), *lines, check, run]

@@ -19,6 +19,8 @@ from narrowcast.targets.engine_cache import EngineCache
 from narrowcast.targets.runner import Feeds, Runner
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from narrowcast.formats.format import Format
     from narrowcast.graph.pipeline import Pass
     from narrowcast.lower.qdq import Lowering
@@ -149,6 +151,19 @@ class Target(ABC):
 
     def float_refusal(self, op: str, opset: int, format: Format) -> str | None:
         """Why a file with this op in a narrow float would not load, or would be wrong."""
+        return None
+
+    def forced_float(self, options: Options) -> str | None:
+        """The narrow float in which these options let any op compute, whatever its type in the file."""
+        return None
+
+    def model_refusal(self, model: ir.Model, options: Options) -> str | None:
+        """Why some valid input would get a wrong result from this graph, whatever the samples show."""
+        from narrowcast.graph.indices import index_floats
+
+        if (narrow := self.forced_float(options)) and (exact := index_floats(model)):
+            name = min(exact, key=lambda value: (value.is_initializer(), str(value.name))).name
+            return f"{self.name} would compute every op in {narrow}, and {name!r} feeds an index, so it must be exact."
         return None
 
     def float_note(self, format: Format) -> str:
