@@ -13,6 +13,10 @@ class EvaluatorError(InputError):
     """The user's `evaluate` raised, or did not return a finite number."""
 
 
+class ShortageError(InputError):
+    """The machine ran out of disk space, memory or the like."""
+
+
 class TrialError(RuntimeError):
     """One candidate could not be built or run."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import signal
 import sys
 import warnings
 from typing import Annotated
@@ -20,7 +20,9 @@ from narrowcast.cli.commands.optimize import optimize
 from narrowcast.cli.commands.run import run
 from narrowcast.cli.commands.targets import targets
 from narrowcast.cli.commands.verify import verify
+from narrowcast.cli.streams import guarded_streams
 from narrowcast.errors import InputError
+from narrowcast.store.shortage import explain_shortage
 from narrowcast.version import __version__
 
 app = typer.Typer(
@@ -53,14 +55,26 @@ for _command in (optimize, convert, verify, bench, compare, compile, run, inspec
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(graph)
 
 
+def _interrupt(*_: object) -> None:
+    # `timeout` signals the process and then its group, and the second must not stop the saving.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the output's encoding cannot
-        sys.stdout.reconfigure(errors="backslashreplace")
+    before = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        app(prog_name="narrowcast")
-    except (InputError, OSError) as error:
+        with guarded_streams():
+            app(prog_name="narrowcast")
+    except Exception as error:
+        shortage = explain_shortage(error)
+        if not shortage and not isinstance(error, InputError | OSError):
+            raise
         from narrowcast.report.terminal import printable
 
-        print(f"Error: {printable(error)}", file=sys.stderr)
+        with guarded_streams():
+            print(f"Error: {printable(shortage or error)}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -16,6 +16,15 @@ Pin = Annotated[
     list[str] | None,
     Option("--pin", metavar="PATTERN:FORMAT", help="Give these nodes or tensors a format; repeatable."),
 ]
+State = Annotated[
+    list[str] | None,
+    Option(
+        "--state",
+        metavar="IN=OUT",
+        help="An output that is fed back as an input in the next call, where their names do not show it. "
+        "IN=none if it is not.",
+    ),
+]
 
 
 def pins(given: Iterable[str] | None) -> dict[str, str]:
@@ -31,12 +40,17 @@ def pins(given: Iterable[str] | None) -> dict[str, str]:
 
 
 def pairs(flag: str, given: Iterable[str] | None) -> dict[str, str]:
+    """For values that are keywords, in any case."""
+    return {name: value.lower() for name, value in named(flag, given).items()}
+
+
+def named(flag: str, given: Iterable[str] | None) -> dict[str, str]:
     found = {}
     for text in given or ():
         name, _, value = text.rpartition("=")
         if not name or not value:
             raise InputError(f"{flag} {text} has no name or no value. Write {flag} NAME=VALUE.")
-        found[name.strip()] = value.strip().lower()
+        found[name.strip()] = value.strip()
     return found
 
 

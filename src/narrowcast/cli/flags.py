@@ -12,6 +12,7 @@ Threads = Annotated[int | None, Option(min=1, help="Threads for the runtime.")]
 OpLibraries = Annotated[
     list[Path] | None, Option("--op-library", metavar="PATH", help="A library of the model's custom ops; repeatable.")
 ]
+Portable = Annotated[bool, Option("--portable", help="Leave out recipes that need this CPU's features, such as bf16.")]
 Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print nothing but errors.")]
 Many = list[str] | None

@@ -28,16 +28,25 @@ _TARGETS = {
         ("itex", "gpu"): "openvino-gpu",
     },
 }
+_DEVICES = ("cpu", "gpu", "npu", "xpu")
+_ONLY_DEVICE = {backend: device for backend, device in _TARGETS[ONNX] if device != "cpu"}
 
 
-def check_names(backend: object, device: object) -> None:
+def _device_for(backend: str, device: str) -> str:
+    """An execution provider has one kind of device, so a script need not name it."""
+    return _ONLY_DEVICE.get(str(backend), device) if device in _DEVICES else device
+
+
+def check_names(backend: str, device: str) -> None:
     """Before the model is known, a pair need only work for some framework."""
+    device = _device_for(backend, device)
     if not any(pair == (backend, device) for pairs in _TARGETS.values() for pair in pairs):
         pairs = "; ".join(f"{framework}: {_pairs(framework)}" for framework in _TARGETS)
         raise InputError(f"backend={backend!r} cannot run on device={device!r}. The pairs that work are {pairs}.")
 
 
 def target_for(framework: str, backend: str, device: str) -> Target:
+    device = _device_for(backend, device)
     if (backend, device) not in _TARGETS[framework]:
         raise InputError(
             f"backend={backend!r} with device={device!r} cannot run {framework} models. "

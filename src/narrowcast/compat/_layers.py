@@ -8,7 +8,7 @@ from typing import Any
 
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import ACTIVATION, FLOATS, WEIGHT, OpRule, OpRules, Settings
-from narrowcast.compat._recipes import FIRST, LAST, UNROUNDED
+from narrowcast.compat._recipes import AROUND, FIRST, LAST, UNROUNDED
 from narrowcast.formats.format import F32, INT8, UINT8, Format
 from narrowcast.plan.layer import Layer
 from narrowcast.plan.recipe import WIDE_GROUPS, Recipe
@@ -31,24 +31,31 @@ class LayerExceptions:
         exceptions: dict[str, Recipe | str] = {}
         for layer in layers:
             types = {layer.op, self.source_types.get(layer.name, layer.op)}
-            rules = [rule for rule in self.rules if rule.matches(layer.name, types)]
+            rules = [rule for rule in self.rules if rule.matches(_old_names(layer.name, types), types)]
             self._matched.update(map(str, rules))
             own = self._following(rules, recipe) if rules else recipe
             if isinstance(own, Recipe) and own.form == "qdq" and types & set(self.recipes.get(UNROUNDED, ())):
                 own = replace(own, rounds_last_conv=False)
+            if recipe.weights and layer.kind == "embedding":
+                own = "weight_only quantizes matmuls alone"
             if own != recipe:
                 exceptions[layer.name] = own
+        return exceptions | self._ends_in_float(layers)
+
+    def _ends_in_float(self, layers: Sequence[Layer]) -> dict[str, str]:
+        names = [layer.name for layer in layers]
         products = [layer.name for layer in layers if layer.kind in ("matmul", "conv")]
-        for key, names in ((FIRST, products[:1]), (LAST, products[-1:])):
-            if not self.recipes.get(key, True):
-                exceptions |= dict.fromkeys(names, f"{key} is False")
-        return exceptions
+        # The old interface counted attention's matmuls, and no ConvTranspose. An end by either count stays in float.
+        counted = [name for name in names if self.source_types.get(name) in ("Conv", "MatMul", "Gemm")] or products
+        around = [*names[: names.index(counted[0])], *names[names.index(counted[-1]) + 1 :]] if counted else []
+        ends = {FIRST: [*products[:1], *counted[:1]], LAST: [*products[-1:], *counted[-1:]], AROUND: around}
+        return {name: f"{key} is False" for key in ends if not self.recipes.get(key, True) for name in ends[key]}
 
     def ops_in_f32(self) -> list[str]:
         """An ONNX file in a 16-bit float has it in every op, and not only in the layers."""
         self._matched, names = self._matched or set(), []
         for name, op in self.source_types.items():
-            rules = [rule for rule in self.rules if rule.matches(name, {op})]
+            rules = [rule for rule in self.rules if rule.matches(_old_names(name, {op}), {op})]
             self._matched.update(map(str, rules))
             settings = {key: value for rule in rules for key, value in rule.settings.items()}
             names += [name] * ("fp32" in settings.values())
@@ -57,8 +64,9 @@ class LayerExceptions:
     def _following(self, rules: Sequence[OpRule], recipe: Recipe) -> Recipe | str:
         setters = {key: rule for rule in rules for key in rule.settings}
         settings = {key: rule.settings[key] for key, rule in setters.items()}
-        # Where the weights alone are lowered, the activations are in float whatever is asked.
-        for key in [(WEIGHT, "dtype")] if recipe.weights else [(WEIGHT, "dtype"), (ACTIVATION, "dtype")]:
+        # Beside settings for weights that are lowered alone, a float activation only says what is so anyway.
+        alone = recipe.weights and any(part == WEIGHT for part, _ in rules[-1].settings)
+        for key in [(WEIGHT, "dtype")] if alone else [(WEIGHT, "dtype"), (ACTIVATION, "dtype")]:
             if (dtype := settings.get(key)) in FLOATS and (recipe.activations or Format.parse(dtype) != recipe.floats):
                 if Format.parse(dtype) not in (F32, recipe.fallback):
                     self._passed_over[f"dtype={dtype!r} in {setters[key]}"] = f"its layers stay in {recipe.fallback}"
@@ -75,8 +83,15 @@ class LayerExceptions:
         for rule in self.rules:
             if self._matched is not None and str(rule) not in self._matched:
                 no_effect(str(rule), "it matches no layer that can be lowered")
+            else:
+                self._passed_over.update(rule.lacking)
         for what, why in self._passed_over.items():
             no_effect(what, why)
+
+
+def _old_names(name: str, types: set[str]) -> list[str]:
+    """The old interface split a Gemm, so scripts know it by its parts' names too."""
+    return [name, f"{name}_MatMul"] if "Gemm" in types else [name]
 
 
 def group_format(settings: Settings) -> Format:

@@ -24,10 +24,10 @@ class Metric:
 
     def __init__(self, name: str = "user_metric", metric_cls: Callable[..., Any] | None = None, **kwargs: Any) -> None:
         if metric_cls is None:
-            require_one_of("metric", name, _BUILT_IN)
-            for key in kwargs.keys() - (known := inspect.signature(_BUILT_IN[name]).parameters).keys():
+            require_one_of("metric", name, BUILT_IN)
+            for key in kwargs.keys() - (known := inspect.signature(BUILT_IN[name]).parameters).keys():
                 raise InputError(f"The metric {name} has no argument {key!r}. It takes {', '.join(known) or 'none'}.")
-        self._meter = as_meter((metric_cls or _BUILT_IN[name])(**kwargs))
+        self._meter = as_meter((metric_cls or BUILT_IN[name])(**kwargs))
 
     def update(self, preds: Any, labels: Any) -> None:
         self._meter.update(preds, labels)
@@ -124,7 +124,7 @@ def _error(name: str, /, compare_label: bool = True) -> BuiltIn:
 
 # The model's output is itself the loss.
 _LOSS = replace(METRICS["mae"], tally=lambda loss, _: np.array([loss.sum(dtype=float), len(np.atleast_1d(loss))]))
-_BUILT_IN: dict[str, Callable[..., BuiltIn]] = {
+BUILT_IN: dict[str, Callable[..., BuiltIn]] = {
     "topk": _topk,
     "Accuracy": lambda: BuiltIn(METRICS["accuracy"], _scores),
     "F1": lambda: BuiltIn(replace(METRICS["f1"], score=_f1), _scores),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import warnings
+from contextlib import suppress
 
 from narrowcast.report.terminal import printable
 
@@ -22,4 +23,5 @@ def no_effect(what: str, why: str) -> None:
 
 
 def tell(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    with suppress(OSError):  # a closed pipe must not cost the result
+        print(printable(text), file=sys.stderr)

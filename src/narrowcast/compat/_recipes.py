@@ -12,6 +12,7 @@ from narrowcast.plan.plan import CORRECT_BIAS, SMOOTH
 from narrowcast.plan.rules import MethodRules
 
 FIRST, LAST = "first_conv_or_matmul_quantization", "last_conv_or_matmul_quantization"
+AROUND = "pre_post_process_quantization"
 UNROUNDED = "optypes_to_exclude_output_quant"
 _KINDS: dict[str, type] = {
     "smooth_quant": bool,
@@ -19,12 +20,13 @@ _KINDS: dict[str, type] = {
     "fast_bias_correction": bool,
     FIRST: bool,
     LAST: bool,
+    AROUND: bool,
     UNROUNDED: list,
 }
 _IDLE = (
     "add_qdq_pair_to_weight", "autoround_args", "awq_args", "dedicated_qdq_pair", "gemm_to_matmul", "gptq_args",
-    "graph_optimization_level", "layer_wise_quant", "layer_wise_quant_args", "pre_post_process_quantization",
-    "rtn_args", "teq_args", "weight_correction",
+    "graph_optimization_level", "layer_wise_quant", "layer_wise_quant_args", "rtn_args", "teq_args",
+    "weight_correction",
 )  # fmt: skip
 _IDLE_SMOOTHING = (
     "auto_alpha_args", "calib_iter", "default_alpha", "folding", "op_types", "percentile", "record_max_info",
@@ -32,12 +34,18 @@ _IDLE_SMOOTHING = (
 )  # fmt: skip
 
 
+def given_recipes(recipes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """None stands for a key's default."""
+    return {key: value for key, value in (recipes or {}).items() if value is not None}
+
+
 def check_recipes(recipes: Mapping[str, Any] | None) -> None:
     if recipes is None:
         return
     require_kind("recipes", recipes, Mapping)
-    for key, value in recipes.items():
+    for key in recipes:
         require_one_of("key of recipes", key, [*_KINDS, *_IDLE])
+    for key, value in (recipes := given_recipes(recipes)).items():
         require_kind(f"recipes[{key!r}]", value, _KINDS.get(key, object))
     smoothing = recipes.get("smooth_quant_args", {})
     for key in smoothing:

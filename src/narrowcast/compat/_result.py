@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ import onnx
 
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._modules import loaded
-from narrowcast.errors import InputError
 from narrowcast.graph.external import external_locations
 from narrowcast.graph.files import copy_model
 from narrowcast.jobs.result import Result
+from narrowcast.store.folder import staged
+from narrowcast.store.outputs import check_model_output, place_model
 from narrowcast.store.scratch import Scratch
 
 _LARGEST_PROTO_BYTES = 2**31 - 2**20
@@ -45,8 +47,8 @@ class _Saved:
 class Lowered:
     """A lowered model. For PyTorch it is called like the module, and has the module's attributes."""
 
-    def __init__(self, result: Result, framework: str, config: object) -> None:
-        self._config = config
+    def __init__(self, result: Result, framework: str, config: object, sources: Sequence[Path]) -> None:
+        self._config, self._sources = config, sources
         self._result, self._framework, self._saved = result, framework, _Saved(result)
 
     @cached_property
@@ -61,16 +63,14 @@ class Lowered:
         destination = Path(path).expanduser()
         if self._framework == PYTORCH:
             return self._result.save(destination)
-        if destination.is_dir():
-            raise InputError(f"{destination} is a folder. Give a file's name, such as {destination / 'model.onnx'}.")
-        try:
-            destination.parent.mkdir(parents=True, exist_ok=True)
+        with staged(destination.absolute().parent) as stage:
+            check_model_output(destination, self._sources)
+            stage.mkdir()
             if isinstance(self.model, str):
-                copy_model(Path(self.model), destination)
+                copy_model(Path(self.model), stage / destination.name)
             else:
-                destination.write_bytes(self.model.SerializeToString())
-        except OSError as error:
-            raise InputError(f"Cannot write {destination}: {error.strerror}. Choose another place.") from error
+                (stage / destination.name).write_bytes(self.model.SerializeToString())
+            place_model(stage / destination.name, destination, stage)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._framework != PYTORCH:

@@ -36,6 +36,8 @@ class Source:
     inputs: Sequence[TensorSpec] = ()
     """A module's are not known until it has been called."""
     op_types: Mapping[str, str] = field(default_factory=dict)
+    files: Sequence[Path] = ()
+    """Those that an ONNX model was read from."""
 
     @property
     def config(self) -> object:
@@ -69,7 +71,15 @@ def _onnx_source(framework: str, target: Target, model: Any, scratch: Path) -> S
     """The network is let go, as the search opens its own."""
     network = open_network(model, scratch)
     types = {op.name: op.op for op in network.ops}
-    return Source(framework, target, network.runnable, scratch, network.inputs, types)
+    return Source(
+        framework,
+        target,
+        network.runnable,
+        scratch,
+        network.inputs,
+        types,
+        [file.absolute() for file in network.source_files],
+    )
 
 
 def _framework_of(model: object) -> str:

@@ -98,7 +98,7 @@ def tune(source: Source, conf: Config, wish: Wish, data: Iterable[Any], evaluato
         optimize,
         source.model,
         evaluate=evaluator,
-        objective="size" if listed(tuning.objective)[0] in ("modelsize", "footprint") else "latency",
+        objective="size" if _objective(tuning) in ("modelsize", "footprint") else "latency",
         targets=source.target.name,
         workdir=workdir(),
         portable=wish.portable,
@@ -121,7 +121,12 @@ def tune(source: Source, conf: Config, wish: Wish, data: Iterable[Any], evaluato
     lowered = bool(Plan.from_json(result._plan).formats)
     for line in _account(result.report, lowered, evaluator is not None):
         tell(line)
-    return Lowered(result, source.framework, source.config) if lowered else None
+    return Lowered(result, source.framework, source.config, source.files) if lowered else None
+
+
+def _objective(tuning: TuningCriterion) -> str:
+    """Accuracy is the budget's concern."""
+    return next((name for name in tuning.objectives if name != "accuracy"), "performance")
 
 
 def _search_module(
@@ -160,7 +165,8 @@ def _warn_of_idle_settings(source: Source, conf: Config, evaluator: Evaluator | 
         ("strategy", tuning.strategy != usual.strategy, one_search),
         ("strategy_kwargs", tuning.strategy_kwargs, one_search),
         ("quant_level", conf.quant_level != "auto", one_search),
-        ("objective='accuracy'", listed(tuning.objective) == ["accuracy"], "the fastest model in budget wins"),
+        ("objective='accuracy'", tuning.objectives == ["accuracy"], "the fastest model in budget wins"),
+        ("Naming several objectives", len(tuning.objectives) > 1, f"the search has one, {_objective(tuning)}"),
         ("example_inputs", source.framework != PYTORCH and conf.example_inputs is not None, "it is for PyTorch"),
         ("accuracy_criterion", not evaluator and conf.accuracy_criterion != AccuracyCriterion(), unscored),
         ("timeout", not evaluator and tuning.timeout, unscored),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,7 +16,10 @@ from narrowcast.errors import InputError, require_one_of
 
 __all__ = ["AccuracyCriterion", "BenchmarkConfig", "MixedPrecisionConfig", "PostTrainingQuantConfig", "TuningCriterion"]
 
-_STRATEGIES = ("basic", "auto", "bayesian", "conservative", "exhaustive", "hawq_v2", "mse", "mse_v2", "random")
+_STRATEGIES = (
+    "basic", "auto", "bayesian", "conservative", "exhaustive", "hawq_v2", "mse", "mse_v2", "random", "sigopt", "tpe",
+)  # fmt: skip
+_APPROACHES = ("static", "dynamic", "auto", "weight_only")
 _DOMAINS = ("auto", "cv", "object_detection", "nlp", "recommendation_system")
 _FLOATS = ("bf16", "fp16")
 
@@ -56,16 +59,19 @@ class TuningCriterion:
     strategy_kwargs: Mapping[str, Any] | None = None
     timeout: float = 0
     max_trials: int = 100
-    objective: str | Sequence[str] = "performance"
+    objective: str | Sequence[str] | Mapping[str, Any] = "performance"
 
     def __post_init__(self) -> None:
         require_one_of("strategy", self.strategy, _STRATEGIES)
         if not (isinstance(self.timeout, Real) and self.timeout >= 0):
             raise InputError(f"timeout cannot be {self.timeout!r}. Give seconds, or 0 to stop at the first in budget.")
         require_whole("max_trials", self.max_trials, 1)
-        if len(objectives := listed(self.objective)) != 1:
-            raise InputError(f"There are {len(objectives)} objectives, and a search has one. Give one.")
-        require_one_of("objective", objectives[0], ("performance", "accuracy", "modelsize", "footprint"))
+        for objective in self.objectives or [None]:
+            require_one_of("objective", objective, ("performance", "accuracy", "modelsize", "footprint"))
+
+    @property
+    def objectives(self) -> list[Any]:
+        return listed(self.objective.get("objective") if isinstance(self.objective, Mapping) else self.objective)
 
 
 @dataclass(slots=True)
@@ -88,12 +94,17 @@ class PostTrainingQuantConfig:
     accuracy_criterion: AccuracyCriterion = field(default_factory=AccuracyCriterion)
     tuning_criterion: TuningCriterion = field(default_factory=TuningCriterion)
     diagnosis: bool = False
+    _: KW_ONLY
+    model_name: str = ""
+    ni_workload_name: str = "quantization"
 
     def __post_init__(self) -> None:
         _check_shared(self)
         require_one_of("domain", self.domain, _DOMAINS)
         require_one_of("quant_format", self.quant_format, ("default", "QDQ", "QOperator"))
-        require_one_of("approach", self.approach, ("static", "dynamic", "auto", "weight_only"))
+        # The long names, such as post_training_static_quant, hold the short ones.
+        self.approach = next((name for name in _APPROACHES if name in str(self.approach)), self.approach)
+        require_one_of("approach", self.approach, _APPROACHES)
         for size in listed(self.calibration_sampling_size) or [None]:
             require_whole("calibration_sampling_size", size, 1)
         if self.reduce_range is not None:
@@ -115,11 +126,16 @@ class MixedPrecisionConfig:
     op_name_dict: Mapping[str, Any] | None = field(default_factory=dict)
     op_type_dict: Mapping[str, Any] | None = field(default_factory=dict)
     example_inputs: Any = None
+    _: KW_ONLY
+    model_name: str = ""
+    precision: InitVar[str | Sequence[str] | None] = None
+    """Another name for `precisions`."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, precision: str | Sequence[str] | None = None) -> None:
+        self.precisions = precision or self.precisions
         _check_shared(self)
-        for precision in listed(self.precisions):
-            require_one_of("precision", precision, _FLOATS)
+        for name in listed(self.precisions):
+            require_one_of("precision", name, _FLOATS)
         if not set(listed(self.precisions)) - set(listed(self.excluded_precisions)):
             raise InputError("No precision is left to try. Name one in precisions that is not in excluded_precisions.")
 
@@ -138,6 +154,8 @@ class BenchmarkConfig:
     intra_num_of_threads: int | None = None
     _: KW_ONLY
     diagnosis: bool = False
+    model_name: str = ""
+    ni_workload_name: str = "profiling"
 
     def __post_init__(self) -> None:
         check_names(self.backend, self.device)

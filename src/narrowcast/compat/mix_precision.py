@@ -8,6 +8,7 @@ from typing import Any
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._evaluation import Evaluator
 from narrowcast.compat._layers import LayerExceptions
+from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import OpRules
 from narrowcast.compat._result import Lowered
 from narrowcast.compat._source import Source, opened
@@ -30,9 +31,12 @@ def fit(
     eval_metric: Any = None,
     *,
     config: MixedPrecisionConfig | None = None,
+    **kwargs: Any,
 ) -> Lowered | None:
     """The model in a 16-bit float, or None if none meets the accuracy criterion."""
     conf = checked_config(MixedPrecisionConfig, conf, config)
+    for name in kwargs:
+        no_effect(name, "fit has no such argument")
     with opened(model, conf) as source:
         exceptions = LayerExceptions(OpRules.parse(conf.op_type_dict, conf.op_name_dict), {}, source.op_types)
         wish = Wish(_families(source, conf), exceptions, keep_f32=exceptions.ops_in_f32())

@@ -12,7 +12,7 @@ from narrowcast.compat._evaluation import Evaluator
 from narrowcast.compat._layers import LayerExceptions, group_format
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import ACTIVATION, WEIGHT, OpRules
-from narrowcast.compat._recipes import UNROUNDED, recipe_methods
+from narrowcast.compat._recipes import UNROUNDED, given_recipes, recipe_methods
 from narrowcast.compat._result import Lowered
 from narrowcast.compat._source import Source, opened
 from narrowcast.compat._tuning import Wish, evaluation_samples, on_offer, stand_ins, tune
@@ -20,7 +20,6 @@ from narrowcast.compat._values import checked_config, listed
 from narrowcast.compat.config import PostTrainingQuantConfig
 from narrowcast.errors import InputError
 from narrowcast.plan.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH
-from narrowcast.targets.target import VNNI
 
 __all__ = ["fit"]
 
@@ -36,9 +35,12 @@ def fit(
     eval_func: Callable[[Any], Any] | None = None,
     eval_dataloader: Any = None,
     eval_metric: Any = None,
+    **kwargs: Any,
 ) -> Lowered | None:
     """The quantized model, or None if none meets the accuracy criterion. With no evaluator it quantizes once."""
     conf = checked_config(PostTrainingQuantConfig, conf)
+    for name in kwargs:
+        no_effect(name, "fit has no such argument")
     with opened(model, conf) as source:
         evaluator = Evaluator.of(source, eval_func, eval_dataloader, eval_metric)
         samples = _calibration_samples(source, conf, calib_dataloader, calib_func, evaluator)
@@ -67,7 +69,7 @@ def _calibration_samples(
 
 
 def _wish(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> Wish:
-    rules, recipes = OpRules.parse(conf.op_type_dict, conf.op_name_dict), conf.recipes or {}
+    rules, recipes = OpRules.parse(conf.op_type_dict, conf.op_name_dict), given_recipes(conf.recipes)
     methods = {**recipe_methods(recipes), **_rounding_methods(rules)}
     calibration = _one_for_all(rules.values(ACTIVATION, "algorithm"), "activation") or "auto"
     if not has_samples:
@@ -79,7 +81,7 @@ def _wish(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> W
     if conf.approach != "weight_only":
         return replace(wish, portable=bool(conf.reduce_range))
     # The rules that would match any MatMul set the recipe, which the layers that no rule names follow too.
-    general = [rule for rule in rules if rule.matches("", {"MatMul"})]
+    general = [rule for rule in rules if rule.matches({""}, {"MatMul"})]
     format = group_format({key: value for rule in general for key, value in rule.settings.items()})
     return replace(wish, families=[f"w{format.bits}"], adapt=lambda recipe: recipe.in_format(format))
 
@@ -118,16 +120,15 @@ def _one_for_all(algorithms: set[str], part: str) -> str | None:
 
 def _warn_of_idle_settings(source: Source, conf: PostTrainingQuantConfig, wish: Wish) -> None:
     form = "QDQ" if wish.families[0] == "qdq" or source.framework == PYTORCH else "QOperator"
-    unrounded = set((conf.recipes or {}).get(UNROUNDED, ())) - {"MatMul", "Gemm", "Linear"}
-    may_saturate = conf.device == "cpu" and conf.approach != "weight_only"
-    saturates = may_saturate and VNNI not in source.target.features
+    unrounded = set(given_recipes(conf.recipes).get(UNROUNDED, ())) - {"MatMul", "Gemm", "Linear"}
+    may_saturate = source.target.on_cpu and conf.approach != "weight_only"
     for what, idle, why in (
         ("domain", conf.domain != "auto", "the layers are found from the graph"),
         ("diagnosis", conf.diagnosis, "`narrowcast verify` shows where two models part"),
         ("quant_format", conf.quant_format not in ("default", form), f"on {source.target.name} this model is {form}"),
         (UNROUNDED, unrounded and "qoperator" in wish.families, "an integer op rounds its own result"),
         ("reduce_range", conf.reduce_range and not may_saturate, "only int8 on a CPU can saturate"),
-        ("reduce_range=False", conf.reduce_range is False and saturates, "8-bit weights saturate on this CPU"),
+        ("reduce_range=False", conf.reduce_range is False and may_saturate, "8-bit weights saturate without VNNI"),
     ):
         if idle:
             no_effect(what, why)

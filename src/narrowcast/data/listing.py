@@ -63,7 +63,12 @@ def label_files(folder: Path, files: Sequence[Path], reading: Reading) -> Labell
     if given := reading.option("labels"):
         lists = [path for path in (Path(given), folder / given) if path.is_file()][:1]
         if not lists:
-            raise InputError(f"The labels {given} do not exist. For a folder, give a file of `name label` lines.")
+            found = [path for path in (Path(given), folder / given) if path.exists()]
+            problem = "do not exist" if not found else "are a folder" if found[0].is_dir() else "are a pipe or a device"
+            raise InputError(
+                f"The labels {given} {problem}. Give a file of `name label` lines, "
+                "or leave --labels out to label by subfolder."
+            )
     else:
         texts = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in LIST_SUFFIXES and path.is_file()]
         heads = {path: _head(path) for path in texts if not path.name.startswith(".")}

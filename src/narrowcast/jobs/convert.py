@@ -18,7 +18,7 @@ from narrowcast.data.samples import Data, SampleReader, Samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import F32, INT7_WEIGHTS, Format
 from narrowcast.graph.conversion import preparation_for
-from narrowcast.graph.files import copy_model, files_of
+from narrowcast.graph.files import copy_model
 from narrowcast.graph.pipeline import Pass
 from narrowcast.jobs.feeding import check_keywords, in_worker, sample_reader
 from narrowcast.jobs.models import Model, model_name, open_network
@@ -38,6 +38,7 @@ from narrowcast.report.terminal import Bars
 from narrowcast.search.candidates import check_layers, weight_format
 from narrowcast.search.planner import Planner
 from narrowcast.store.folder import staged
+from narrowcast.store.outputs import check_model_output, place_model
 from narrowcast.targets import standard
 from narrowcast.targets.registry import OpLibraries, find_target, find_targets
 from narrowcast.targets.runner import Feeds, Runner
@@ -86,7 +87,7 @@ def convert(
         stage.mkdir()
         network = open_network(model, stage)
         network.preparation = preparation_for(request.formats)
-        _check_destination(
+        check_model_output(
             destination, [*network.source_files, *([data] if isinstance(data, str | os.PathLike) else [])]
         )
         request = request.about(network.ops)
@@ -121,7 +122,7 @@ def convert(
         if chosen and chosen.stand_in:
             warnings = [*warnings, untried(chosen)]
         report = conversion_json(plan, destination, *sizes, loads, [*(reader.notes if reader else ()), *warnings])
-        _move(file, destination)
+        place_model(file, destination, stage)
     return report
 
 
@@ -257,19 +258,3 @@ def _load_failure(launch: Launch) -> str | None:
     except TrialError as error:
         return str(error)
     return None
-
-
-def _check_destination(destination: Path, inputs: Iterable[str | os.PathLike[str]]) -> None:
-    if destination.is_dir():
-        raise InputError(f"{destination} is a folder. Give the name of a file, such as {destination / 'model.onnx'}.")
-    for given in map(Path, inputs):
-        if given.exists() and any(file.samefile(given) for file in files_of(destination)):
-            raise InputError(f"Writing {destination} would overwrite the input {given}. Choose another name.")
-
-
-def _move(file: Path, destination: Path) -> None:
-    """The model comes last, and an older one goes first, so that none is ever left beside another's weights."""
-    if weights := files_of(file)[1:]:
-        destination.unlink(missing_ok=True)
-        weights[0].replace(destination.with_name(weights[0].name))
-    file.replace(destination)

@@ -10,6 +10,7 @@ from narrowcast.cases.running import INPUTS, MODEL, OUTPUTS, Bench, Outcome
 from narrowcast.cases.script import Run, read_runs
 from narrowcast.errors import InputError
 from narrowcast.graph.files import files_of
+from narrowcast.store.folder import belongs_to_result, read_onnx
 from narrowcast.store.scratch import Scratch
 from narrowcast.targets.registry import TARGETS, find_target
 
@@ -26,14 +27,28 @@ def run_cases(
         usable = ", ".join(name for name, other in TARGETS.items() if other.reads == "onnx")
         raise InputError(f"Cases run as ONNX, which {target} does not read. Choose from: {usable}.")
     runs, found = read_runs(flags, root), find_target(target)
+    if save:
+        for number in range(len(runs)):
+            _check_saved_run(save / str(number))
     scratch = Scratch(Path(tempfile.gettempdir()), 0o700)
     try:
         bench = Bench(found, threads, scratch.path)
         for number, run in enumerate(runs):
             folder = save and save / str(number)
             # What an earlier command left there would pass for this run's.
-            for file in (*files_of(folder / MODEL), folder / INPUTS, folder / OUTPUTS) if folder else ():
+            for file in _saved_files(folder) if folder else ():
                 file.unlink(missing_ok=True)
             yield run, bench.execute(run, folder)
     finally:
         scratch.remove()
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    return [file for file in (*files_of(folder / MODEL), folder / INPUTS, folder / OUTPUTS) if file.exists()]
+
+
+def _check_saved_run(folder: Path) -> None:
+    if taken := _saved_files(folder):
+        model = read_onnx(folder / MODEL)
+        if not model or model.producer_name != "narrowcast" or belongs_to_result(folder / MODEL):
+            raise InputError(f"{taken[0]} exists and is not part of an earlier run. Give --save another folder.")

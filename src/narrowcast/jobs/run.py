@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
@@ -18,9 +19,12 @@ from narrowcast.deploy.runner import DeployedRunner
 from narrowcast.errors import InputError, WorkerLost, brief
 from narrowcast.jobs.feeding import sample_reader
 from narrowcast.jobs.load import load, saved_origin, saved_signature
-from narrowcast.store.folder import PLAN, REPORT, read_report, staged
+from narrowcast.store.folder import read_report, staged
+from narrowcast.store.outputs import check_output
 from narrowcast.targets.registry import OpLibraries
 from narrowcast.targets.runner import Feeds, Runner
+
+_MARK = b"The outputs of narrowcast run"
 
 
 def run(
@@ -33,11 +37,8 @@ def run(
     cluster: str | None = None,
 ) -> tuple[int, list[str]]:
     """Write the outputs to an .npz file, and return the number of feeds and the notes on the data."""
-    model = folder / read_report(folder)["file"]
-    inputs = [file for file in (Path(data), model, folder / REPORT, folder / PLAN) if file.exists()]
-    inputs += folder.glob("stage-*.onnx*")
-    if destination.is_dir() or (destination.exists() and any(map(destination.samefile, inputs))):
-        raise InputError(f"{destination} is a folder, or one of the inputs. Give a new .npz file for the outputs.")
+    read_report(folder)
+    has_content = check_output(destination, [data])
     if Path(data).is_dir() and destination.resolve().is_relative_to(Path(data).resolve()):
         raise InputError(f"{destination} is inside the data's folder, where it could pass for a sample. Give another.")
     with ExitStack() as stack:
@@ -46,6 +47,8 @@ def run(
             stack.enter_context(runner)
         takes, gives = saved_signature(folder)
         result, names = Part(takes, gives, lambda: nullcontext(runner)), [spec.name for spec in gives]
+        if has_content and not _holds_outputs(destination, names):
+            raise InputError(f"{destination} exists and holds no earlier outputs. Give a new .npz file for them.")
         (stage := stack.enter_context(staged(destination.absolute().parent))).mkdir()
         reader = sample_reader(data, result, saved_origin(folder), options, stage, op_libraries, capped=False)
         spools, count = {name: Spool[np.ndarray](stage / str(index)) for index, name in enumerate(names)}, 0
@@ -57,8 +60,20 @@ def run(
             for name, spool in spools.items():
                 spool.append(np.atleast_1d(storable(as_array(outputs[name]))))
         write_npz(stage / "outputs.npz", _by_output(spools))
+        with ZipFile(stage / "outputs.npz", "a") as archive:
+            archive.comment = _MARK
         (stage / "outputs.npz").replace(destination)
     return count, reader.notes + ["The KV cache was not written."] * (len(spools) < len(set(names)))
+
+
+def _holds_outputs(file: Path, names: Collection[str]) -> bool:
+    """Those of any earlier run, or nothing but outputs of this model."""
+    try:
+        with ZipFile(file) as archive:
+            arrays = [member.removesuffix(".npy") for member in archive.namelist()]
+            return archive.comment == _MARK or all(name in names or name.rpartition("/")[0] in names for name in arrays)
+    except BadZipFile:
+        return False
 
 
 def _answers(runner: Runner, samples: Iterable[Sample], data: str) -> Iterator[tuple[Sample, list[np.ndarray]]]:

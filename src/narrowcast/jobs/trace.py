@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -11,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from narrowcast.errors import InputError
-from narrowcast.graph.files import write_model
+from narrowcast.graph.files import files_of, write_model
 from narrowcast.graph.pipeline import PassRecord
 from narrowcast.networks.onnx import OnnxNetwork
 from narrowcast.search.bench import Bench
@@ -24,7 +23,7 @@ def trace_folder(folder: Path, source: Path) -> Path:
         TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"Cannot save the trace in {folder}: {error.strerror}. Choose another folder.") from error
-    if folder.samefile(source.parent) and re.match(r"\d\d-", source.name):
+    if any(file.exists() and file.samefile(source) for file in folder.glob("[0-9][0-9]-*")):
         raise InputError(f"A trace in {folder} could overwrite the input model {source}. Choose another folder.")
     return folder
 
@@ -39,7 +38,10 @@ def trace_json(network: OnnxNetwork, bench: Bench, outcome: Outcome, folder: Pat
     def record(step: PassRecord, model: ir.Model) -> None:
         records.append(asdict(step))
         if folder:
-            write_model(model, folder / f"{len(records):02}-{step.name}.onnx")
+            file = folder / f"{len(records):02}-{step.name}.onnx"
+            for earlier in files_of(file):
+                earlier.unlink()  # it may be a link, whose target is not ours
+            write_model(model, file)
 
     network.trace(trial.plan, outcome.statistics, bench.launches[trial].target, record)
     return {"trial": trial.name, "target": trial.target, "passes": records}

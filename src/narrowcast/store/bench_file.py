@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from narrowcast.errors import InputError
 from narrowcast.store.folder import FORMAT, read_stored, staged
+from narrowcast.store.outputs import check_output
 
 _FIX = "Give a file that `narrowcast bench --json` wrote."
 Positive = Annotated[float, Field(gt=0)]
@@ -130,9 +131,7 @@ def read_bench_file(file: Path) -> BenchFile:
 
 def check_destination(file: Path) -> None:
     """Before minutes are spent: the file can be written, and only earlier results are lost with it."""
-    if file.exists() and not file.is_file():
-        raise InputError(f"{file} is a folder, a pipe or a device. Give --json the name of a file.")
-    if file.exists() and file.stat().st_size:
+    if check_output(file):
         try:
             read_bench_file(file)
         except InputError:

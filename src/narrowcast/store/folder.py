@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from narrowcast.errors import InputError, brief
-from narrowcast.store.scratch import Scratch
+from narrowcast.errors import InputError, ShortageError, brief
+from narrowcast.store.replacing import replace_files
+from narrowcast.store.scratch import Scratch, restore
+from narrowcast.store.shortage import explain_shortage
+
+if TYPE_CHECKING:
+    import onnx
 
 FORMAT = 1
 REPORT, PAGE, PLAN, MODEL = "report.json", "report.html", "plan.json", "model.onnx"
 DEPLOYMENT = "deployment.json"
 """The `file` of a folder that `compile` wrote."""
 _FILES = (MODEL, f"{MODEL}.data", "model.pt2", PLAN, PAGE, REPORT)
+_COMPILED_FILES = re.compile(rf"stage-\d+\.onnx(\.data)?|{DEPLOYMENT}|{REPORT}")
 PAGE_MARK = '<meta name="generator" content="narrowcast">'
 """Near the start of a result's page. Earlier releases wrote no page, so one beside their report is the user's own."""
 _PAGE_HEAD_BYTES = 512
@@ -31,21 +38,65 @@ def check_destination(folder: Path, sources: Sequence[Path]) -> None:
         raise InputError(f"Cannot save in {folder}: {existing} is not a folder. Choose another place.")
     if not os.access(existing, os.W_OK):
         raise InputError(f"Cannot save in {folder}: {existing} is not writable. Choose another place.")
+    _restore(folder)
     if (folder / DEPLOYMENT).exists() and (folder / REPORT).exists():
         raise InputError(f"{folder} holds a compiled model, which saving would spoil. Choose another folder.")
-    taken = [folder / name for name in _FILES if (folder / name).exists()]
+    taken = _taken(folder)
     for source in sources:
-        if source.exists() and any(file.samefile(source) for file in taken):
+        if source.exists() and any(file.exists() and file.samefile(source) for file in taken):
             raise InputError(f"Saving in {folder} would overwrite the input model's {source}. Choose another folder.")
-    if taken:
-        try:
-            read_report(folder)
-        except InputError:
-            raise InputError(
-                f"{taken[0]} exists and is not part of an earlier result. Choose another folder."
-            ) from None
-    if os.path.lexists(page := folder / PAGE) and not _is_our_page(page):
-        raise InputError(f"{page} exists and is not part of an earlier result. Move it, or choose another folder.")
+    earlier = _earlier_result(folder) if taken else []
+    for file in taken:
+        if file not in earlier or file.is_dir():
+            raise InputError(f"{file} exists and is not part of an earlier result. Move it, or choose another folder.")
+
+
+def _taken(folder: Path) -> list[Path]:
+    return [folder / name for name in _FILES if os.path.lexists(folder / name)]
+
+
+def _earlier_result(folder: Path) -> list[Path]:
+    """Its files. Others of a result's names are the user's own."""
+    try:
+        model = folder / read_report(folder)["file"]
+    except InputError:
+        return []
+    page = [folder / PAGE] if _is_our_page(folder / PAGE) else []
+    return [model, *weights_beside(model), folder / PLAN, *page, folder / REPORT]
+
+
+def belongs_to_result(file: Path) -> bool:
+    """Whether it has, or links to, one of the names that a result or a compiled model in its folder goes by."""
+    for path in (file, Path(os.path.realpath(file))):
+        name = path.name.lower()  # Windows and macOS ignore the case
+        if name in _FILES or _COMPILED_FILES.fullmatch(name):
+            _restore(path.parent)
+            # Not by `read_report`: a result in a later format is one too.
+            with suppress(OSError, ValueError, RecursionError, TypeError):
+                if {"format", "file", "target"} <= set(json.loads((path.parent / REPORT).read_bytes())):
+                    return True
+    return False
+
+
+def read_onnx(file: Path) -> onnx.ModelProto | None:
+    """Without its external weights. None if the file is anything else."""
+    import onnx  # `load` has no need of the graph libraries
+    from google.protobuf.message import DecodeError
+
+    with suppress(OSError, DecodeError):
+        if file.stat().st_size <= onnx.checker.MAXIMUM_PROTOBUF:
+            model = onnx.load(file, format="protobuf", load_external_data=False)
+            return model if model.graph.output else None
+    return None
+
+
+def weights_beside(model: Path) -> list[Path]:
+    """MODEL.data, if that is where `model` keeps its weights."""
+    from narrowcast.graph.external import external_locations
+
+    weights = model.with_name(f"{model.name}.data")
+    proto = read_onnx(model) if weights.is_file() else None
+    return [weights] if proto and weights.name in external_locations(proto) else []
 
 
 def _is_our_page(file: Path) -> bool:
@@ -58,13 +109,31 @@ def _is_our_page(file: Path) -> bool:
 @contextmanager
 def staged(beside: Path) -> Iterator[Path]:
     """An unused path in the folder `beside`, to be filled and then renamed. Whatever is left there is removed."""
+    scratch = None
     try:
-        with ExitStack() as stack:
-            scratch = Scratch(beside)
-            stack.callback(scratch.remove)
-            yield scratch.path / "staged"
+        scratch = Scratch(beside)
+        yield scratch.path / "staged"
+    except Exception as error:
+        if shortage := explain_shortage(error, beside):
+            raise ShortageError(shortage) from error
+        if not isinstance(error, OSError):
+            raise
+        if scratch and error.filename and scratch.path.name not in str(error):
+            raise InputError(f"Cannot use {error.filename}: {error.strerror}.") from error
+        raise InputError(f"Cannot write in {beside}: {brief(error)}. Choose another place.") from error
+    finally:
+        if scratch:
+            scratch.remove()
+
+
+def _restore(folder: Path) -> None:
+    try:
+        restore(folder)
     except OSError as error:
-        raise InputError(f"Cannot write in {beside}: {brief(error)}. Make room, or choose another place.") from error
+        raise InputError(
+            f"A save in {folder} did not finish, and the earlier files cannot be put back: {brief(error)}. "
+            "Try again once the folder can be written."
+        ) from error
 
 
 def write_folder(
@@ -78,18 +147,14 @@ def write_folder(
         for name, content in ((PLAN, plan), (REPORT, report)):
             (stage / name).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
         (stage / PAGE).write_text(page, encoding="utf-8")
-        if not existed:
+        if existed:
+            replace_files(stage.parent, _taken(folder), _taken(stage))
+        else:
             stage.rename(folder)
-            return
-        # The report goes first and comes back last, so a folder that has one is never a mix of two results.
-        for name in reversed(_FILES):
-            (folder / name).unlink(missing_ok=True)
-        for name in _FILES:
-            if (stage / name).exists():
-                (stage / name).rename(folder / name)
 
 
 def read_stored(file: Path, fix: str = "Give the folder that `narrowcast optimize` wrote.") -> dict[str, Any]:
+    _restore(file.parent)
     try:
         stored = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError, RecursionError) as error:

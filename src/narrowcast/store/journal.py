@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import errno
 import hashlib
 import json
 import os
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +14,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from narrowcast.errors import InputError, TrialError
+from narrowcast.store.shortage import disk_is_full, memory_ran_out
 from narrowcast.workers.remote import KILLED
 
 FORMAT = 1
@@ -27,22 +26,11 @@ BUSY = "the machine was busy"
 Value = TypeVar("Value")
 Arrays = dict[str, np.ndarray]
 
-# By their words, since that is all that is left of an error that has come through a pass, a worker or a runtime.
-_DISK_FULL = re.compile(
-    "|".join(re.escape(os.strerror(code)) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-    + r"|not enough space on the disk|\d+ requested and \d+ written"  # Windows' and NumPy's
-)
-_OUT_OF_MEMORY = re.compile(f"{KILLED}|MemoryError|bad.alloc|(Failed|Unable) to allocate|Cannot allocate")
-
-
-def disk_is_full(reason: object) -> bool:
-    return bool(_DISK_FULL.search(str(reason)))
-
 
 def stop_if_disk_full(reason: object) -> None:
     """A full disk is no candidate's failure."""
     if disk_is_full(reason):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        raise OSError(str(reason))
 
 
 def fingerprint(content: object) -> str:
@@ -118,7 +106,7 @@ class Journal:
         reasons = " ".join(failures)
         stop_if_disk_full(reasons)
         self.measured += record["kind"] != NOTE
-        if not _OUT_OF_MEMORY.search(reasons) and BUSY not in reasons:
+        if KILLED not in reasons and not memory_ran_out(reasons) and BUSY not in reasons:
             self._write({**record, "check": fingerprint(record)})
             self._records[record["key"]] = record
 

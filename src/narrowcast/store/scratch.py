@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import uuid
@@ -10,13 +11,16 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
+from narrowcast.store.replacing import is_unfinished, undo
+
 LOCK = "lock"
 _NAME = re.compile(r"\.narrowcast-scratch-[0-9a-f]{32}")
+_REPLACING_SECONDS = 30
 
 
-def hold(folder: Path) -> BaseFileLock:
+def hold(folder: Path, seconds: float = 0) -> BaseFileLock:
     """Raises TimeoutError if another run holds it. The system lets go for a process that dies."""
-    lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
+    lock = FileLock(folder / LOCK, timeout=seconds, thread_local=False)
     lock.acquire()
     return lock
 
@@ -42,18 +46,43 @@ class Scratch:
 
     def remove(self) -> None:
         """Also the folders that were made for it, unless something else has come to be in them."""
-        self._lock.release()
+        try:
+            undo(self.path)  # if this fails, the old files stay here for the next run to put back
+        finally:
+            self._lock.release()
         shutil.rmtree(self.path, ignore_errors=True)
         with suppress(OSError):
             for folder in self._made:
                 folder.rmdir()
 
 
+def restore(parent: Path) -> None:
+    """Wait for a run that is replacing files in `parent`, or put back the old ones if it was killed."""
+    for folder in filter(is_unfinished, _scratch_folders(parent)):
+        _take_over(folder, _REPLACING_SECONDS)
+
+
 def _remove_abandoned(parent: Path) -> None:
-    for folder in parent.glob(".narrowcast-scratch-*"):
+    for folder in _scratch_folders(parent):
         with suppress(OSError):  # it is held, or is another user's
-            ours = _NAME.fullmatch(folder.name) and not folder.is_symlink()
             # One that is still empty may be about to be locked.
-            if ours and any(path.name != LOCK for path in folder.iterdir()):
-                hold(folder).release()
-                shutil.rmtree(folder, ignore_errors=True)
+            if any(path.name != LOCK for path in folder.iterdir()):
+                _take_over(folder, 0)
+
+
+def _scratch_folders(parent: Path) -> list[Path]:
+    """Without those of other users, which cannot be entered."""
+    try:
+        found = [parent / name for name in os.listdir(parent) if _NAME.fullmatch(name)]
+    except (OSError, ValueError):  # whoever reads or writes there next says what is wrong
+        return []
+    return [path for path in found if not path.is_symlink() and os.access(path, os.X_OK)]
+
+
+def _take_over(folder: Path, seconds: float) -> None:
+    lock = hold(folder, seconds)
+    try:
+        undo(folder)
+    finally:
+        lock.release()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -9,9 +9,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from narrowcast.errors import InputError
-from narrowcast.store.journal import Journal, disk_is_full, fingerprint
+from narrowcast.errors import InputError, ShortageError
+from narrowcast.store.journal import Journal, fingerprint
 from narrowcast.store.scratch import Scratch, hold
+from narrowcast.store.shortage import disk_is_full, explain_shortage
 
 
 class Workdir:
@@ -24,7 +25,10 @@ class Workdir:
         try:
             self.scratch = Scratch(self._parent, mode=0o700)
         except OSError as error:
-            raise InputError(f"Cannot work in {self._parent}: {error.strerror}. Choose another workdir.") from error
+            if shortage := explain_shortage(error, self._parent):
+                raise ShortageError(shortage) from error
+            fix = "Choose another workdir" if folder else "Set TMPDIR to another folder, or give a workdir"
+            raise InputError(f"Cannot work in {self._parent}: {error.strerror}. {fix}.") from error
 
     def journal(self, job: object | None) -> Journal:
         """`job` is all that the measurements depend on, as JSON. None gives a journal that is not kept."""
@@ -50,13 +54,13 @@ class Workdir:
         self._locks.close()
         if error is None:
             return
-        full = isinstance(error, Exception) and disk_is_full(error)
-        if self._begun and isinstance(error, InputError) and not full:
+        shortage = explain_shortage(error, self._parent)  # while the files that filled the disk are still there
+        refused = isinstance(error, InputError) and not disk_is_full(error)
+        if self._begun and refused:
             shutil.rmtree(self._begun, ignore_errors=True)
         self.scratch.remove()
-        if full:
-            then = "run the same command again: finished trials are kept" if self.folder else "choose another workdir"
-            raise InputError(
-                f"No space is left on the disk while working in {self._parent}. "
-                f"Make room, {'and' if self.folder else 'or'} {then}."
+        if shortage:
+            resumes = self.folder and disk_is_full(error)
+            raise ShortageError(
+                shortage + (" Finished trials are kept for the next run." if resumes else "")
             ) from error

@@ -9,7 +9,7 @@ from typer import Option
 from narrowcast.cli import arguments
 from narrowcast.cli.arguments import KeepF32, Pin
 from narrowcast.cli.data_flags import DATA, reads_data
-from narrowcast.cli.flags import Json, Many, Model, OpLibraries, Quiet
+from narrowcast.cli.flags import Json, Many, Model, OpLibraries, Portable, Quiet
 
 
 @reads_data
@@ -24,7 +24,7 @@ def convert(
     ops: Annotated[Many, Option(metavar="TYPE,...", help="Lower only these op types.")] = None,
     convert_io: Annotated[bool, Option("--convert-io", help="Make the inputs and outputs f16 or bf16 too.")] = False,
     op_library: OpLibraries = None,
-    portable: Annotated[bool, Option("--portable", help="Rely on no CPU feature.")] = False,
+    portable: Portable = False,
     calibration: Annotated[str, Option(help="auto, minmax, percentile, entropy or mse.")] = "auto",
     method: Annotated[Many, Option(metavar="NAME=SETTING", help="Such as smooth=0.7 or gptq=off.")] = None,
     quiet: Quiet = False,

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from narrowcast.cli import arguments
 from narrowcast.cli.data_flags import DATA, reads_data
-from narrowcast.cli.flags import Json, Many, Model, OpLibraries, Quiet, Threads
+from narrowcast.cli.flags import Json, Many, Model, OpLibraries, Portable, Quiet, Threads
 from narrowcast.errors import InputError
 
 _CHECK_FAILED, _INTERRUPTED = 1, 130
@@ -26,12 +26,13 @@ def optimize(
     objective: Annotated[str, Option(help="latency, throughput or size.")] = "latency",
     metric: Annotated[str | None, Option(help="Score on labels: accuracy, top5, f1, mae, mse or rmse.")] = None,
     output_kind: Annotated[Many, Option(metavar="NAME=KIND", help="classes, tokens, values or exact.")] = None,
+    state: arguments.State = None,
     op_library: OpLibraries = None,
     threads: Threads = None,
     batch: Annotated[int | None, Option(help="Time at this batch size.")] = None,
     input_dim: Annotated[Many, Option(metavar="NAME=1x128", help="Time with an input at this shape.")] = None,
     time_limit: Annotated[float | None, Option(metavar="SECONDS", help="Stop by then, with the best so far.")] = None,
-    portable: Annotated[bool, Option("--portable", help="Rely on no CPU feature.")] = False,
+    portable: Portable = False,
     cross: Annotated[bool, Option("--cross", help="Build for an absent device; time nothing.")] = False,
     recipe: Annotated[Many, Option(help="Try only these: qdq, w4, bf16... See `narrowcast targets`.")] = None,
     calibration: Annotated[str, Option(help="auto, minmax, percentile, entropy or mse.")] = "auto",
@@ -55,6 +56,7 @@ def optimize(
 
     check_destination(output, [Path(model)])
     workdir = _workdir(workdir, output.resolve())
+    states: dict[str, Any] = {"state": arguments.named("--state", state)} if state else {}
     try:
         result = optimize(
             model,
@@ -81,6 +83,7 @@ def optimize(
             trace=trace_dir or trace,
             cluster=cluster,
             progress=not (quiet or as_json),
+            **states,
             **data_options,
         )
     except Interrupted as stop:

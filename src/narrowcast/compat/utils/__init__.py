@@ -1,1 +1,1 @@
-"""Holds `pytorch`, where Neural Compressor kept it."""
+"""Holds `constant` and `pytorch`, where Neural Compressor kept them."""

@@ -14,7 +14,13 @@ from narrowcast.store.folder import REPORT, read_report
 __all__ = ["load"]
 
 
-def load(checkpoint_dir: str | os.PathLike[str], model: Any = None, *, dataloader: Any = None) -> Any:
+def load(
+    checkpoint_dir: str | os.PathLike[str],
+    model: Any = None,
+    layer_wise: bool = False,
+    history_cfg: Any = None,
+    **kwargs: Any,
+) -> Any:
     """An nn.Module that is called like the original. It has the `config` of a Hugging Face `model`."""
     folder = Path(checkpoint_dir).expanduser().absolute()
     if not (folder / REPORT).is_file() and any(
@@ -24,7 +30,8 @@ def load(checkpoint_dir: str | os.PathLike[str], model: Any = None, *, dataloade
     if not (target := read_report(folder)["target"]).startswith("torch-"):
         raise InputError(f"{folder} holds a model for {target}, not for PyTorch. Open it with narrowcast.load.")
     config = getattr(model, "config", None)
-    for name, idle in (("model", model is not None and config is None), ("dataloader", dataloader is not None)):
-        if idle:
+    unused = {"model": model if config is None else None, "layer_wise": layer_wise, "history_cfg": history_cfg}
+    for name, value in (unused | kwargs).items():
+        if value is not None and value is not False:
             no_effect(f"The {name} given to load", "the folder holds the whole model")
     return loaded(folder, config)
