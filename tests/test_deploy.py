@@ -413,7 +413,7 @@ def test_an_interrupted_replacement_leaves_the_old_deployment(tmp_path, monkeypa
     folder, _ = compiled(tmp_path, mlp(), "num_devices = 2")
     before, rename = {file.name: file.read_bytes() for file in folder.iterdir()}, Path.rename
     deployment = read_deployment(folder / "deployment.json")
-    for stop in range(7):  # four files go, and three come
+    for stop in range(10):  # three files are staged, four go, and three come
 
         def interrupted(source, destination, turns=itertools.count(-stop)):  # noqa: B008
             rename(source, destination)

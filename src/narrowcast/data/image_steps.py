@@ -14,6 +14,7 @@ from narrowcast.data import hub
 from narrowcast.data.image_classes import FILTERS, is_known, stated_steps
 from narrowcast.data.preprocessor import PREPROCESSOR, Preprocessor
 from narrowcast.data.reading import Reading
+from narrowcast.data.serving import has_thousands_mark
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError, brief, require_one_of
 
@@ -132,7 +133,7 @@ def _sizes(spec: TensorSpec, layout: str, resize: object, crop: object) -> tuple
 
 
 def parse_sides(name: str, given: object) -> tuple[int, ...]:
-    sides = () if given is None else parse_numbers(given)
+    sides = () if given is None or (isinstance(given, str) and has_thousands_mark(given)) else parse_numbers(given)
     if given is not None and not (len(sides) in (1, 2) and all(side >= 1 and side.is_integer() for side in sides)):
         raise InputError(
             f"The {name} cannot be {given!r}. Give one size such as 224, or a height and width as 240x320."

@@ -15,9 +15,14 @@ from narrowcast.errors import InputError, require_one_of
 
 
 def parse_shape(text: str) -> list[int]:
-    if not re.fullmatch(r"\d{1,18}(\s*[x,]\s*\d{1,18})*", text.strip().lower()):
+    if not re.fullmatch(r"\d{1,18}(\s*[x,]\s*\d{1,18})*", text.strip().lower()) or has_thousands_mark(text):
         raise ValueError("Write a shape such as 1x128")
     return [int(size) for size in re.findall(r"\d+", text)]
+
+
+def has_thousands_mark(sizes: str) -> bool:
+    """Whether a comma may lie inside a size, as in 1,024 or 1x1,500, and not between two."""
+    return bool(re.search(r",0\d", sizes)) or ("," in sizes and "x" in sizes.lower())
 
 
 def serving_feed(

@@ -74,8 +74,6 @@ def compile(
         raise InputError(f"compile cuts ONNX graphs, which {chosen.name} does not run. Choose another target.")
     warnings += abilities.check_devices(strategy, chosen, explain)
     request = parse_precision(strategy.precision, chosen, data is not None)
-    if portable and not (request and request.quantizes):
-        warnings.append("--portable has no effect unless the strategy's precision is an integer type.")
     if folder:
         check_deployment_folder(folder, [strategy_file])
     beside = Path(tempfile.gettempdir()) if folder is None else folder if folder.exists() else folder.absolute().parent
@@ -108,7 +106,7 @@ def compile(
                 batch = micro_batch(network, plain.whole(), samples, feeds, size, Tolerance(plain.formats), log)
         with shown.stage("Rewriting the graph"):
             if request and (request.formats != {F32} or network.has_halves):
-                typed = reference = converted(network, plain, request, evidence, strategy.patterns, portable)
+                typed = reference = converted(network, plain, request, evidence, strategy.patterns)
             elif saved or plain.formats:
                 typed, reference = replace(plain, file=as_it_is(network)), plain
             else:

@@ -102,12 +102,11 @@ def converted(
     request: Request,
     evidence: Evidence,
     patterns: Mapping[str, bool],
-    portable: bool,
 ) -> Typed:
     """As `convert` would write it for this target."""
     network.preparation = switched_passes(preparation_for(request.formats), patterns)
     target, claims, rules = plain.target, network.claims(request.pins), MethodRules.parse("auto", {})
-    plan, statistics, warnings = evidence.plan(request, claims, rules, target, portable, io=False)
+    plan, statistics, warnings = evidence.plan(request, claims, rules, target, io=False)
     plan = replace(plan, rewrites=switched_rewrites(plan.rewrites, patterns))
     file = network.write(lowering_passes(network.lowering(plan, statistics), target))
     options = target.file_options(request.sole_float if plan.narrow_floats else F32, bool(plan.integer_layers))

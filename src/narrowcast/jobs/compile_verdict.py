@@ -15,7 +15,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.deploy.batching import Axes, count_rows
 from narrowcast.errors import InputError
 from narrowcast.measure.agreement import tensor_error
-from narrowcast.measure.comparison import _scores_last
+from narrowcast.measure.comparison import scores_last
 from narrowcast.measure.distances import LOSS, STATE, Gauge, worst_ratio
 from narrowcast.measure.estimate import Estimate, bootstrap
 from narrowcast.plan.budget import Budget
@@ -86,7 +86,8 @@ def check_verdict(
 
     quality = saved.get("quality") or {}
     kinds = quality.get("output_kinds") or {}
-    feeds_back = saved.get("decoder") or STATE in kinds.values()  # one call says little of the next ones
+    # One call says little of the next ones.
+    feeds_back = saved.get("decoder") or STATE in kinds.values() or (saved.get("coverage") or {}).get("state")
     if quality.get("method") != "distance" or not quality.get("in_budget") or feeds_back:
         return unchecked(". Score the compiled folder as the result was scored.")
     if generated:
@@ -116,7 +117,7 @@ def _distance(
     """By the measure that the result was judged by."""
     terms = []
     for index, spec in enumerate(specs):
-        before, after = ([_scores_last(outputs[index]) for outputs in side] for side in (wanted, got))
+        before, after = ([scores_last(outputs[index]) for outputs in side] for side in (wanted, got))
         gauge = Gauge.fitting(spec, before, kinds.get(spec.name))
         terms.append([gauge.terms(*pair)[LOSS] for pair in zip(before, after, strict=True)])
     return bootstrap(np.concatenate(terms, axis=1), worst_ratio)

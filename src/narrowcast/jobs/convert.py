@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import Any, Unpack
 
 import onnx_ir as ir
 
+from narrowcast.data.decoding import Part
 from narrowcast.data.options import DataOptions
+from narrowcast.data.probes import Prober
 from narrowcast.data.samples import Data, SampleReader, Samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import F32, INT7_WEIGHTS, Format
@@ -71,7 +74,8 @@ def convert(
 ) -> dict[str, Any]:
     """Write `model` to `output` in the types that `dt` names, and return an account of what was done.
 
-    docs/convert.md describes every argument. Raises InputError for anything the caller must fix.
+    docs/convert.md describes every argument. Raises InputError for anything the caller must fix. Every file is
+    `portable`, so that changes nothing.
     """
     check_keywords("convert", data_options)
     request, rules = Request.parse(dt, keep_f32, pins, ops, convert_io), MethodRules.parse(calibration, methods or {})
@@ -99,7 +103,7 @@ def convert(
             if chosen and chosen.shapes != "free":
                 fit_shapes(network, [chosen], evidence.samples)
                 claims = network.claims(request.pins)
-            plan, statistics, warnings = evidence.plan(request, claims, rules, chosen, portable, convert_io)
+            plan, statistics, warnings = evidence.plan(request, claims, rules, chosen, convert_io)
             file = _write(
                 network, network.lowering(plan, statistics), request, chosen, stage / "done" / destination.name
             )
@@ -137,7 +141,7 @@ class Evidence:
         runtimes: Sequence[Target],
         shown: Progress,
     ) -> None:
-        self._network, self._runtimes, self._shown = network, runtimes, shown
+        self._network, self._reader, self._runtimes, self._shown = network, reader, runtimes, shown
         self.samples = None if reader is None else Samples(reader, folder / "samples")
 
     def _open(self, file: Path) -> Runner:
@@ -152,7 +156,8 @@ class Evidence:
     @contextmanager
     def _feeds(self, description: str, most: int) -> Iterator[tuple[Iterator[Feeds], int]]:
         assert self.samples is not None
-        samples, indices, running = self.samples, [*self.samples.search, *self.samples.held_out][:most], []
+        samples, running = self.samples, list[int]()
+        indices = [*samples.for_calibration(most), *samples.held_out[: max(most - len(samples.search), 0)]]
 
         def feeds(advance: Callable[[], None]) -> Iterator[Feeds]:
             for index in indices:
@@ -170,6 +175,13 @@ class Evidence:
                     f"The float model fails on sample {running[-1] + 1}: {error} Check that sample."
                 ) from error
 
+    def _add_other_lengths(self) -> None:
+        """So that the ranges hold for longer inputs than the samples."""
+        if self.samples is not None and self._reader is not None:
+            model = Part(self._network.inputs, self._network.outputs, partial(self._open, self._network.runnable))
+            with ExitStack() as runners:
+                Prober(self.samples, model, math.inf, runners).add_lengths(self._reader)
+
     def peaks(self) -> Mapping[str, float] | None:
         if self.samples is None:
             return None
@@ -177,19 +189,19 @@ class Evidence:
             return self._network.peaks(feeds, self._open)
 
     def plan(
-        self, request: Request, claims: Claims, rules: MethodRules, target: Target | None, portable: bool, io: bool
+        self, request: Request, claims: Claims, rules: MethodRules, target: Target | None, io: bool
     ) -> tuple[Plan, Statistics, list[str]]:
         """With warnings. `io` narrows the inputs and outputs too."""
-        plan, statistics = self._integer_plan(request, rules, target, portable)
+        if request.quantizes or request.narrows:
+            self._add_other_lengths()
+        plan, statistics = self._integer_plan(request, rules, target)
         refusal = target.float_refusal if target else lambda *_: None
         listed, planned = request.lists if request.ops else None, {site.layer for site, _ in plan.choices}
         asked = Narrowing(request.whole, claims, listed, io, refusal, planned)
         plan, warnings = self._network.narrowed(plan, asked, self.peaks() if request.narrows else None)
         return plan, statistics, warnings
 
-    def _integer_plan(
-        self, request: Request, rules: MethodRules, target: Target | None, portable: bool
-    ) -> tuple[Plan, Statistics]:
+    def _integer_plan(self, request: Request, rules: MethodRules, target: Target | None) -> tuple[Plan, Statistics]:
         if not request.quantizes:
             return Plan("float"), {}
         observations = {}

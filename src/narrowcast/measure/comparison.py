@@ -170,7 +170,7 @@ class Comparison:
         steps = []
         for answer in calls:
             outputs = [
-                outline(output) if self._kinds.get(spec.name) == STATE else _scores_last(as_array(output))
+                outline(output) if self._kinds.get(spec.name) == STATE else scores_last(as_array(output))
                 for spec, output in zip(self.outputs, answer, strict=True)
             ]
             steps.append(_thinned(outputs, index))
@@ -179,7 +179,7 @@ class Comparison:
         return steps, self._metric.tally(outputs[0], label)
 
 
-def _scores_last(output: np.ndarray) -> np.ndarray:
+def scores_last(output: np.ndarray) -> np.ndarray:
     """A classifier that ends in a convolution gives [batch, classes, 1, 1]."""
     return output[:, :, 0, 0] if output.ndim == 4 and output.shape[2:] == (1, 1) else output
 

@@ -14,7 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
-from narrowcast.store.folder import DEPLOYMENT, REPORT, check_destination, read_report, read_stored
+from narrowcast.store.folder import DEPLOYMENT, REPORT, check_destination, read_report, read_stored, staged
+from narrowcast.store.replacing import replace_files
 
 _STAGE_FILE = r"stage-\d+\.onnx"
 _FIX = "Copy the whole folder, or run `narrowcast compile` again."
@@ -136,15 +137,5 @@ def write_deployment(folder: Path, built: Path, deployment: Deployment, report: 
     if not folder.exists():
         built.rename(folder)
         return
-    # The report goes first and comes back last, so a folder that has one is never a mix of two deployments.
-    (replaced := built / "replaced").mkdir()
-    moves = [(file, replaced / file.name) for file in reversed(_files_in(folder))]
-    moves += [(file, folder / file.name) for file in _files_in(built)]
-    try:
-        for source, destination in moves:
-            source.rename(destination)
-    except BaseException:  # Ctrl-C too leaves the old deployment whole
-        for source, destination in reversed(moves):
-            if destination.exists() and not source.exists():
-                destination.rename(source)
-        raise
+    with staged(folder) as stage:
+        replace_files(stage.parent, _files_in(folder), _files_in(built))

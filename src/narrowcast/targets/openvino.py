@@ -189,6 +189,7 @@ class OpenVinoCpu(Target):
         config = {**self.float_options, **options}
         if threads:
             config[THREADS] = str(threads)
+            config["ENABLE_CPU_PINNING"] = "NO"  # or two programs with few threads each would both take the first cores
         if threads == 1:
             # With no stream, a call runs on the caller's thread as it does with one, but its errors are raised.
             config["NUM_STREAMS"] = "0"

@@ -23,7 +23,7 @@ def compile(
     data: Annotated[str | None, DATA] = None,
     input_dim: Annotated[Many, Option(metavar="NAME=1x128", help="Measure with an input at this shape.")] = None,
     op_library: OpLibraries = None,
-    portable: Annotated[bool, Option("--portable", help="Lower so as to rely on no CPU feature.")] = False,
+    portable: Annotated[bool, Option("--portable", help="Rely on no CPU feature, as is the default.")] = False,
     explain: Annotated[bool, Option("--explain", help="Show each stage, and predict rates. -o is optional.")] = False,
     trace: Annotated[bool, Option("--trace", help="Show each pass, its time and what it changed.")] = False,
     quiet: Quiet = False,

@@ -56,7 +56,6 @@ def optimize(
 
     check_destination(output, [Path(model)])
     workdir = _workdir(workdir, output.resolve())
-    states: dict[str, Any] = {"state": arguments.named("--state", state)} if state else {}
     try:
         result = optimize(
             model,
@@ -73,6 +72,7 @@ def optimize(
             op_libraries=op_library or (),
             batch=batch,
             input_dims=arguments.shapes("--input-dim", input_dim),
+            state=arguments.named("--state", state),
             portable=portable,
             cross=cross,
             recipes=recipe,
@@ -83,7 +83,6 @@ def optimize(
             trace=trace_dir or trace,
             cluster=cluster,
             progress=not (quiet or as_json),
-            **states,
             **data_options,
         )
     except Interrupted as stop:
