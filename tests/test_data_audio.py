@@ -31,6 +31,14 @@ def test_sound_is_mixed_and_resampled(tmp_path, name, rate, subtype):
     np.testing.assert_allclose(found[500:-500], (tone(440, 16_000) + tone(3000, 16_000))[500:-500] / 2, atol=1e-4)
 
 
+def test_clips_that_the_model_cannot_take_whole_are_counted(tmp_path):
+    for name, seconds in (("a", 2), ("b", 1), ("c", 0.5)):
+        soundfile.write(tmp_path / f"{name}.wav", tone(440, 8000, seconds), 8000)
+    reader = SampleReader(tmp_path, [TensorSpec("x", np.dtype(np.float32), (2, 8000))], {}, None)
+    assert len(list(reader)) == 2
+    assert "1 of the 3 clips were cut to 1 s, which is all that the model takes." in reader.notes
+
+
 def test_what_the_new_rate_cannot_hold_is_removed(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(10_000, 22_050), 22_050, "FLOAT")
     assert np.abs(read(tmp_path, ("n", "t"), {"sampling_rate": 16_000})[0]["x"][0, 500:-500]).max() < 1e-4

@@ -228,6 +228,7 @@ def test_what_is_passed_over_is_noted(save, name, content, note):
         ({"data/dog/b.png": None, "val.csv": "dog/a.png,1"}, {"labels": "val.csv"}, "'dog/a.png', which is missing"),
         ({"data/b.tif": Image.new("I", (2, 2), 255)}, {}, "more than 16 bits"),
         ({}, {"labels": "val.txt"}, "do not exist"),
+        ({}, {"labels": "data"}, "are a folder"),
         ({}, {"preprocessor": "nowhere"}, "no preprocessor_config.json at nowhere"),
         ({"preprocessor_config.json": "[1"}, {}, "not a JSON object"),
         ({"preprocessor_config.json": '{"size": {"max_height": 4}}'}, {}, "cannot be read"),

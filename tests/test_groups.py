@@ -137,6 +137,8 @@ def test_two_lookups_share_one_table(converted, target, dt, width):
         np.testing.assert_allclose(got, table[indices], atol=1e-6, strict=True)
     assert converted.report["size_bytes"] < 400 * 64 * (Format.parse(dt).bits + 5) / 8
     assert ops(packed)["GatherBlockQuantized"] == 2 * (target is ORT and dt != "mxfp4")
+    with pytest.raises(Exception, match=r"out of data bounds|400 rows"):
+        target.open(converted.file, {}, 1)(feed | {"first": np.array([400])})
 
 
 def shifted(rows):

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import Any, TextIO
 
 from narrowcast.errors import ShortageError
@@ -35,7 +36,7 @@ class _Stream:
             # A reader that has left wants no more. Windows says so with EINVAL.
             if not isinstance(error, BrokenPipeError) and error.errno != errno.EINVAL:
                 self.failure = error
-            with open(os.devnull, "wb") as nowhere:  # or what is buffered fails again at exit
+            with Path(os.devnull).open("wb") as nowhere:  # or what is buffered fails again at exit
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
     def __getattr__(self, name: str) -> Any:

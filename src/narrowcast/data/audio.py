@@ -82,8 +82,14 @@ def _by_own_steps(files: Labelled, source: Path, preprocessor: Preprocessor | No
         )
     )
     limits.check_amount(source, len(files), len(files) * convert.size * spec.dtype.itemsize)
+    read, cut = set[Path](), set[Path]()
     for batch in reading.batches(files, spec.fixed(0) if len(spec.shape or "nt") > 1 else 1):
         arrays, heard = zip(*(convert(file) for file, _ in batch), strict=True)
+        read.update(file for file, _ in batch)
+        cut.update(file for file, _ in batch if _seconds(file) > convert.seconds)
+        if cut:
+            ending = f"clips were cut to {convert.seconds:g} s, which is all that the model takes."
+            reading.note_count(len(cut), len(read), ending)
         if len({array.shape for array in arrays}) > 1:
             raise InputError(f"The clips in {source} differ in length, but must share a batch. Cut them alike.")
         feeds = {spec.name: np.concatenate(arrays)}
@@ -108,15 +114,14 @@ class _LogMel:
     def __init__(self, spec: TensorSpec, config: Mapping[str, Any]) -> None:
         usual = _WHISPER | {"feature_size": spec.fixed(1) or _WHISPER["feature_size"]}
         self._rate, bands, width, self._hop, seconds = (_setting(config, *setting) for setting in usual.items())
-        self._length = self._rate * seconds
+        self._length, self.seconds = self._rate * seconds, seconds
         limits.check_shape("The spectrogram", (self._length // self._hop, max(width, bands)))
         self._window = np.hanning(width + 1)[:-1]
         self._filters = _mel_filters(bands, width, self._rate)
         self.size = bands * (self._length // self._hop)
 
     def __str__(self) -> str:
-        seconds = self._length // self._rate
-        return f"Whisper's {len(self._filters)} log-mel bands of the first {seconds} s at {self._rate} Hz"
+        return f"Whisper's {len(self._filters)} log-mel bands of the first {self.seconds} s at {self._rate} Hz"
 
     def __call__(self, file: Path) -> tuple[np.ndarray, np.ndarray]:
         """A batch of one, and which of its frames are not padding."""
@@ -152,7 +157,7 @@ class _Waveform:
         self._rate = _setting(config, "sampling_rate", 0) if "sampling_rate" in config else _decoded(first, None, 1)[1]
         self._normalize = bool(config.get("do_normalize"))
         self._padding, self._pads_left = config.get("padding_value") or 0, config.get("padding_side") == "left"
-        self.size = self._length or 0
+        self.size, self.seconds = self._length or 0, (self._length or math.inf) / self._rate
 
     def __str__(self) -> str:
         level = "with mean 0 and variance 1" if self._normalize else "from -1 to 1"
@@ -171,9 +176,16 @@ class _Waveform:
         return padded.reshape(shape), np.pad(np.ones(len(sound), bool), sides)
 
 
+def _seconds(file: Path) -> float:
+    import soundfile  # type: ignore[import-untyped]
+
+    with file.open("rb") as stream:
+        return float(soundfile.info(stream).duration)
+
+
 def _decoded(file: Path, rate: int | None, most: int | None) -> tuple[np.ndarray, int]:
     """At `most` so many mono values at `rate`, which defaults to the file's own, and that rate."""
-    import soundfile  # type: ignore[import-untyped]
+    import soundfile
 
     try:
         with file.open("rb") as stream, soundfile.SoundFile(stream) as clip:

@@ -63,12 +63,15 @@ def cut_length(reading: Reading, fixed: int | None = None) -> int | None:
 
 
 def note_cut(reading: Reading, cut: int, count: int, length: int | None) -> None:
-    """It replaces the count so far, since a command may stop reading at any sample."""
     if cut:
         why = "as --max-length says" if reading.option("max_length") else "which is all that the model takes"
-        ending = f" texts were cut to {length} tokens, {why}."
-        reading.notes[:] = [note for note in reading.notes if not note.endswith(ending)]
-        reading.notes.append(f"{cut} of the {count}{ending}")
+        reading.note_count(cut, count, f"texts were cut to {length} tokens, {why}.")
+
+
+def model_config(reading: Reading) -> Mapping[str, Any]:
+    """A saved result has none beside it, and then the tokenizer's folder may."""
+    names = reading.model, os.fspath(reading.option("tokenizer") or "")
+    return next(filter(None, (reading.config_beside(name, "config.json") for name in names)), {})
 
 
 def first_position(config: Mapping[str, Any]) -> int:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
+
+IMAGE_OPTIONS = ("resize", "crop", "pixel_scale", "mean", "std", "layout", "channel_order")
+
+
+class Preparation(TypedDict):
+    """How a saved result's samples were prepared, so that later data is prepared alike without the model's files."""
+
+    options: dict[str, Any]
+    preprocessor: dict[str, Any] | None
 
 
 class DataOptions(TypedDict, total=False):

@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -56,6 +56,8 @@ class Preprocessor:
 
 def find_preprocessor(reading: Reading, medium: Medium) -> Preprocessor | None:
     """The one that --preprocessor names, or else the model's."""
+    if reading.preprocessor and reading.preprocessor["medium"] == medium and not reading.option("preprocessor"):
+        return Preprocessor(**reading.preprocessor)
     given = os.fspath(reading.option("preprocessor") or "")
     name = given or reading.model
     separate = hub.companion_file(name, PREPROCESSOR, beside_model=not given)
@@ -73,7 +75,9 @@ def find_preprocessor(reading: Reading, medium: Medium) -> Preprocessor | None:
             stated = next((str(settings[key]) for key in _CLASS_KEYS if settings.get(key)), "")
             if not stated and not given.endswith(".json"):
                 stated = _implied_class(reading.config_beside(name, "config.json"), medium)
-            return Preprocessor(medium, file.name, settings, stated)
+            found = Preprocessor(medium, file.name, settings, stated)
+            reading.preprocessor = asdict(found)
+            return found
     if given:
         raise InputError(
             f"There is no {PREPROCESSOR} at {given}, nor a {_PROCESSOR} with settings for {medium}."

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from narrowcast.data import hub, limits
-from narrowcast.data.options import DataOptions
+from narrowcast.data.options import IMAGE_OPTIONS, DataOptions, Preparation
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
 Row = TypeVar("Row")
 Item = dict[str, Any]
 """One feed, unchecked, and its label if it has one."""
+_KEPT = ("tokenizer", *IMAGE_OPTIONS)
 
 
 class Reading:
     def __init__(
-        self, inputs_for: Callable[[Collection[object]], Sequence[TensorSpec]], options: DataOptions, model: str | None
+        self,
+        inputs_for: Callable[[Collection[object]], Sequence[TensorSpec]],
+        options: DataOptions,
+        model: str | None,
+        earlier: Preparation | None = None,
     ) -> None:
         """What the data must hold can depend on what it has: a decoder takes whole feeds, or only their tokens."""
         if unknown := options.keys() - DataOptions.__annotations__.keys():
@@ -31,6 +39,11 @@ class Reading:
         self._inputs: Sequence[TensorSpec] | None = None
         self._options = {name: value for name, value in options.items() if value is not None}
         self.unread_options = self._options.keys() - {"labels"}
+        self.preprocessor: dict[str, Any] | None = None
+        """The settings for images or sound, once they are found."""
+        if earlier and "preprocessor" not in self._options:
+            kept = {name: value for name, value in earlier["options"].items() if name in _KEPT and value is not None}
+            self._options, self.preprocessor = kept | self._options, earlier["preprocessor"]
         self.label_names = (str(self._options["labels"]),) if self._options.get("labels") else ("label", "labels")
         self._configs: dict[tuple[str | None, str], dict[str, Any]] = {}
         self.notes: list[str] = []
@@ -38,6 +51,11 @@ class Reading:
         """Arrays in the data for which the model has no input."""
         self.label_problem: str | None = None
         """Why no metric can use the labels."""
+
+    @property
+    def preparation(self) -> Preparation:
+        options = {name: _plain(value) for name, value in self._options.items() if name in _KEPT}
+        return {"options": options, "preprocessor": self.preprocessor}
 
     @property
     def inputs(self) -> Sequence[TensorSpec]:
@@ -91,8 +109,17 @@ class Reading:
             batch = rows[start : start + size]
             yield [batch[index % len(batch)] for index in range(size)]
 
+    def note_count(self, part: int, count: int, ending: str) -> None:
+        """It replaces the count so far, since a command may stop reading at any sample."""
+        self.notes[:] = [note for note in self.notes if not note.endswith(ending)]
+        self.notes.append(f"{part} of the {count} {ending}")
+
     def labelled(self, feeds: Item, labels: Sequence[object]) -> Item:
         return feeds if any(label is None for label in labels) else {self.label_names[0]: labels, **feeds}
+
+
+def _plain(option: object) -> object:
+    return os.fspath(option) if isinstance(option, os.PathLike) else np.asarray(option).tolist()
 
 
 def _check_max_length(given: object) -> None:

@@ -17,7 +17,7 @@ from narrowcast.data.decoding import Decoding
 from narrowcast.data.generated import generate_feeds
 from narrowcast.data.lengths import cut_length
 from narrowcast.data.objects import SOURCE, as_item, check_collated, names_in, read_objects
-from narrowcast.data.options import DataOptions
+from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.passage import Passage
 from narrowcast.data.paths import read_path
 from narrowcast.data.reading import Reading
@@ -86,10 +86,11 @@ class SampleReader:
         *,
         shapes: Mapping[str, Sequence[int]] | None = None,
         decoding: Decoding | None = None,
+        earlier: Preparation | None = None,
     ) -> None:
         """`model` is the user's name for it, beside which its own files may lie. `shapes` are for random data."""
         self._inputs, self._decoding = inputs, decoding
-        self._reading = Reading(decoding.inputs_for if decoding else lambda _: inputs, options, model)
+        self._reading = Reading(decoding.inputs_for if decoding else lambda _: inputs, options, model, earlier)
         if isinstance(data, str) and data == "random" and not Path(data).exists():
             # The rest of a decoder's shapes follow from its tokens.
             own = {name: shape for name, shape in (shapes or {}).items() if not decoding or name in (TOKENS, ENCODED)}
@@ -101,6 +102,10 @@ class SampleReader:
     def label_problem(self) -> str | None:
         """Why no metric can use the labels, once the data has been read."""
         return self._reading.label_problem
+
+    @property
+    def preparation(self) -> Preparation:
+        return self._reading.preparation
 
     @property
     def notes(self) -> list[str]:

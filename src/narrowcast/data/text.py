@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.data.lengths import cut_length, first_position, note_cut
+from narrowcast.data.lengths import cut_length, first_position, model_config, note_cut
 from narrowcast.data.reading import Item, Reading
 from narrowcast.data.signature import TensorSpec
 from narrowcast.data.tables import TextRow, read_rows
@@ -38,7 +38,7 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
     length = cut_length(reading, _fixed(inputs, 1))
     encoder = TextEncoder(reading, length, _fixed(inputs, 1))
     takes_positions = any(spec.name == "position_ids" for spec in inputs)
-    start = first_position(reading.config_beside(reading.model, "config.json")) if takes_positions else 0
+    start = first_position(model_config(reading)) if takes_positions else 0
     left, cut = len(rows), 0
     for batch in batches:
         arrays, were_cut = _tokens(batch, encoder, start, path)

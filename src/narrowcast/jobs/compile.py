@@ -34,7 +34,7 @@ from narrowcast.jobs.compile_types import Typed, as_it_is, canonical, converted,
 from narrowcast.jobs.compile_verdict import Verdict, check_verdict, filling_micro_batches, reference_outputs
 from narrowcast.jobs.convert import Evidence
 from narrowcast.jobs.feeding import in_worker, sample_reader
-from narrowcast.jobs.load import saved_origin
+from narrowcast.jobs.load import saved_origin, saved_preparation
 from narrowcast.jobs.models import open_network
 from narrowcast.jobs.shapes import fit_shapes
 from narrowcast.measure.agreement import Tolerance, tensor_error
@@ -89,10 +89,18 @@ def compile(
         del source  # and with it one copy of the weights
 
         origin = saved_origin(Path(model)) if saved else model
+        earlier = saved_preparation(Path(model)) if saved else None
         given = Generated(_GENERATED_SAMPLES if saved else 1, shapes=input_dims)
         part, options = in_worker(network, libraries), data_options or {}
         reader = sample_reader(
-            given if data is None else data, part, origin, options, scratch, libraries, shapes=input_dims
+            given if data is None else data,
+            part,
+            origin,
+            options,
+            scratch,
+            libraries,
+            shapes=input_dims,
+            earlier=earlier,
         )
         evidence = Evidence(network, None if data is None else reader, scratch, find_targets(None, libraries), shown)
         samples = evidence.samples or Samples(reader, scratch / "generated")
@@ -114,7 +122,7 @@ def compile(
         warnings += [*typed.warnings, *_idle_patterns(strategy, log, chosen)]
         inputs = [Port.of(spec, batch.input_axes.get(spec.name)) for spec in network.inputs]
         outputs = [Port.of(spec, batch.output_axes.get(spec.name)) for spec in network.outputs]
-        generated = reader.synthetic
+        generated, preparation = reader.synthetic, reader.preparation
         del network, evidence, part, reader
 
         here = devices_here(chosen, strategy.devices, strategy.cores_per_device)
@@ -130,7 +138,7 @@ def compile(
         if explain:
             with shown.stage("Rehearsing"):
                 cutting.rehearse()
-        report = {"format": FORMAT, "model": model, "origin": origin, **cutting.report()}
+        report = {"format": FORMAT, "model": model, "origin": origin, "preparation": preparation, **cutting.report()}
         report |= {"devices_here": len(here), "result_verdict": asdict(verdict) if verdict else None}
         if folder:
             write_deployment(folder, cutting.sharding.built.folder, cutting.deployment, report)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from narrowcast.data import hub
 from narrowcast.data.decoder import Decoder
 from narrowcast.data.decoding import Decoding, Part
-from narrowcast.data.options import DataOptions
+from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.samples import Data, Generated, SampleReader
 from narrowcast.errors import InputError, TrialError
 from narrowcast.jobs.models import open_network
@@ -61,11 +61,12 @@ def sample_reader(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     capped: bool = True,
+    earlier: Preparation | None = None,
 ) -> SampleReader:
     """`name` is the user's name for the model, beside which the rest of its export may lie."""
     decoder = Decoder.of(model.inputs, model.outputs)
     decoding = Decoding(decoder, model, partial(_beside, name, scratch, op_libraries), capped) if decoder else None
-    return SampleReader(data, model.inputs, options, name, shapes=shapes, decoding=decoding)
+    return SampleReader(data, model.inputs, options, name, shapes=shapes, decoding=decoding, earlier=earlier)
 
 
 def _beside(name: str | None, scratch: Path, op_libraries: OpLibraries, file: str) -> Part | None:

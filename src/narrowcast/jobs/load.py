@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from narrowcast.data import hub
+from narrowcast.data.options import Preparation
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 from narrowcast.store.folder import DEPLOYMENT, read_report
@@ -117,3 +118,9 @@ def saved_origin(folder: Path) -> str:
     report = read_report(folder)
     name = report.get("origin") or report.get("model") or ""
     return name if name.startswith(hub.SCHEME) else str(folder / report["file"])
+
+
+def saved_preparation(folder: Path) -> Preparation:
+    report = read_report(folder)
+    arguments = (report.get("repeat") or {}).get("settings") or {}
+    return report.get("preparation") or Preparation(options=arguments, preprocessor=None)

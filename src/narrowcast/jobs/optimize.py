@@ -150,6 +150,7 @@ def optimize(
             if replay.target.stand_in:  # its float model is the reference, and its shapes are the only ones
                 chosen_targets = [replay.target]
         notes, judge, synthetic, surveyor, data_digest = list(source.notes), None, False, None, None
+        preparation = None
         if data is None:
             assert replay is not None
             bench = Bench(network, {}, threads, Clock(), shown, work.journal(None))
@@ -163,6 +164,7 @@ def optimize(
             with shown.stage("Reading the samples"):
                 samples = Samples(reader, folder / "samples", holds_out=not _policy.at_face_value)
             _check_labels(samples, reader, metric, data_options.get("labels"))
+            preparation = reader.preparation
             has_free_batch = any(spec.shape and not spec.fixed(0) for spec in network.inputs)
             has_free_batch &= all(target.shapes == "free" for target in chosen_targets)
             if objective == "throughput" and batch is None and not input_dims and has_free_batch:
@@ -219,7 +221,7 @@ def optimize(
         report = describe(outcome, bench, judge, chosen_targets, objective, method, allowed, synthetic, surveyor)
         report["model"] = name and (name if name.startswith(hub.SCHEME) else Path(name).name)
         report["portable"], report["op_libraries"] = portable, [file.name for file in chosen_targets[0].libraries]
-        report["cluster"] = spread and spread.to_json()
+        report["cluster"], report["preparation"] = spread and spread.to_json(), preparation
         if trace and not report["interrupted"] and isinstance(network, OnnxNetwork):
             report["trace"] = trace_json(network, bench, outcome, traces)
         files = files_of(network.detach(bench.launches[outcome.winner].file))

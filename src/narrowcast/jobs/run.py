@@ -18,7 +18,7 @@ from narrowcast.data.spool import Spool
 from narrowcast.deploy.runner import DeployedRunner
 from narrowcast.errors import InputError, WorkerLost, brief
 from narrowcast.jobs.feeding import sample_reader
-from narrowcast.jobs.load import load, saved_origin, saved_signature
+from narrowcast.jobs.load import load, saved_origin, saved_preparation, saved_signature
 from narrowcast.store.folder import read_report, staged
 from narrowcast.store.outputs import check_output
 from narrowcast.targets.registry import OpLibraries
@@ -50,7 +50,8 @@ def run(
         if has_content and not _holds_outputs(destination, names):
             raise InputError(f"{destination} exists and holds no earlier outputs. Give a new .npz file for them.")
         (stage := stack.enter_context(staged(destination.absolute().parent))).mkdir()
-        reader = sample_reader(data, result, saved_origin(folder), options, stage, op_libraries, capped=False)
+        origin, earlier = saved_origin(folder), saved_preparation(folder)
+        reader = sample_reader(data, result, origin, options, stage, op_libraries, capped=False, earlier=earlier)
         spools, count = {name: Spool[np.ndarray](stage / str(index)) for index, name in enumerate(names)}, 0
         for sample, arrays in _answers(runner, reader, data):
             # Each step would repeat the whole cache.

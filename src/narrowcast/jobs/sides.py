@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.data import hub
+from narrowcast.data.options import Preparation
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F16, F32, INT8, Format
 from narrowcast.graph.files import read_model
 from narrowcast.graph.precision import formats_in
-from narrowcast.jobs.load import saved_launch, saved_origin, saved_signature
+from narrowcast.jobs.load import saved_launch, saved_origin, saved_preparation, saved_signature
 from narrowcast.jobs.models import Model, model_name, open_network
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.store.deployment import read_deployment
@@ -34,6 +35,7 @@ class Side:
     launch: Launch
     runner: Runner
     refusals: list[str]
+    preparation: Preparation | None
 
     @property
     def outputs(self) -> list[str]:
@@ -65,7 +67,7 @@ def open_side(
     scratch.mkdir()
     origin, launches = model_name(model), []
     name = origin or "a ModelProto"
-    held, signature = set[Format](), None
+    held, signature, preparation = set[Format](), None, None
     if origin is not None and is_saved(origin):
         report = read_report(Path(origin))
         model = Path(origin) / report["file"]
@@ -79,7 +81,7 @@ def open_side(
             raise InputError(f"{origin} was compiled for {report['target']}. Leave the target out.")
         elif model.suffix == ".pt2":
             raise InputError(f"{origin} holds a PyTorch program for {report['target']}. Leave the target out.")
-        origin = saved_origin(Path(origin))
+        origin, preparation = saved_origin(Path(origin)), saved_preparation(Path(origin))
     if signature is None:
         network = open_network(model, scratch)
         held, signature = formats_in(read_model(network.source)), (network.inputs, network.outputs)
@@ -96,5 +98,5 @@ def open_side(
             refusals.append(f"{launch.target.name} cannot load {name}: {brief(error, 240)}")
             continue
         formats = held | {format for format in (BF16, F16) if format.element in launch.options.values()}
-        return Side(name, origin, *signature, formats, launch, runner, refusals)
+        return Side(name, origin, *signature, formats, launch, runner, refusals, preparation)
     raise InputError(f"{' '.join(refusals)} Choose another target, or give its custom ops with --op-library.")

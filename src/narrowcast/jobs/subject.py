@@ -104,6 +104,7 @@ class Preparation:
             self._scratch / "model",
             self._libraries,
             shapes=case.input_dims,
+            earlier=side.preparation,
         )
         with closing(iter(reader)) as samples:
             held = Samples(islice(samples, _SAMPLES_FOR_A_MEDIAN), self._scratch / "samples")

@@ -123,7 +123,8 @@ def check_sides(
     check = _Check(first, second, limits)
     inputs = _fitting_both(first.inputs, second.inputs) if isinstance(data, Generated) else first.inputs
     reference = Part(inputs, first.output_specs, lambda: nullcontext(first.runner))
-    reader = sample_reader(data, reference, first.origin, options, scratch, op_libraries)
+    earlier = first.preparation or second.preparation
+    reader = sample_reader(data, reference, first.origin, options, scratch, op_libraries, earlier=earlier)
     with closing(iter(reader)) as samples:  # a failure ends the check early, and workers may be open
         check.run(itertools.chain((feeds for sample in samples for feeds in sample.steps()), also), reader.synthetic)
     check.notes += [] if reader.synthetic else reader.notes

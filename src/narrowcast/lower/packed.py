@@ -85,12 +85,14 @@ def _lookups(editor: Editor, dequantize: ir.Node, table: Weight) -> None:
     name, width, bits = str(dequantize.name), table.values.shape[1], _BITS[table.values.dtype.type]
     codes, grid = editor.constant(name, _packed(table.values, 8 // bits)), _grid(editor, name, table)
     settings = {"bits": bits, "block_size": _kernel_group(table), "gather_axis": 0, "quantize_axis": 1}
+    bounds = (editor.integers(f"{name}_rows", bound) for bound in (0, len(table.values), 1))
+    row_numbers = editor.op("Range", f"{name}_rows", *bounds)
     for node in lookups:
         assert isinstance(node.graph, ir.Graph)
         with editor.inside(node.graph):
-            rows = editor.succeed(
-                node, "GatherBlockQuantized", codes, node.inputs[1], *grid, domain=MICROSOFT, **settings
-            )
+            # GatherBlockQuantized would give zeros for an index out of range, and a Gather fails.
+            indices = editor.op("Gather", f"{name}_checked", row_numbers, node.inputs[1])
+            rows = editor.succeed(node, "GatherBlockQuantized", codes, indices, *grid, domain=MICROSOFT, **settings)
             editor.replace(node.outputs[0], _first_columns(editor, rows, width) if width * bits % 8 else rows)
 
 

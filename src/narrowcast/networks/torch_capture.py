@@ -47,6 +47,8 @@ class Captured:
     checks: list[tuple[Tensors, Tensors]]
     """Inputs of different shapes, and what the module itself gives for them."""
     notes: list[str]
+    branching: list[str]
+    """The dimensions at which the module goes on, by other code, past the export's range."""
 
     def check(self, run: Callable[[Tensors], Sequence[Any]], what: str) -> None:
         for inputs, wanted in self.checks:
@@ -116,8 +118,9 @@ def _capture(module: Any, examples: Sequence[Call], from_data: bool) -> Captured
         distinct = {tuple(x.shape for x in inputs): inputs for inputs in (tensors[0], by_size[0], by_size[-1])}
         checks = [(inputs, _outputs(flat, inputs)) for inputs in distinct.values()]
         calls = _with_shapes(calls, program)
-        notes += _limits(flat, calls, tensors[0])
-        captured, exported = Captured(program, calls, checks, notes), program.module()
+        branching = list(_branching(flat, calls, tensors[0]))
+        notes += _limits(calls, branching)
+        captured, exported = Captured(program, calls, checks, notes, branching), program.module()
         captured.check(lambda inputs: _outputs(exported, inputs), "The module's export")
     return captured
 
@@ -302,8 +305,8 @@ def _viewed(node: Any) -> Any:
     return _viewed(node.args[0]) if is_view else node
 
 
-def _limits(flat: _Flat, calls: Calls, example: Tensors) -> Iterator[str]:
-    """Notes on sizes that the module takes and its export does not."""
+def _branching(flat: _Flat, calls: Calls, example: Tensors) -> Iterator[str]:
+    """The dimensions at which the module takes sizes that its export does not."""
     places = [
         (index, axis, dim)
         for index, port in enumerate(calls.inputs)
@@ -324,7 +327,13 @@ def _limits(flat: _Flat, calls: Calls, example: Tensors) -> Iterator[str]:
         if (least and least > 1 and takes(name, least - 1)) or (
             most and (most > _LONGEST_PROBE or takes(name, most + 1))
         ):
-            span = f"{least} to {most}" if most else f"at least {least}"
-            yield f"The module's code depends on its {name}, so the result holds only where that is {span}."
-    if all(axis for _, axis, _ in places):
+            yield name
+
+
+def _limits(calls: Calls, branching: Sequence[str]) -> Iterator[str]:
+    for name in branching:
+        least, most = calls.ranges[name]
+        span = f"{least} to {most}" if most else f"at least {least}"
+        yield f"The module's code depends on its {name}, so the result holds only where that is {span}."
+    if not any(isinstance(size, str) for port in calls.inputs for size in port.shape[:1]):
         yield f"The module's code fixes its batch size, so the result takes only {', '.join(map(str, calls.inputs))}."

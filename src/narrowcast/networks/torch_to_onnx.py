@@ -5,16 +5,20 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
 from narrowcast.errors import InputError, brief
+from narrowcast.graph.edit import Editor
 from narrowcast.graph.files import write_model
 from narrowcast.graph.opset import OPSET
 from narrowcast.networks.torch_capture import Captured, dimension_names
+from narrowcast.targets.torch_calls import Calls
 from narrowcast.targets.torch_engines import free_recurrence, quietly
 
 _INSTEAD = 'To stay in PyTorch, give targets="torch-cpu".'
+_ANY_SIZE = 2**30
 
 
 def write_onnx(captured: Captured, file: Path) -> None:
@@ -29,6 +33,8 @@ def write_onnx(captured: Captured, file: Path) -> None:
     except Exception as error:  # the exporter lets through its libraries' errors
         raise InputError(f"The module cannot be exported to ONNX: {brief(_root(error))} {_INSTEAD}") from error
     _tidy(model, dimension_names(captured.program, captured.calls))
+    for name in captured.branching:
+        _refuse_sizes_outside(model, captured.calls, name)
     write_model(model, file)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -39,6 +45,21 @@ def write_onnx(captured: Captured, file: Path) -> None:
         )
     except Exception as error:  # the runtime's errors share no base class
         raise InputError(f"The module's ONNX export is unusable. {brief(error)} {_INSTEAD}") from error
+
+
+def _refuse_sizes_outside(model: ir.Model, calls: Calls, dimension: str) -> None:
+    """ONNX has no assertion, so an input is reshaped to the nearest size in range, which fails for any other."""
+    place = next(place for place, port in enumerate(calls.inputs) if dimension in port.shape)
+    (least, most), given, editor = calls.ranges[dimension], model.graph.inputs[place], Editor(model)
+    name, uses = f"{dimension}_must_be_{least}_to_{most or 'any'}", list(given.uses())
+    limited = np.array([size == dimension for size in calls.inputs[place].shape])
+    shape = editor.op("Shape", name, given)
+    for op, limit, free in (("Max", least, 0), ("Min", most, _ANY_SIZE)):
+        shape = editor.op(op, name, shape, editor.integers(name, np.where(limited, limit or free, free).tolist()))
+    checked = editor.op("Reshape", name, given, shape)
+    for use in uses:
+        use.node.replace_input_with(use.idx, checked)
+    model.graph.sort()
 
 
 def _root(error: BaseException) -> BaseException:

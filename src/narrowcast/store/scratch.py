@@ -73,7 +73,7 @@ def _remove_abandoned(parent: Path) -> None:
 def _scratch_folders(parent: Path) -> list[Path]:
     """Without those of other users, which cannot be entered."""
     try:
-        found = [parent / name for name in os.listdir(parent) if _NAME.fullmatch(name)]
+        found = [path for path in parent.iterdir() if _NAME.fullmatch(path.name)]
     except (OSError, ValueError):  # whoever reads or writes there next says what is wrong
         return []
     return [path for path in found if not path.is_symlink() and os.access(path, os.X_OK)]

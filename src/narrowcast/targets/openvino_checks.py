@@ -19,7 +19,7 @@ _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Transpose", "Convert", "Identit
 
 
 def integer_ranges(model: Any) -> Ranges:
-    ranges = {}
+    ranges: dict[str, tuple[int, int, str]] = {}
     for port in model.inputs:
         if not port.element_type.is_integral_number():
             continue
