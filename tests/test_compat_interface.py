@@ -17,9 +17,9 @@ from narrowcast.compat.data import DataLoader
 PAGE = (Path(__file__).parents[1] / "docs/compat.md").read_text(encoding="utf-8")
 QUANTIZATION = """device backend domain recipes quant_format inputs outputs approach calibration_sampling_size
     op_type_dict op_name_dict reduce_range example_inputs excluded_precisions quant_level accuracy_criterion
-    tuning_criterion diagnosis"""
+    tuning_criterion diagnosis *model_name *ni_workload_name"""
 MIXED = """device backend precisions inputs outputs quant_level tuning_criterion accuracy_criterion excluded_precisions
-    op_name_dict op_type_dict example_inputs"""
+    op_name_dict op_type_dict example_inputs *model_name *precision"""
 SURFACE = {
     "": {
         "Metric": "name metric_cls **kwargs",
@@ -33,16 +33,21 @@ SURFACE = {
     ".config": {
         "AccuracyCriterion": "higher_is_better criterion tolerable_loss",
         "BenchmarkConfig": """inputs outputs backend device warmup iteration cores_per_instance num_of_instance
-            inter_num_of_threads intra_num_of_threads *diagnosis""",
+            inter_num_of_threads intra_num_of_threads *diagnosis *model_name *ni_workload_name""",
         "MixedPrecisionConfig": MIXED,
         "PostTrainingQuantConfig": QUANTIZATION,
         "TuningCriterion": "strategy strategy_kwargs timeout max_trials objective",
     },
-    ".data": {"DataLoader": "framework dataset batch_size collate_fn"},
-    ".mix_precision": {"fit": "model conf eval_func eval_dataloader eval_metric *config"},
-    ".quantization": {"fit": "model conf calib_dataloader calib_func eval_func eval_dataloader eval_metric"},
+    ".data": {
+        "DataLoader": """framework dataset batch_size collate_fn last_batch sampler batch_sampler num_workers pin_memory
+            shuffle distributed"""
+    },
+    ".metric": {"METRICS": "framework", "Metric": "name metric_cls **kwargs"},
+    ".mix_precision": {"fit": "model conf eval_func eval_dataloader eval_metric *config **kwargs"},
+    ".quantization": {"fit": "model conf calib_dataloader calib_func eval_func eval_dataloader eval_metric **kwargs"},
     ".utils": {},
-    ".utils.pytorch": {"load": "checkpoint_dir model *dataloader"},
+    ".utils.constant": {},
+    ".utils.pytorch": {"load": "checkpoint_dir model *dataloader **kwargs"},
 }
 
 

@@ -173,3 +173,21 @@ def test_a_tensor_for_kwargs_is_an_input_only_if_the_module_reads_it():
     with pytest.raises(TypeError, match="exported without 'wieght'"):
         calls.bind([X], {"scale": SCALE, "wieght": X})
     assert inputs_of(Strict(), data) == BOTH
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.dense(x) if x.shape[1] <= 8 else -self.dense(x)
+
+
+def test_a_size_that_takes_another_branch_is_refused_by_the_file(tmp_path, target):
+    model, samples = seeded(Branching), [torch.randn(1, 4 + number % 3, 32) for number in range(30)]
+    narrowcast.optimize(model, samples, **QUICK | {"targets": target.name}).save(tmp_path)
+    runner, x = narrowcast.load(tmp_path), torch.randn(2, 9, 32)
+    np.testing.assert_allclose(runner({"x": x[:, :8].numpy()})[0], model(x[:, :8]).detach(), atol=0.1)
+    with pytest.raises(Exception, match=r"(?i)reshape"):
+        runner({"x": x.numpy()})
