@@ -88,10 +88,11 @@ def test_an_unlike_worker_scores_nothing_and_a_killed_one_loses_nothing(servers,
         evaluated.append(True)
         return 1 - error_energy([run(mlp(), feed)[0] for feed in feeds], found)
 
-    report = optimize(cluster=servers.address, evaluate=evaluate, budget="90%")
+    full_range = {"evaluate": evaluate, "budget": "90%", "pins": {"*": "int8/channel"}}
+    report = optimize(cluster=servers.address, **full_range)
     assert {call["parent"] for call in calls() if call["lowered"] and call["pid"] != os.getpid()} == {pid}
     assert report["cluster"]["calls_here"] >= 3 and report["cpu_features"] == [VNNI]
-    assert losses(report) == losses(optimize(evaluate=evaluate, budget="90%"))
+    assert losses(report) == losses(optimize(**full_range))
     for worker, trouble in [(alike, "was lost"), *((worker, "differs .* vnni") for worker in servers.workers)]:
         assert any(re.search(f"{worker} {trouble}", warning) for warning in report["warnings"])
 

@@ -47,7 +47,7 @@ SURFACE = {
     ".quantization": {"fit": "model conf calib_dataloader calib_func eval_func eval_dataloader eval_metric **kwargs"},
     ".utils": {},
     ".utils.constant": {},
-    ".utils.pytorch": {"load": "checkpoint_dir model *dataloader **kwargs"},
+    ".utils.pytorch": {"load": "checkpoint_dir model layer_wise history_cfg **kwargs"},
 }
 
 
@@ -72,7 +72,7 @@ def test_the_public_names_and_their_arguments(name):
 def test_the_defaults_are_the_old_ones():
     accuracy = {"higher_is_better": True, "criterion": "relative", "tolerable_loss": 0.01}
     tuning = {"strategy": "basic", "strategy_kwargs": None, "timeout": 0, "max_trials": 100, "objective": "performance"}
-    shared = {"device": "cpu", "backend": "default", "inputs": [], "outputs": []}
+    shared = {"device": "cpu", "backend": "default", "inputs": [], "outputs": [], "model_name": ""}
     fitting = {**shared, "accuracy_criterion": accuracy, "tuning_criterion": tuning, "quant_level": "auto"}
     fitting |= {"example_inputs": None, "excluded_precisions": []}
     assert asdict(MixedPrecisionConfig()) == {**fitting, "precisions": "bf16", "op_name_dict": {}, "op_type_dict": {}}
@@ -80,11 +80,12 @@ def test_the_defaults_are_the_old_ones():
         **fitting,
         **{"domain": "auto", "recipes": {}, "quant_format": "default", "approach": "static", "diagnosis": False},
         **{"calibration_sampling_size": [100], "op_type_dict": None, "op_name_dict": None, "reduce_range": None},
+        "ni_workload_name": "quantization",
     }
     assert asdict(config.BenchmarkConfig()) == {
         **shared,
         **{"warmup": 5, "iteration": -1, "cores_per_instance": None, "num_of_instance": 1, "diagnosis": False},
-        **{"inter_num_of_threads": None, "intra_num_of_threads": None},
+        **{"inter_num_of_threads": None, "intra_num_of_threads": None, "ni_workload_name": "profiling"},
     }
 
 

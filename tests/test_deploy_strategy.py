@@ -126,7 +126,7 @@ def test_a_setting_without_effect_says_so(tmp_path, monkeypatch):
         patterns = {transpose_keys_late = true, fuse_gelu = true, split_gemms = true}"""
     warnings = compiled(tmp_path, mlp(), strategy)[1]["warnings"]
     idle = ("batches_per_step", "micro_batch_size", "half_partials", "'Absent'", "transpose_keys_late")
-    assert [sum(word in warning for warning in warnings) for word in (*idle, "share", "gelu", "gemms")] == [1] * 8 + [0]
+    assert [sum(word in warning for warning in warnings) for word in (*idle, "share", "gelu", "gemms")] == [1] * 7 + [0]
     assert compiled(tmp_path, mlp(), "micro_batch_size = 2")[1]["warnings"] == []
 
 

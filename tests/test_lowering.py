@@ -232,7 +232,7 @@ def test_full_range_weights_are_right_on_the_kernel_that_load_falls_back_to(reci
 
 def lowered_on_one_row(model, folder):
     calibrated = Calibrated(model, [{"x": normal(1, 8, seed=seed)} for seed in range(64)], folder)
-    return onnx.load(calibrated.build(ORT, calibrated.plan(ORT, QDQ)))
+    return onnx.load(calibrated.build(ORT, calibrated.plan(ORT, QDQ, "minmax")))
 
 
 def test_a_free_dimension_written_as_minus_one_stays_free(tmp_path):

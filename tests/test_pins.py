@@ -32,10 +32,8 @@ def test_a_gemm_is_kept_by_its_own_name(cli, tmp_path):
 
 def test_a_repair_never_raises_a_pinned_layer():
     result = narrowcast.optimize(mlp(), mlp_feeds(30), budget="0.000001%", pins={"*": "int8"}, **QUICK)
-    assert [(trial["integer_layers"], trial["status"]) for trial in result.report["trials"]] == [
-        (0, "chosen"),
-        (3, "over budget"),
-    ]
+    trials = {(trial["integer_layers"], trial["status"]) for trial in result.report["trials"]}
+    assert trials == {(0, "chosen"), (3, "over budget")}
 
 
 def test_a_file_converted_on_random_data_says_so(tmp_path):

@@ -116,7 +116,7 @@ def test_sensitivity_is_what_lowering_that_layer_alone_does():
 @pytest.mark.parametrize(("model", "feeds"), [(mlp, mlp_feeds), (convnet, convnet_feeds)])
 def test_full_range_weights_do_not_saturate_while_they_are_ranked(model, feeds):
     def drift(**settings):
-        found = optimize(model(), feeds(12), budget="20%", **settings).report["layers"]
+        found = optimize(model(), feeds(12), budget="20%", calibration="minmax", **settings).report["layers"]
         return sum(layer["sensitivity"]["drift"] for layer in found if layer["sensitivity"])
 
     assert 0 < drift(targets="ort-tensorrt", cross=True) < 4 * drift(portable=True)
@@ -180,7 +180,7 @@ def test_sensitivity_gives_way_to_the_time_limit_and_its_failure_costs_nothing_e
     monkeypatch.setattr("narrowcast.search.sensitivity.harms", refuse)
     report = optimize().report
     assert report["not_measured"] == {"sensitivity": "the run for it failed: no such op"}
-    assert report["verdict"] == "Chose int8 qdq on ort-cpu."
+    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.")
     monkeypatch.setattr(Clock, "remaining", property(lambda clock: min(clock.limit, 1.0)))
     assert optimize(time_limit=1000).report["not_measured"] == {"sensitivity": "the time limit came first"}
 

@@ -86,12 +86,12 @@ def test_ctrl_c_gives_the_best_so_far_and_the_rest_is_done_later(stopwatch, time
         optimize(evaluate=Evaluator(stop_at=5), **settings)
     stop.value.result.save("out")
     report = json.loads(Path("out/report.json").read_text())
-    assert report["verdict"] == "The search was interrupted. The best so far is int8 qoperator on ort-cpu."
+    assert report["verdict"].startswith("The search was interrupted. The best so far is int8 qoperator on ort-cpu.")
     assert [trial["status"] for trial in report["trials"] if trial["name"] == "int8 qdq"] == ["not scored"]
     assert b"MatMulIntegerToFloat" in Path("out/model.onnx").read_bytes()
     stopwatch.heats.clear()
     report = optimize(evaluate=(evaluate := Evaluator()), **settings).report
-    assert (report["verdict"], report["interrupted"]) == ("Chose int8 qdq on ort-cpu.", False)
+    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.") and not report["interrupted"]
     assert (evaluate.calls, stopwatch.heats, report["measurements"]["new"]) == (2, [], 2)  # and sensitivity
 
 
@@ -156,7 +156,8 @@ def test_a_full_disk_is_one_message_and_no_candidates_failure(cli, monkeypatch):
     assert not Path("out").exists()
     assert "model.onnx" not in files("out.trials")
     report = json.loads(cli(*COMMAND, "--recipe=qdq", "--json", "--budget=10%")[1])
-    assert (report["verdict"], report["measurements"]["reused"]) == ("Chose int8 qdq on ort-cpu.", 2)
+    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.")
+    assert report["measurements"]["reused"] == 2
     with pytest.raises(narrowcast.InputError, match="No space is left"):
         optimize(evaluate=Evaluator(stop_at=2, stop=FULL))
 

@@ -43,7 +43,8 @@ def test_the_models_preprocessor_is_kept_and_passed_on_by_compile(cli, optimize,
     (tmp_path / "model/preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     optimize()
     assert white(cli) == pytest.approx(1.6)
-    assert cli("compile", "out", "-o", "compiled")[0] == 0
+    (tmp_path / "one.toml").write_text("replicas = 1")
+    assert cli("compile", "out", "--strategy", "one.toml", "-o", "compiled")[0] == 0
     assert white(cli, folder="compiled") == pytest.approx(1.6)
 
 

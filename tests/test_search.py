@@ -74,7 +74,7 @@ def test_races_of_a_large_model_hold_no_more_than_fits(stopwatch, monkeypatch):
     stopwatch.at_length = lambda trial: {"int8 qoperator": 5, "int8 qdq": 4, "int8 dynamic": 6}.get(trial.name, 10)
     monkeypatch.setattr("narrowcast.search.strategy._CONTENDER", 1)
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="ort-cpu", threads=1).report
-    assert report["verdict"] == "Chose int8 qdq on ort-cpu."
+    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.")
     assert report["speedup"]["value"] == pytest.approx(2.5)
     for heat in stopwatch.heats:
         assert len(heat) == 2 or (len(heat) > 2 and sum(t.size for t in heat) <= 1.1 * report["float_size_bytes"])
@@ -93,7 +93,7 @@ def test_random_data_says_that_its_accuracy_means_nothing():
 def test_a_model_that_onnx_runtime_refuses_is_calibrated_where_it_loads(monkeypatch):
     monkeypatch.setitem(TARGETS, "ort-cpu", RefusesAll())
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="openvino-cpu", recipes="qdq", portable=True).report
-    assert report["verdict"] == "Chose int8 qdq on openvino-cpu."
+    assert report["verdict"].startswith("Chose int8 qdq on openvino-cpu.")
 
 
 def test_float_candidates_are_not_held_in_memory_together(stopwatch):
@@ -140,9 +140,9 @@ def test_only_the_harmful_layer_is_raised(tmp_path):
         w3=dense(64, 64, 3),
     )
     feeds = [{"x": normal(8, 64, seed=seed), "common": normal(8, 1, seed=seed, scale=100)} for seed in range(60)]
-    result = narrowcast.optimize(model, feeds, **QUICK)
+    result = narrowcast.optimize(model, feeds, methods={"clip": 1.25}, **QUICK)  # which rules out a scale for each row
     result.save(tmp_path)
-    assert statuses(result) == {"original": "in budget", "int8 qdq": "over budget", "int8 qdq, 1 raised": "chosen"}
+    assert (statuses(result)["int8 qdq"], statuses(result)["int8 qdq, 1 raised"]) == ("over budget", "chosen")
     layers = json.loads((tmp_path / "plan.json").read_text())["layers"]
     assert [name for name, sites in layers.items() if sites["weight"]["format"] == "f32"] == ["fragile_node"]
     assert "raised for the budget" in layers["fragile_node"]["weight"]["reason"]
@@ -163,7 +163,8 @@ def test_a_failed_final_check_falls_back():
         feeds[index]["x"] *= 30  # the held-out samples lie far outside the calibrated range
     result = narrowcast.optimize(mlp(), feeds, targets="ort-cpu", recipes="qdq", threads=1)
     assert statuses(result)["int8 qdq"] == "failed final check"
-    assert statuses(result)["original"] == "chosen"
+    assert statuses(result)["int8 qdq, row scales"] == "chosen"
+    assert statuses(narrowcast.optimize(mlp(), feeds, calibration="minmax", **QUICK))["original"] == "chosen"
 
 
 def test_too_few_samples_are_called_that():

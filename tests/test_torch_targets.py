@@ -14,6 +14,7 @@ import transformers
 
 import narrowcast
 from narrowcast import InputError
+from narrowcast.formats.format import INT8_WEIGHTS
 from narrowcast.targets import torch_engines
 from narrowcast.targets.registry import TARGETS
 from narrowcast.targets.target import BF16, VNNI
@@ -167,8 +168,9 @@ def test_a_hugging_face_model_is_called_as_before(tmp_path, uncompiled, cli):
 
 def test_without_vnni_a_full_range_model_runs_uncompiled(tmp_path, monkeypatch, uncompiled):
     monkeypatch.setitem(vars(CPU), "features", frozenset({VNNI}))
+    monkeypatch.setattr("narrowcast.search.candidates.INT7_WEIGHTS", INT8_WEIGHTS)  # as a stored folder may have
     model, rows = seeded(perceptron), torch.cat(tensors(50, 1, 32, seed=2))
-    search(model, tensors(60, 1, 32), tmp_path)
+    search(model, tensors(60, 1, 32), tmp_path, budget="90%")
     monkeypatch.setitem(vars(CPU), "features", frozenset())
     monkeypatch.setattr(torch_engines, "compiled", None)
     with pytest.warns(UserWarning, match="relies on the CPU feature vnni"):

@@ -50,8 +50,21 @@ def test_a_scale_for_each_row_serves_rows_of_any_size(tmp_path, target):
     assert integer_layers(report) == 3
     assert ops(file)["ReduceMax"]
     served = narrowcast.load(tmp_path / "out")
-    for rows in (1000 * log_normal(64, 3), np.zeros((2, 64), np.float32)):
+    for size in (1, 1000):
+        rows = size * log_normal(64, 3) * (np.arange(64) > 0)[:, None]  # the first is all zeros
         assert error_energy(run(mlp(), {"x": rows}), served({"x": rows})) < 0.01
+
+
+def test_headroom_ends_at_a_clip_so_that_it_folds_into_the_kernel(tmp_path):
+    model = parse(
+        """g (float[1, 16, 2, 2] x) => (float[1, 16, 2, 2] y) {
+            wide = Conv(x, w)  lit = Clip(wide, zero, top)  y = Conv(lit, w) }""",
+        w=dense(16, 16, 1)[:, :, None, None],
+        zero=0.0,
+        top=3.5,
+    )
+    file, _ = optimized(tmp_path, model, [{"x": normal(1, 16, 2, 2, seed=n)} for n in range(9)], recipes="qoperator")
+    assert (ops(file)["QLinearConv"], ops(file)["Clip"]) == (2, 0)
 
 
 def test_normal_rows_keep_static_ranges(tmp_path):
@@ -182,7 +195,7 @@ def test_a_model_is_checked_on_its_own_state(tmp_path, state, new):
 
 def test_an_unclear_state_is_asked_for(cli, tmp_path):
     model = recurrence("state", "first", "copy = Neg(turned)")
-    feeds = steps(model, normal(12, 64), "state")
+    feeds = steps(model, normal(12, 64), "state")[::-1]  # in order, they would show the pair
     np.savez("data.npz", **{name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
     command = ("optimize", saved(model, tmp_path / "m.onnx"), "--data", "data.npz", "--target", "ort-cpu", "-o", "out")
     status, _, error = cli(*command)

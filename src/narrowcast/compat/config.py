@@ -131,7 +131,7 @@ class MixedPrecisionConfig:
     precision: InitVar[str | Sequence[str] | None] = None
     """Another name for `precisions`."""
 
-    def __post_init__(self, precision: str | Sequence[str] | None) -> None:
+    def __post_init__(self, precision: str | Sequence[str] | None = None) -> None:  # noqa: RUF033
         self.precisions = precision or self.precisions
         _check_shared(self)
         for name in listed(self.precisions):

@@ -95,10 +95,12 @@ def pair_state(
         pair_by(lambda name, place: len(outputs) > 1 and bool(_stem(name)) and _stem(name) == _stem(names[place]))
     pair_by(lambda name, place: bool(_STATE.search(name)) and bool(_STATE.search(names[place])))
     pair_by(lambda name, place: name in floats and (bool(_STATE.search(name)) or _is_zero(name, calls)))
-    for name in (name for name in left if name in floats):
+    for name in sorted((name for name in left if name in floats), key=lambda name: not _STATE.search(name)):
         if not (free := [names[place] for place in fitting[name] if place not in pairs.values()]):
             continue
-        if _STATE.search(name) or _is_zero(name, calls) or (not pairs and not given and len(outputs) > 1):
+        # If nothing else changes from sample to sample, this is the data.
+        beside_data = any(_varies(other, calls) for other in fitting if other != name) and _varies(name, calls)
+        if _STATE.search(name) or _is_zero(name, calls) or (beside_data and not (pairs or given) and len(outputs) > 1):
             raise InputError(
                 f"The input {name!r} has the shape of the output {' and of '.join(map(repr, free[:3]))}, so it may be "
                 f"state, whose error would grow from call to call. Give --state {name}={free[-1]} if that output is "
@@ -117,6 +119,10 @@ def _was_fed_back(name: str, place: int, calls: Sequence[tuple[Arrays, Sequence[
     if not steps or kind_of(steps[0][0].dtype) != "f":
         return False
     return all(fed.any() and np.allclose(fed, returned, 1e-3, 1e-5) for fed, returned in steps)
+
+
+def _varies(name: str, calls: Sequence[tuple[Arrays, Sequence[np.ndarray]]]) -> bool:
+    return any(not np.array_equal(feeds[name], calls[0][0][name]) for feeds, _ in calls)
 
 
 def _is_zero(name: str, calls: Sequence[tuple[Arrays, Sequence[np.ndarray]]]) -> bool:

@@ -10,7 +10,18 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.graph.attention import find_attention
-from narrowcast.graph.edit import attribute, bodies, constant, is_op, made_by, only_reader, operand, rank, required
+from narrowcast.graph.edit import (
+    attribute,
+    bodies,
+    constant,
+    is_op,
+    made_by,
+    only_reader,
+    operand,
+    rank,
+    required,
+    scalar,
+)
 from narrowcast.graph.weights import matmul_bias
 from narrowcast.lower.weights import Kernel, swap_channels
 from narrowcast.plan.layer import (
@@ -90,9 +101,14 @@ def _layer(
         activations[OUTPUT] = str(nodes[-1].outputs[0].name)
     weights = 0 if weight is None else weight.size
     stride = math.prod(attribute(node, "strides", ()))
-    return GraphLayer(
-        Layer(str(node.name), node.op_type, kind, activations, weights, stride, scales_fold), tuple(nodes)
-    )
+    layer = Layer(str(node.name), node.op_type, kind, activations, weights, stride, scales_fold, bounds=_bounds(nodes))
+    return GraphLayer(layer, tuple(nodes))
+
+
+def _bounds(nodes: list[ir.Node]) -> tuple[float, float]:
+    clip = next((node for node in nodes if is_op(node, "Clip")), None)
+    low, high = (scalar(operand(clip, index)) if clip else None for index in (1, 2))
+    return -math.inf if low is None else low, math.inf if high is None else high
 
 
 def _described(found: GraphLayer, traits: dict[str, object], **changes: Any) -> GraphLayer:

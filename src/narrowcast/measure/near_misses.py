@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _RIVALS = 8
-_NEIGHBOURS = np.random.default_rng(0).standard_normal((256, 1, _RIVALS))
+_NEIGHBOURS = 256
 # Labels may follow the scores more sharply than their probabilities say, and some may be wrong whatever the scores.
 _TEMPERATURES = np.array([*2 ** np.arange(1, -4.5, -0.5), 0.01, 1e-4])
 _LABEL_NOISE = np.array([0.001, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5])
@@ -39,9 +39,9 @@ class NearMisses:
         rivals = np.argsort(-own, axis=1)[:, :_RIVALS]
         top, error = (np.take_along_axis(scores, rivals, 1) for scores in (own, other - own))
         spread = np.minimum(0.5, 0.5 * top.std(axis=1, keepdims=True))
-        # Each sample has its neighbours in another order of rivals, or all would share the same few draws.
-        neighbours = np.random.default_rng(rivals[0]).permutation(_NEIGHBOURS, axis=2)
-        nearby = top + spread * neighbours[: max(4, 4096 // len(own)), :, : top.shape[1]]
+        # Seeded by the float model alone, so that candidates meet the same draws, and no two samples do.
+        random = np.random.default_rng(top[0].astype(np.float32).view(np.uint32))
+        nearby = top + spread * random.standard_normal((int(np.clip(4096 // len(own), 4, _NEIGHBOURS)), *top.shape))
         return cls(top, error - error.mean(axis=1, keepdims=True), nearby)
 
     def loss(self, temperature: float = 1.0) -> tuple[float, float]:

@@ -75,9 +75,12 @@ def _tidy(model: ir.Model, names: dict[str, str]) -> None:
         node.metadata_props.clear()
     for value in (*model.graph.inputs, *(value for node in model.graph.all_nodes() for value in node.outputs)):
         if value.shape is not None:
-            value.shape = ir.Shape(
-                dim
-                if isinstance(dim, int) or dim.value is None
-                else re.sub(r"\w+", lambda m: names.get(m[0], m[0]), str(dim.value))
-                for dim in value.shape
-            )
+            value.shape = ir.Shape(_renamed(dim, names) for dim in value.shape)
+
+
+def _renamed(dim: int | ir.SymbolicDim, names: dict[str, str]) -> int | str | None:
+    """The exporter leaves a size that turned out to be fixed as a symbol, such as "32"."""
+    if isinstance(dim, int) or dim.value is None:
+        return dim if isinstance(dim, int) else None
+    text = re.sub(r"\w+", lambda m: names.get(m[0], m[0]), str(dim.value))
+    return int(text) if text.isdigit() else text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -21,6 +22,7 @@ LATE_RESET_GRU = "GRU with linear_before_reset"
 FIXED_RECURRENCE = "a recurrent layer of fixed shape"
 UNUSUAL_RECURRENCE = "a recurrent layer with a clip, peepholes, sequence lengths or activations of its own"
 VECTOR_MATMUL = "a MatMul whose input has one axis"
+UNBOUNDED = (-math.inf, math.inf)
 
 
 class Site(NamedTuple):
@@ -45,6 +47,8 @@ class Layer:
     """A scale on each input channel would fold into the norm or the weights before it, and so cost nothing."""
     traits: tuple[str, ...] = ()
     """Which of the descriptions above fit it."""
+    bounds: tuple[float, float] = UNBOUNDED
+    """Of its result, where a Clip follows it."""
 
     @property
     def input_roles(self) -> list[str]:

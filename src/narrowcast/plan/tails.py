@@ -16,6 +16,7 @@ _TEMPLATES = 6
 _FEWEST_BLOCKS = 4
 _UNKNOWN_INDEX = 0.2
 """For blocks too few to show one. It is about twice that of normal inputs."""
+_LIGHT_INDEX = 0.2
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Tail:
     chances: np.ndarray
     """Of each case, for one row."""
     index: float
-    """An extreme that is t times rarer is t ** index times larger. From 0.5 on, the variance has no bound."""
+    """In a heavy tail, an extreme that is t times rarer is t ** index times larger."""
 
     @classmethod
-    def of(cls, seen: Observation, gain: np.ndarray) -> Tail:
-        """`gain` is the energy that an error in each channel has in the layers' results."""
+    def of(cls, seen: Observation, gain: np.ndarray, bounds: tuple[float, float]) -> Tail:
+        """`gain` is the energy of an error in each channel, in the layers' results. No value passes `bounds`."""
         mean, blocks = seen.statistics.mean, len(seen.block_ranges)
         sides, indices, sizes = [], [], []
         for side, sign in enumerate((-1, 1)):
@@ -41,8 +42,8 @@ class Tail:
             indices.append(index := _tail_index(peaks))
             sizes.append(peaks.max())
             to_largest = np.divide(peaks.max(), peaks[top], out=np.ones(len(top)), where=peaks[top] > 0)
-            growth = np.outer(_RARITIES**index, to_largest)
-            sides.append((mean + growth[:, :, None] * offsets[top]).reshape(-1, len(mean)))
+            growth = np.outer(_growth(index), to_largest)
+            sides.append((mean + growth[:, :, None] * offsets[top]).reshape(-1, len(mean)).clip(*bounds))
         # One block in `blocks + 1` sets a new record.
         chances = np.repeat(_CHANCES, len(top)) / len(top) * blocks / (blocks + 1) / seen.row_count
         return cls((sides[0], sides[1]), chances, indices[int(np.argmax(sizes))])
@@ -52,6 +53,15 @@ class Tail:
         least, greatest = encoding.grid.ends
         below, above = least - encoding.transformed(self.extremes[0]), encoding.transformed(self.extremes[1]) - greatest
         return np.asarray(self.chances @ (below.clip(min=0) ** 2 + above.clip(min=0) ** 2))
+
+
+def _growth(index: float) -> np.ndarray:
+    """Of an extreme at each rarity, by a generalized Pareto law.
+
+    Hill's estimate is above 0 for light tails too, whose extremes grow only with the logarithm of their rarity.
+    """
+    shape = max(min(index, 2 * (index - _LIGHT_INDEX)), 1e-3)
+    return np.asarray(1 + index * (_RARITIES**shape - 1) / shape)
 
 
 def _tail_index(peaks: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from narrowcast.formats.blocks import BlockGrid
 from narrowcast.formats.format import Format
 from narrowcast.plan.clipping import kept_shares
 from narrowcast.plan.encoding import Encoding, awq_divisor, input_energy
+from narrowcast.plan.layer import UNBOUNDED
 from narrowcast.plan.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, GPTQ, ROW_SCALE, SMOOTH, Choice, Method
 from narrowcast.plan.rules import MethodRules
 from narrowcast.plan.statistics import Observation, TensorStatistics
@@ -41,7 +43,13 @@ class Errors(NamedTuple):
 class ErrorModel:
     """The error energy that a choice adds to the results of the layers that read one tensor."""
 
-    def __init__(self, seen: Observation, weights: Sequence[np.ndarray], weight_format: Format) -> None:
+    def __init__(
+        self,
+        seen: Observation,
+        weights: Sequence[np.ndarray],
+        weight_format: Format,
+        bounds: tuple[float, float] = UNBOUNDED,
+    ) -> None:
         channels = len(seen.statistics.low)
         self._rows = seen.rows[:: -(seen.rows.size // -_MOST_ELEMENTS)]
         self._statistics = replace(seen.statistics, low=seen.unseen_range[0], high=seen.unseen_range[1])
@@ -54,7 +62,7 @@ class ErrorModel:
             sum(np.einsum("kn,kn->k", w, w, dtype=np.float64) for w in weights) if weights else np.ones(channels)
         )
         self._weight_errors: dict[bytes, float] = {}
-        self._whole, self.tail = seen.statistics, Tail.of(seen, np.asarray(self._gain))
+        self._whole, self.tail = seen.statistics, Tail.of(seen, np.asarray(self._gain), bounds)
 
     def __call__(self, choice: Choice) -> float:
         return self.within_samples(choice) + self.beyond_samples(choice)
@@ -107,6 +115,7 @@ def choose_methods(
     scaling: str | None,
     rules: MethodRules,
     by_row: bool = False,
+    bounds: tuple[float, float] = UNBOUNDED,
 ) -> Choice:
     """`scaling` names the method that may scale this tensor's channels, if any may."""
     last = (Method(ROW_SCALE),) if by_row else ()
@@ -130,12 +139,20 @@ def choose_methods(
         return Choice(format, methods + last)
     if rules.calibration == "auto":
         share = rules.value(CLIP)
-        clips = ((*methods, Method(CLIP, (share, share))) for share in (_CLIPS if share is None else [share]))
+        most = _most_headroom(seen.statistics, bounds)
+        tried = dict.fromkeys(min(share, most) for share in _CLIPS) if share is None else [share]
+        clips = ((*methods, Method(CLIP, (share, share))) for share in tried)
         return Choice(format, best(clips, None if rules.demands(CLIP) else methods))
     encoding = Encoding.of(Choice(format, methods), seen.statistics)
     low, high = encoding.transformed(seen.statistics.low).min(), encoding.transformed(seen.statistics.high).max()
     shares = kept_shares(rules.calibration, encoding.transformed(seen.rows), float(low), float(high))
     return Choice(format, methods if shares == (1, 1) else (*methods, Method(CLIP, shares)))
+
+
+def _most_headroom(seen: TensorStatistics, bounds: tuple[float, float]) -> float:
+    """Codes past a Clip's bounds are wasted, and the Clip would no longer fold into an integer kernel."""
+    ends = float(seen.low.min()), float(seen.high.max())
+    return min((bound / end for bound, end in zip(bounds, ends, strict=True) if bound * end > 0), default=math.inf)
 
 
 def choose_group_methods(

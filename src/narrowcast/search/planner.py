@@ -12,7 +12,7 @@ import numpy as np
 from narrowcast.errors import InputError
 from narrowcast.formats.format import F32, INT8, INT8_WEIGHTS, UINT8, Format
 from narrowcast.networks.network import Network
-from narrowcast.plan.layer import INPUT, OUTPUT, TRANSPOSED_CONV, WEIGHT, Layer, Site
+from narrowcast.plan.layer import INPUT, OUTPUT, TRANSPOSED_CONV, UNBOUNDED, WEIGHT, Layer, Site
 from narrowcast.plan.pins import NO_PINS, Pins
 from narrowcast.plan.plan import CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, ROW_SCALE, SMOOTH, Choice, Method, Plan
 from narrowcast.plan.recipe import Recipe, operands
@@ -64,6 +64,7 @@ class Planner:
         for layer in self.layers:
             for role in layer.input_roles:
                 self._readers[layer.activations[role]].append(layer)
+        self._bounds = {layer.activations[OUTPUT]: layer.bounds for layer in self.layers if OUTPUT in layer.activations}
         self._chosen: dict[tuple[str, Format, Format, str | None, bool], Choice] = {}
         self._known_errors: dict[tuple[str, Choice, Format], Errors] = {}
         self._grouped: dict[tuple[str, Format], Choice] = {}
@@ -239,14 +240,16 @@ class Planner:
         key = (tensor, format, weight_format, scaling, by_row)
         if key not in self._chosen:
             error = self._error_model(tensor, weight_format)
-            choice = choose_methods(self.observations[tensor], error, format, scaling, self._rules, by_row)
+            bounds = self._bounds.get(tensor, UNBOUNDED)
+            choice = choose_methods(self.observations[tensor], error, format, scaling, self._rules, by_row, bounds)
             self._known_errors[tensor, choice, weight_format] = error.parts(choice)
             self._chosen[key] = replace(choice, reason="the recipe; methods by the least error in the layer's result")
         return self._chosen[key]
 
     def _error_model(self, tensor: str, weight_format: Format) -> ErrorModel:
         products = [reader.name for reader in self._readers[tensor] if reader.kind in _PRODUCTS]
-        return ErrorModel(self.observations[tensor], list(map(self._network.weights_by_input, products)), weight_format)
+        weights = list(map(self._network.weights_by_input, products))
+        return ErrorModel(self.observations[tensor], weights, weight_format, self._bounds.get(tensor, UNBOUNDED))
 
     def _errors(self, tensor: str, choice: Choice, weight_format: Format) -> Errors:
         if (key := (tensor, choice, weight_format)) not in self._known_errors:

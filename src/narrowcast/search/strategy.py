@@ -114,7 +114,7 @@ class Search:
 
     def _guarded(self, target: Target, recipe: Recipe) -> Recipe:
         free = takes_row_scales(target) and not self._goal.policy.at_face_value and not recipe.weights
-        return replace(recipe, row_scales="heavy tails") if free else recipe
+        return replace(recipe, row_scales="heavy tails") if free and recipe.activations else recipe
 
     def _by_the_clock(self, question: object, answer: bool) -> bool:
         """A resumed search reaches this point sooner, but must turn the same way to meet its stored measurements."""

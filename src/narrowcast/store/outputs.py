@@ -34,7 +34,7 @@ def check_model_output(file: Path, inputs: Inputs) -> None:
     inputs = list(inputs)
     if check_output(file, inputs) and file.suffix.lower() != ".onnx" and read_onnx(file) is None:
         raise InputError(f"{file} exists and is not an ONNX model. Choose another name.")
-    for weights in weights_beside(file):
+    if (weights := file.with_name(f"{file.name}.data")).is_file():
         check_output(weights, inputs)
 
 
