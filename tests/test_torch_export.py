@@ -184,6 +184,7 @@ class Branching(nn.Module):
         return self.dense(x) if x.shape[1] <= 8 else -self.dense(x)
 
 
+@pytest.mark.workers
 def test_a_size_that_takes_another_branch_is_refused_by_the_file(tmp_path, target):
     model, samples = seeded(Branching), [torch.randn(1, 4 + number % 3, 32) for number in range(30)]
     narrowcast.optimize(model, samples, **QUICK | {"targets": target.name}).save(tmp_path)

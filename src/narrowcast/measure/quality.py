@@ -28,6 +28,7 @@ _GLANCE_SAMPLES = 48
 _FORETELLING_SAMPLES = 128
 _MOST_SAMPLES = 1024
 _FEWEST_TO_TELL = 20
+_FEW_ANSWERS = 13
 _SAME_DISTANCE = 1.5
 """Distances within this ratio are taken to cost the same by `evaluate`."""
 _RUINED = 0.5
@@ -180,7 +181,7 @@ class Judge:
         loss = self.budget.loss(score, self.baseline, self._higher_is_better)
         # A share of the right answers says nothing of an absolute budget on an unknown scale.
         foretells = classes.any() and self.budget.relative
-        expected = self._distance(readings, EXPECTED, classes).times(1 + subject.unseen_share) if foretells else None
+        expected = self._on_fresh(self._distance(readings, EXPECTED, classes), subject, readings) if foretells else None
         measured = Estimate(loss if math.isfinite(distance.value) else math.inf)
         return Quality(measured, score, distance, expected, self.baseline)
 
@@ -223,7 +224,7 @@ class Judge:
             expected = self._distance(readings, EXPECTED)
             distance = _with_tail(distance, expected, share)
             if metric is None:
-                return Quality(distance, None, distance, expected.times(1 + share))
+                return Quality(distance, None, distance, self._on_fresh(expected, subject, readings))
         tallies = np.stack([reading.tallies for reading in readings if reading.tallies is not None])
 
         def loss(own: float, other: float) -> float:
@@ -245,7 +246,17 @@ class Judge:
             return loss(baseline, metric.forecast.score(baseline, rows[picks]))
 
         expected = bootstrap(np.arange(len(rows)), foretold)
-        return Quality(_with_tail(measured, expected, share), score, distance, expected.times(1 + share), own)
+        fresh = self._on_fresh(expected, subject, readings)
+        return Quality(_with_tail(measured, expected, share), score, distance, fresh, own)
+
+    def _on_fresh(self, expected: Estimate, subject: Subject, readings: list[Reading]) -> Estimate:
+        """With the loss from rare values, and a wider interval where the answers are so few that none may be close."""
+        expected, classes = expected.times(1 + subject.unseen_share), self.comparison.part_kinds == "classes"
+        if expected.interval is None or not classes.any():
+            return expected
+        answers = max(sum(reading.terms[LOSS][classes, 1].min() for reading in readings), len(readings))
+        low, high = expected.interval
+        return replace(expected, interval=(low, high * (1 + min((_FEW_ANSWERS / answers) ** 2, 1))))
 
     def _with_risks(self, subject: Subject, quality: Quality, indices: Sequence[int]) -> Quality:
         """The probes are spared a candidate that has already failed."""

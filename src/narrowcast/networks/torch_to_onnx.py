@@ -18,7 +18,7 @@ from narrowcast.targets.torch_calls import Calls
 from narrowcast.targets.torch_engines import free_recurrence, quietly
 
 _INSTEAD = 'To stay in PyTorch, give targets="torch-cpu".'
-_ANY_SIZE = 2**30
+_ANY_SIZE = 2**24  # the largest that every runtime holds exactly
 
 
 def write_onnx(captured: Captured, file: Path) -> None:

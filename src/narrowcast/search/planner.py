@@ -23,7 +23,7 @@ from narrowcast.search.methods import ErrorModel, Errors, choose_group_methods, 
 from narrowcast.search.policy import Exceptions, no_exceptions
 
 _PRODUCTS = ("matmul", "conv")
-_HEAVY_TAIL = 0.3
+_HEAVY_TAIL = 0.24
 _WIDEST_JOIN = 8  # the smaller input keeps five of its eight bits
 
 
