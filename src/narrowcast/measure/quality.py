@@ -31,6 +31,8 @@ _FEWEST_TO_TELL = 20
 _FEW_ANSWERS = 13
 _SAME_DISTANCE = 1.5
 """Distances within this ratio are taken to cost the same by `evaluate`."""
+_SHARPER = 2.5
+"""The labels behind `evaluate` may follow the scores twice as sharply as the probabilities say, which costs more."""
 _RUINED = 0.5
 """No score of the user's excuses this distance in an output that it may not read."""
 
@@ -181,7 +183,9 @@ class Judge:
         loss = self.budget.loss(score, self.baseline, self._higher_is_better)
         # A share of the right answers says nothing of an absolute budget on an unknown scale.
         foretells = classes.any() and self.budget.relative
-        expected = self._on_fresh(self._distance(readings, EXPECTED, classes), subject, readings) if foretells else None
+        expected = None
+        if foretells:
+            expected = self._on_fresh(self._distance(readings, EXPECTED, classes).times(_SHARPER), subject, readings)
         measured = Estimate(loss if math.isfinite(distance.value) else math.inf)
         return Quality(measured, score, distance, expected, self.baseline)
 
@@ -256,7 +260,11 @@ class Judge:
             return expected
         answers = max(sum(reading.terms[LOSS][classes, 1].min() for reading in readings), len(readings))
         low, high = expected.interval
-        return replace(expected, interval=(low, high * (1 + min((_FEW_ANSWERS / answers) ** 2, 1))))
+        # What a tie costs: with labels, the chance that it flips; without, that times the gap for three.
+        drift = _worst(readings, DRIFT, classes)
+        tie = self._in_budget_terms(0.4 * math.sqrt(drift)) if self._metric or self.evaluate else 1.5 * drift
+        high *= 1 + min((_FEW_ANSWERS / answers) ** 2, 1)
+        return replace(expected, interval=(low, math.hypot(high, tie / max(answers, _FEW_ANSWERS))))
 
     def _with_risks(self, subject: Subject, quality: Quality, indices: Sequence[int]) -> Quality:
         """The probes are spared a candidate that has already failed."""
@@ -277,6 +285,7 @@ class Judge:
 
     def _probed_loss(self, quality: Quality, usual: list[Reading], probed: list[Reading], kinds: np.ndarray) -> float:
         """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
+        probed = _without_closest_call(probed, kinds == "classes")
         distance, first = _worst(probed, EXPECTED), self.comparison.part_outputs == 0
         if not math.isfinite(distance) or not (self.evaluate or self._metric):
             return distance
@@ -298,6 +307,14 @@ class Judge:
 def _worst(readings: list[Reading], measure: int, parts: np.ndarray | slice = slice(None)) -> float:
     terms = np.stack([reading.terms[measure][parts] for reading in readings])
     return worst_ratio(terms) if terms.size else 0.0
+
+
+def _without_closest_call(readings: list[Reading], classes: np.ndarray) -> list[Reading]:
+    """Joined texts can contradict themselves, and one such tie among a few answers says nothing of the model."""
+    is_sound = math.isfinite(_worst(readings, EXPECTED))
+    if len(readings) < 4 or not (classes.any() and is_sound) or readings[0].terms[LOSS][classes, 1].max() > 1:
+        return readings
+    return sorted(readings, key=lambda reading: _worst([reading], EXPECTED, classes))[:-1]
 
 
 def _with_tail(measured: Estimate, expected: Estimate, share: float) -> Estimate:

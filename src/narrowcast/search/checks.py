@@ -68,7 +68,7 @@ class Checks:
         with self._bench.subject(trial, anywhere=True) as subject:
             self._qualities[trial] = quality = judge.measure(subject)
         trial.loss, trial.score = quality.loss, quality.score
-        measured = self._excess(quality.loss.value) if sound else math.inf
+        measured = self._excess(self._steadied(quality)) if sound else math.inf
         foretold = self._foretold(quality)
         if max(measured, foretold) <= 1:
             trial.status = "in budget"
@@ -85,6 +85,13 @@ class Checks:
             if 0 < foretold < 1 < measured < 4
             else max(measured, foretold)
         )
+
+    def _steadied(self, quality: Quality) -> float:
+        """A loss inside the budget needs less room for noise where the forecast is lower."""
+        loss = quality.loss.value
+        if quality.expected is None or self._policy.at_face_value or loss > self._judge.budget.amount:
+            return loss
+        return min(loss, (loss + quality.expected.value) / 2)
 
     def _foretold(self, quality: Quality) -> float:
         """How many times the allowed loss fresh samples may have."""
