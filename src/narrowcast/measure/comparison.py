@@ -17,6 +17,7 @@ from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, TrialError
 from narrowcast.measure.distances import STATE, Gauge, outline
 from narrowcast.measure.metrics import Metric
+from narrowcast.measure.near_misses import log_probabilities
 from narrowcast.progress import Progress
 from narrowcast.targets.runner import Runner
 
@@ -118,6 +119,16 @@ class Comparison:
         """The place of the output that each part is of."""
         places = np.arange(len(self.gauges)) % len(self.outputs)
         return np.repeat(places, [len(gauge.part_kinds) for gauge in self.gauges])
+
+    def confidence(self, indices: Sequence[int]) -> float:
+        """The float model's mean probability of its own answers, in its first output of classes."""
+        self.prepare(indices)
+        place = next(place for place, gauge in enumerate(self.gauges) if gauge.kind == "classes")
+        outputs = (self._spool[self._places[index]][0][0][place % len(self.outputs)] for index in indices)
+        with np.errstate(all="ignore"):
+            scores = (log_probabilities(x.astype(np.float64), self.gauges[place].probabilities) for x in outputs)
+            best = np.exp(np.concatenate([rows.max(axis=-1, initial=-np.inf).ravel() for rows in scores]))
+        return float(np.nanmean(best)) if np.isfinite(best).any() else 1.0
 
     def batches(self, indices: Sequence[int]) -> list[list[int]]:
         """The samples that share a call. A probe is already in the shape that it stands for."""

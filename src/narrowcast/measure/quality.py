@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import NamedTuple, Protocol
 
@@ -25,14 +25,12 @@ from narrowcast.targets.runner import Runner
 Evaluate = Callable[[Runner], float]
 
 _GLANCE_SAMPLES = 48
-_FORETELLING_SAMPLES = 128
+_FORETELLING_SAMPLES = 256
 _MOST_SAMPLES = 1024
 _FEWEST_TO_TELL = 20
 _FEW_ANSWERS = 13
 _SAME_DISTANCE = 1.5
 """Distances within this ratio are taken to cost the same by `evaluate`."""
-_SHARPER = 2.5
-"""The labels behind `evaluate` may follow the scores twice as sharply as the probabilities say, which costs more."""
 _RUINED = 0.5
 """No score of the user's excuses this distance in an output that it may not read."""
 
@@ -185,9 +183,23 @@ class Judge:
         foretells = classes.any() and self.budget.relative
         expected = None
         if foretells:
-            expected = self._on_fresh(self._distance(readings, EXPECTED, classes).times(_SHARPER), subject, readings)
+            forecast = self._distance(readings, EXPECTED, classes).times(self._sharpness)
+            expected = self._on_fresh(forecast, subject, readings)
         measured = Estimate(loss if math.isfinite(distance.value) else math.inf)
         return Quality(measured, score, distance, expected, self.baseline)
+
+    @cached_property
+    def _sharpness(self) -> float:
+        """How much more a changed answer costs than the float model's probabilities say.
+
+        `evaluate` shows no labels. But a model that is right more often than it is sure has more to lose at a near
+        miss, and one that is too sure has less.
+        """
+        if not (self._higher_is_better and self.baseline and 0 < self.baseline <= 100):
+            return 1.0
+        wrong = 1 - self.baseline / (1 if self.baseline <= 1 else 100)
+        unsure = 1 - self.comparison.confidence(self._samples.search[:_FORETELLING_SAMPLES])
+        return float(np.clip((unsure / max(wrong, 1e-3)) ** 3, 0.5, 8))
 
     def _evaluated(self, runner: Runner, name: str) -> float:
         assert self.evaluate is not None
