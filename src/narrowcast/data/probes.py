@@ -23,6 +23,7 @@ from narrowcast.errors import InputError, TrialError
 _EXAMPLES = 16
 _MOST_TOKENS, _TIMES_LONGEST = 1024, 4
 _SHORT_TEXT = 8
+_DOCUMENT_MARGIN = 1.5  # a real document is less like the samples than a row of them is
 _SECONDS = 3.0
 """What the float model may spend on the checks of one probe."""
 _FEWEST_CHECKS, _MOST_CHECKS = 2, 16
@@ -99,6 +100,7 @@ class Prober:
                 f"at a length of {length}",
                 calibration=(made(length, samples.search, number) for number in range(max(count // 2, 2))),
                 checks=(made(length, self._checking, number) for number in range(count)),
+                margin=_DOCUMENT_MARGIN if joiner.is_text and length > longest else 1.0,
             )
 
     def add_state(self, given: Mapping[str, str]) -> None:

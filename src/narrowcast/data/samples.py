@@ -72,6 +72,8 @@ class Probe:
     what: str
     calibration: Sequence[int]
     checks: Sequence[int]
+    margin: float = 1.0
+    """How many times its distance real inputs of this kind are taken to have."""
 
 
 class SampleReader:
@@ -233,8 +235,11 @@ class Samples:
             self.shapes[name] = list(map(min, least, array.shape)), list(map(max, greatest, array.shape))
         return self._spool.append(sample)
 
-    def add_probe(self, what: str, calibration: Iterable[Sample], checks: Iterable[Sample]) -> None:
-        self.probes.append(Probe(what, list(map(self._append, calibration)), list(map(self._append, checks))))
+    def add_probe(
+        self, what: str, calibration: Iterable[Sample], checks: Iterable[Sample], margin: float = 1.0
+    ) -> None:
+        indices = list(map(self._append, calibration)), list(map(self._append, checks))
+        self.probes.append(Probe(what, *indices, margin))
 
     def for_calibration(self, count: int) -> list[int]:
         return [*self.search[:count], *(index for probe in self.probes for index in probe.calibration)]

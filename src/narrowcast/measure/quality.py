@@ -282,7 +282,7 @@ class Judge:
         """The probes are spared a candidate that has already failed."""
         if quality.loss.value > self.budget.amount:
             return quality
-        indices, kinds = indices[:_GLANCE_SAMPLES], self.comparison.part_kinds
+        indices = indices[:_GLANCE_SAMPLES]
         usual, risks = self._read(subject, indices, "Comparing with the float model"), []
         if self.evaluate and (distance := _worst(usual, LOSS)) > _RUINED:
             risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
@@ -292,15 +292,16 @@ class Judge:
             risks.append(Risk("in the outputs that the metric does not read", loss, indices))
         for probe in self._samples.probes:
             probed = self._read(subject, probe.checks, f"Checking {subject.name} {probe.what}")
-            risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, kinds), probe.checks))
+            risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, probe.margin), probe.checks))
         return replace(quality, risks=risks)
 
-    def _probed_loss(self, quality: Quality, usual: list[Reading], probed: list[Reading], kinds: np.ndarray) -> float:
+    def _probed_loss(self, quality: Quality, usual: list[Reading], probed: list[Reading], margin: float) -> float:
         """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
+        kinds = self.comparison.part_kinds
         probed = _without_closest_call(probed, kinds == "classes")
         distance, first = _worst(probed, EXPECTED), self.comparison.part_outputs == 0
         if not math.isfinite(distance) or not (self.evaluate or self._metric):
-            return distance
+            return margin * distance
 
         def growth(parts: np.ndarray) -> float:
             return _worst(probed, DRIFT, parts) / max(_worst(usual, DRIFT, parts), 1e-30)
