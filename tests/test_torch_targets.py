@@ -89,7 +89,7 @@ torch.save(answer.states.cpu(), "states.pt")"""
 def test_compiled_convolutions_run_on_integer_kernels_and_the_printed_code_agrees(tmp_path, monkeypatch):
     monkeypatch.setitem(vars(CPU), "features", CPU.features - {BF16})
     model, images = seeded(Residual), torch.cat(tensors(3, 1, 3, 12, 12, seed=2))
-    report, formats = search(model, tensors(45, 1, 3, 12, 12), tmp_path)
+    report, formats = search(model, tensors(45, 1, 3, 12, 12), tmp_path, calibration="minmax")
     assert formats == dict.fromkeys(["stem", "block", "block#2", "along", "linear"], "int8")
     assert report["kernels"]["not_on_integer_kernels"] == []
     found = narrowcast.load(tmp_path).model(images)
