@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -109,6 +109,11 @@ class Comparison:
             for phase in range(self._phases)
             for place, spec in enumerate(self.outputs)
         ]
+        # A channel of a state matters by what it does to the other outputs, which a stream of calls shows.
+        is_state = [spec.name in self.samples.state.values() for spec in self.outputs] * self._phases
+        if not all(is_state):
+            pairs = zip(self.gauges, is_state, strict=True)
+            self.gauges = [replace(gauge, channels=()) if fed_back else gauge for gauge, fed_back in pairs]
 
     @property
     def part_kinds(self) -> np.ndarray:
