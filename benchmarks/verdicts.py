@@ -27,6 +27,7 @@ import onnx
 BATCH, FRESH = 64, 1000 * 64
 COUNTS, FACTORS = (20, 100, 500), (0.8, 1.25, 2.0)
 GAIN = 1.3
+_PLAIN_INT8 = {"targets": "ort-cpu", "recipes": "qoperator"}
 Row = dict[str, Any]
 
 
@@ -156,14 +157,19 @@ def search(problem: Problem, count: int, budget: float, seed: int, **options: An
         }
 
 
-def run(seeds: range, targets: list[str] | None, done: list[Row]) -> Iterator[Row]:
-    for seed, *kind in itertools.product(seeds, ("classifier", "regressor"), ("normal", "heavy"), (False, True)):
-        problem = Problem(*kind, seed)
+def problems(seeds: range) -> list[Problem]:
+    kinds = list(itertools.product(("classifier", "regressor"), ("normal", "heavy"), (False, True)))
+    return [Problem(*kind, seed) for seed in seeds for kind in kinds]
+
+
+def run(chosen: list[Problem], done: list[Row], **options: Any) -> Iterator[Row]:
+    for problem in chosen:
         earlier = [row for row in done if row.items() >= asdict(problem).items()]
         int8_loss = earlier[0]["budget"] / earlier[0]["factor"] if earlier else None
         for number, (count, factor) in list(enumerate(itertools.product(COUNTS, FACTORS)))[len(earlier) :]:
-            int8_loss = int8_loss or search(problem, 500, 0.9, 99, targets="ort-cpu", recipes="qoperator")["loss"]
-            found = search(problem, count, factor * int8_loss, number, targets=targets)
+            if int8_loss is None:
+                int8_loss = search(problem, 500, 0.9, 99, **options | _PLAIN_INT8)["loss"]
+            found = search(problem, count, factor * int8_loss, number, **options)
             yield {**asdict(problem), "samples": count, "factor": factor, **found}
 
 
@@ -199,10 +205,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="each is 72 searches")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--target", action="append")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--part", default="1/1", help="K/N: every Nth model, for N runs on cores of their own")
     parser.add_argument("--json", type=Path, help="a line for each search")
     given = parser.parse_args()
     rows = list(map(json.loads, given.json.read_text().splitlines())) if given.json and given.json.exists() else []
-    for row in run(range(given.first_seed, given.first_seed + given.seeds), given.target, list(rows)):
+    part, parts = map(int, given.part.split("/"))
+    chosen = problems(range(given.first_seed, given.first_seed + given.seeds))[part - 1 :: parts]
+    for row in run(chosen, list(rows), targets=given.target, threads=given.threads):
         rows.append(row)
         if given.json:
             with given.json.open("a") as stream:
