@@ -203,3 +203,17 @@ def test_an_unclear_state_is_asked_for(cli, tmp_path):
     assert "--state state=" in error
     assert "first fed back as state" in " ".join(cli(*command, "--recipe", "qdq", "--state", "state=first")[1].split())
     assert "fed back" not in cli(*command, "--recipe", "qdq", "--state", "state=none")[1]
+
+
+@pytest.mark.parametrize(("accuracy", "quantized"), [(0.2, True), (0.99, False)])
+def test_a_model_that_is_right_more_often_than_it_is_sure_has_more_to_lose(tmp_path, accuracy, quantized):
+    model = parse("g (float[n, 64] x) => (float[n, 10] logits) { logits = MatMul(x, w) }", w=2 * dense(64, 10, 1))
+    fresh = {"x": normal(20_000, 64, seed=99)}
+    own, other = (
+        run(file, fresh)[0]
+        for file in (model, optimized(tmp_path, model, mlp_feeds(300), budget="50%", recipes="qdq")[0])
+    )
+    chances = np.exp(own) / np.exp(own).sum(axis=1, keepdims=True)
+    by_probabilities = 1 - chances[np.arange(len(own)), other.argmax(axis=1)].sum() / chances.max(axis=1).sum()
+    options = {"evaluate": lambda runner: accuracy, "budget": f"{400 * by_probabilities}%", "recipes": "qdq"}
+    assert bool(integer_layers(optimized(tmp_path, model, mlp_feeds(300), **options)[1])) == quantized
