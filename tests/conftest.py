@@ -13,7 +13,7 @@ from narrowcast.measure.contention import Contention  # noqa: E402
 from narrowcast.measure.timing import Race  # noqa: E402
 from narrowcast.targets.registry import TARGETS, find_targets  # noqa: E402
 
-from faulty import run_in_this_process  # noqa: E402
+from in_process import run_workers_here  # noqa: E402
 
 
 @pytest.fixture(params=[target.name for target in find_targets(None)])
@@ -54,7 +54,7 @@ def stopwatch(monkeypatch, request):
 
     monkeypatch.setattr("narrowcast.search.bench.race", race)
     if not request.node.get_closest_marker("workers"):
-        run_in_this_process(monkeypatch)
+        run_workers_here(monkeypatch)
     return Stopwatch
 
 

@@ -3,9 +3,10 @@
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from narrowcast.errors import TrialError
 from narrowcast.jobs.convert import convert
 from narrowcast.targets.registry import TARGETS
+
+from in_process import run_workers_here
 
 F32, F16, BF16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 
@@ -16,19 +17,13 @@ def converter(tmp_path, monkeypatch):
     For speed, only ONNX Runtime or the named target opens the file, and in this process.
     """
 
-    def open_here(launch, clock):
-        try:
-            return launch.target.open(launch.file, launch.options, 1)
-        except Exception as error:
-            raise TrialError(str(error)) from error
-
     def call(model, dt, data=None, **options):
         call.file = tmp_path / "converted.onnx"
         call.report = convert(model, dt, call.file, data, **options)
         onnx.checker.check_model(call.file, full_check=True)
         return onnx.load(call.file)
 
-    monkeypatch.setattr("narrowcast.jobs.convert.RemoteRunner", open_here)
+    run_workers_here(monkeypatch)
     monkeypatch.setattr("narrowcast.jobs.convert.find_targets", lambda *_: [TARGETS["ort-cpu"]])
     return call
 

@@ -10,25 +10,18 @@ from narrowcast.jobs.compile import compile
 from narrowcast.measure.cores import usable_cpus
 
 from graphs import run, saved
+from in_process import run_workers_here
 
 _NUMBERS = itertools.count()
 
 
 def hurry(monkeypatch, workers=False):
     """Cuts the timing short and, without `workers`, runs the stages in this process. Returns what was opened."""
-    opened = []
-
-    def open_here(launch, clock, cpus):
-        opened.append(launch)
-        return launch.open()
-
     monkeypatch.setattr("narrowcast.targets.runner._MOST_IDLE_WAITS", 0)
     monkeypatch.setattr("narrowcast.measure.timing._BURST_SECONDS", 0.0)
     monkeypatch.setattr("narrowcast.deploy.sharding._MOST_TIMED_SECONDS", 0.0)
     monkeypatch.setattr("narrowcast.deploy.rehearsal._MOST_SECONDS", 0.0)
-    if not workers:
-        monkeypatch.setattr("narrowcast.deploy.devices.RemoteRunner", open_here)
-    return opened
+    return [] if workers else run_workers_here(monkeypatch)
 
 
 def compiled(folder, model, strategy="", **settings):

@@ -81,22 +81,3 @@ class _Logging(OrtRunner):
         with Path(os.environ["CALL_LOG"]).open("a") as log:
             log.write(json.dumps(call | {"to": time.time(), "first": float(feeds["x"].flat[0])}) + "\n")
         return super().__call__(feeds)
-
-
-def run_in_this_process(monkeypatch):
-    """Spares a test the start of worker processes. Returns a list that gains each file that is opened."""
-    opened = []
-
-    def open_here(launch, clock):
-        opened.append(launch)
-        try:
-            return launch.target.open(launch.file, launch.options, launch.threads)
-        except Exception as error:
-            raise TrialError(str(error)) from error
-
-    def profile_here(launch, feeds, clock):
-        return launch.target.profile(launch.file, launch.options, launch.threads, feeds)
-
-    monkeypatch.setattr("narrowcast.search.bench.RemoteRunner", open_here)
-    monkeypatch.setattr("narrowcast.jobs.evidence.profile", profile_here)
-    return opened

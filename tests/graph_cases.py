@@ -4,8 +4,6 @@ import json
 import re
 from pathlib import Path
 
-from narrowcast.errors import TrialError
-
 UNKNOWN = -(2**63)
 _TYPES = {bool: "bool", int: "s64", float: "f32", str: "string"}
 
@@ -59,16 +57,6 @@ def write(name, *ops, **top):
 
 def states(out):
     return re.findall(r"^\d+:([A-Z_]+)", out, re.MULTILINE)
-
-
-def without_workers(monkeypatch):
-    def open_here(launch, clock):
-        try:
-            return launch.open()
-        except Exception as error:
-            raise TrialError(str(error)) from error
-
-    monkeypatch.setattr("narrowcast.cases.running.RemoteRunner", open_here)
 
 
 def attention(dtype="f32"):

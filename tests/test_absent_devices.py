@@ -15,6 +15,7 @@ from narrowcast.targets.probe import start_failure
 from narrowcast.targets.registry import TARGETS, find_targets
 
 from graphs import convnet, error_energy, mlp, mlp_feeds, normal, run, saved
+from in_process import run_workers_here
 
 needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO has no wheel here")
 CPU = "CPUExecutionProvider"
@@ -43,10 +44,7 @@ def sessions(monkeypatch, stopwatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     for row in ORT_DEVICES:
         TARGETS[row.name]._absence = None
-    for module in ("convert", "sides"):
-        monkeypatch.setattr(
-            f"narrowcast.jobs.{module}.RemoteRunner", lambda at, _: at.target.open(at.file, at.options, 1)
-        )
+    run_workers_here(monkeypatch)
     return asked
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from compat_workers import run_workers_here
 
 from narrowcast.errors import InputError
 from narrowcast.measure import loads
@@ -20,6 +19,7 @@ from narrowcast.targets.runner import Runner
 
 from faulty import CrashesOnIntegerOps, Hangs
 from graphs import mlp, normal, parse, saved
+from in_process import run_workers_here
 
 STORED = Path(__file__).parent / "stored/format-1"
 QUICK = ("--loads", 1, "--iterations", 2, "--warmup", 1)

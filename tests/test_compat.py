@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from compat_workers import run_workers_here
 
 from narrowcast import InputError
 from narrowcast.compat import (
@@ -26,6 +25,7 @@ from narrowcast.targets.ort_devices import OrtDevice
 from narrowcast.targets.registry import TARGETS
 
 from graphs import convnet, encoder, encoder_feeds, error_energy, mlp, normal, ops, saved
+from in_process import run_workers_here
 
 pytestmark = [
     pytest.mark.usefixtures("stopwatch"),

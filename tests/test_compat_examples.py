@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from compat_workers import run_workers_here
 from PIL import Image
 
 from graphs import ops, parse, saved
+from in_process import run_workers_here
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

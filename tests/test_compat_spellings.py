@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import pytest
-from compat_workers import run_workers_here
 
 from narrowcast.compat import MixedPrecisionConfig, PostTrainingQuantConfig, quantization
 from narrowcast.compat._backends import ONNX, target_for
@@ -13,6 +12,7 @@ from narrowcast.compat.metric import METRICS
 from narrowcast.compat.utils.constant import FP32, INT8_SYM_MINMAX_PERTENSOR
 
 from graphs import mlp, normal
+from in_process import run_workers_here
 
 pytestmark = [pytest.mark.usefixtures("stopwatch"), pytest.mark.workers]
 

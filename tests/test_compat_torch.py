@@ -5,7 +5,6 @@ import json
 import re
 
 import pytest
-from compat_workers import run_workers_here
 
 from narrowcast import InputError
 from narrowcast.compat import (
@@ -22,6 +21,7 @@ from narrowcast.compat.utils.pytorch import load
 from narrowcast.targets.registry import TARGETS
 
 from graphs import error_energy
+from in_process import run_workers_here
 
 torch = pytest.importorskip("torch")
 CPU = TARGETS["torch-cpu"]

@@ -249,7 +249,6 @@ def products(launch, feeds):
 
 @pytest.mark.parametrize("precision", ["int8", "f16", "int4/g32"])
 def test_a_precision_is_what_convert_makes_with_the_same_kernels(precision, target, tmp_path, monkeypatch):
-    monkeypatch.setattr("narrowcast.jobs.convert.RemoteRunner", lambda launch, _: launch.open())
     model, feeds = (convnet(), {"image": normal(8, 3, 8, 8)}) if precision == "int8" else (mlp(), {"x": normal(8, 64)})
     np.savez(data := tmp_path / "data.npz", **feeds)
     strategy = f"num_devices = 3\nprecision = '{precision}'"
@@ -265,7 +264,6 @@ def test_a_precision_is_what_convert_makes_with_the_same_kernels(precision, targ
 
 @pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="needs OpenVINO")
 def test_a_stage_that_quantizes_nothing_keeps_its_integer_kernel(tmp_path, monkeypatch):
-    monkeypatch.setattr("narrowcast.jobs.convert.RemoteRunner", lambda launch, _: launch.open())
     target, feeds = TARGETS["openvino-cpu"], {"image": normal(8, 3, 8, 8)}
     np.savez(data := tmp_path / "data.npz", **feeds)
     narrowcast.convert(convnet(), "int8", whole := tmp_path / "whole.onnx", data, target.name)

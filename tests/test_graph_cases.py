@@ -12,7 +12,8 @@ import pytest
 from narrowcast.targets.ort import OrtCpu
 from narrowcast.targets.registry import TARGETS
 
-from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, without_workers, write
+from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, write
+from in_process import run_workers_here
 
 RELU = op("ReLU", "0[4x8]", "1")
 CONVOLUTION = (
@@ -24,7 +25,7 @@ CONVOLUTION = (
 
 @pytest.fixture
 def graph(cli, monkeypatch):
-    without_workers(monkeypatch)
+    run_workers_here(monkeypatch)
     return lambda *flags: cli("graph", *flags)
 
 

@@ -21,7 +21,8 @@ from narrowcast.cases.rewriting import rewritten
 from narrowcast.targets.ort import OrtCpu
 from narrowcast.targets.registry import TARGETS
 
-from graph_cases import COMPRESSED, QUANTIZED, attention, op, states, without_workers, write
+from graph_cases import COMPRESSED, QUANTIZED, attention, op, states, write
+from in_process import run_workers_here
 
 NCX = {"data_format": "NCX"}
 PADDED = {"strides": [2, 1], "pads_begin": [1, 0], "pads_end": [0, 2]}
@@ -91,7 +92,7 @@ TYPED_OPS = [
 
 @pytest.fixture(autouse=True)
 def _in_this_process(monkeypatch):
-    without_workers(monkeypatch)
+    run_workers_here(monkeypatch)
 
 
 def test_every_kind_is_tried():

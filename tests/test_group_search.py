@@ -8,15 +8,14 @@ import pytest
 from narrowcast import InputError, load, optimize
 
 from graphs import dense, error_energy, normal, parse, run
+from in_process import run_workers_here
 
 ORT_ONLY = {"targets": ["ort-cpu"], "threads": 1}
 
 
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
-    monkeypatch.setattr(
-        "narrowcast.search.bench.RemoteRunner", lambda run, _: run.target.open(run.file, run.options, 1)
-    )
+    run_workers_here(monkeypatch)
 
 
 def branches():

@@ -17,7 +17,6 @@ from narrowcast.store.plan_file import plan_json
 from narrowcast.targets.registry import TARGETS
 
 from building import ORT, Calibrated
-from faulty import run_in_this_process
 from graphs import (
     convnet,
     convnet_feeds,
@@ -31,6 +30,7 @@ from graphs import (
     run,
     saved,
 )
+from in_process import run_workers_here
 
 STORED = Path(__file__).parent / "stored/format-1"
 REPLAY = ("optimize", STORED / "source.onnx", "--plan", "plan.json", "-o", "out")
@@ -39,7 +39,7 @@ REPLAY = ("optimize", STORED / "source.onnx", "--plan", "plan.json", "-o", "out"
 @pytest.fixture(autouse=True)
 def opened(monkeypatch, stopwatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    return run_in_this_process(monkeypatch)
+    return run_workers_here(monkeypatch)
 
 
 @pytest.fixture

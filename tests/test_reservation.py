@@ -15,6 +15,7 @@ from narrowcast.measure.reservation import moved_to_free, reserved
 
 from deploying import compiled, hurry
 from graphs import mlp
+from in_process import run_workers_here
 
 pytestmark = pytest.mark.skipif(not CAN_PIN, reason="this system cannot pin")
 
@@ -41,19 +42,13 @@ def loads(monkeypatch, tmp_path):
 def test_deployments_take_free_cores_and_give_them_back(loads, monkeypatch, tmp_path):
     hurry(monkeypatch)
     counted, listed = (compiled(tmp_path, mlp(), f"devices = {d}\nreplicas = 2")[0] for d in (2, [0, 3]))
-    opened = []
-
-    def open_here(launch, clock, cpus):
-        opened.append((cpus, launch.threads))
-        return launch.open()
 
     def load(folder, *cpus):
-        opened.clear()
+        opened = run_workers_here(monkeypatch)
         runner = narrowcast.load(folder)
-        assert sorted(opened) == [(each, 1) for each in cpus]
+        assert (sorted(opened.cpus), {launch.threads for launch in opened}) == (list(cpus), {1})
         return runner
 
-    monkeypatch.setattr("narrowcast.deploy.devices.RemoteRunner", open_here)
     with load(counted, (0,), (1,)), load(counted, (2,), (3,)), load(counted, (), ()):
         pass
     with load(listed, (0,), (3,)), load(counted, (1,), (2,)), load(listed, (0,), (3,)):

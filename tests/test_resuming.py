@@ -22,8 +22,8 @@ from narrowcast.store.journal import Journal
 from narrowcast.targets.ort import OrtCpu
 from narrowcast.workers.remote import KILLED
 
-from faulty import run_in_this_process
 from graphs import error_energy, mlp, mlp_feeds, normal, run, saved
+from in_process import run_workers_here
 
 STORED = Path(__file__).parent / "stored/format-1/trials"
 COMMAND = ("optimize", "model.onnx", "--data", "data.npz", "-o", "out", "--target", "ort-cpu", "--threads", "1")
@@ -35,7 +35,7 @@ def opened(monkeypatch, stopwatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     saved(mlp(), tmp_path / "model.onnx")
     np.savez("data.npz", x=normal(30, 64), label=np.arange(30) % 16)
-    return run_in_this_process(monkeypatch)
+    return run_workers_here(monkeypatch)
 
 
 def optimize(model="model.onnx", data="data.npz", **settings):

@@ -11,18 +11,15 @@ from narrowcast.jobs.verify import verify
 
 from building import ORT, Calibrated, recipe_of
 from graphs import convnet, convnet_feeds, dense, encoder, encoder_feeds, normal, parse, saved
+from in_process import run_workers_here
 
 
 @pytest.fixture(autouse=True)
 def in_process(request, monkeypatch):
     """Each worker costs a second to start, so only the tests that ask for `workers` get them."""
 
-    def opened(launch, clock):
-        return launch.target.open(launch.file, launch.options, launch.threads)
-
     if "workers" not in request.fixturenames:
-        for module in ("jobs.sides", "measure.divergence"):
-            monkeypatch.setattr(f"narrowcast.{module}.RemoteRunner", opened)
+        run_workers_here(monkeypatch)
 
 
 @pytest.fixture
