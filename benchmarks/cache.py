@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.measure.timing import race
+from narrowcast.data.signature import Feeds
+from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import NO_LIMIT
-from narrowcast.targets.engine_cache import EngineCache
-from narrowcast.targets.registry import find_target, find_targets
-from narrowcast.targets.runner import Feeds
-from narrowcast.workers.remote import Launch, RemoteRunner
+from narrowcast.runtimes.engine_cache import EngineCache
+from narrowcast.runtimes.registry import find_target, find_targets
+from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 
 _HASHED = "warm, model hashed"
 
@@ -50,7 +50,7 @@ def compare(plain: Launch, feeds: Feeds, rounds: int, seconds: float, folder: Pa
     print(f"  the same outputs: {all(all(map(np.array_equal, answers[0], other)) for other in answers)}", flush=True)
     if not always_caches:
         openers = {"fresh": partial(RemoteRunner, plain, NO_LIMIT), "cached": partial(RemoteRunner, cached, NO_LIMIT)}
-        speed = race(openers, feeds, seconds, loads=2).speedup("cached", over="fresh")
+        speed = time_interleaved(openers, feeds, seconds, loads=2).speedup("cached", over="fresh")
         low, high = speed.interval or (np.nan, np.nan)
         print(f"  speed, cached over fresh: {speed.value:.3f} (95% interval {low:.3f} to {high:.3f})", flush=True)
 

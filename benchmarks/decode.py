@@ -15,18 +15,18 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from narrowcast.api.load import saved_launch
+from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
-from narrowcast.data.decoder import Decoder
-from narrowcast.jobs.load import saved_launch
-from narrowcast.jobs.models import open_network
-from narrowcast.measure.timing import race
-from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.data.drivers.decoder import Decoder
+from narrowcast.measure.timing import time_interleaved
+from narrowcast.models.model import open_network
 from narrowcast.progress import NO_LIMIT
 from narrowcast.report.summary import host_json
 from narrowcast.report.terminal import console, say, size_text, table
-from narrowcast.targets.registry import find_target
-from narrowcast.targets.runner import Runner
-from narrowcast.workers.remote import Launch, RemoteRunner
+from narrowcast.runtimes.registry import find_target
+from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 
 ORT = find_target("ort-cpu")
 FLOAT = "float"
@@ -78,7 +78,7 @@ def compare(given: argparse.Namespace, folder: Path) -> None:
     with openers[FLOAT]() as runner:
         cache = decoder.after(runner(decoder.step(tokens[None, : given.cached], 0, {}, {})), 0, {})
     step = decoder.step(tokens[None, given.cached : given.cached + 1], given.cached, cache, {})
-    timings = race(openers, step, given.seconds, given.loads)
+    timings = time_interleaved(openers, step, given.seconds, given.loads)
     rival, rows = min(PEERS, key=lambda name: timings.latency(name).value), []
     for name in timings.rounds:
         launch, speedup = launches[name], timings.speedup(name, over=rival)

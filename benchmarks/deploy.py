@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 import narrowcast
-from narrowcast.jobs.compile import compile
-from narrowcast.measure.agreement import tensor_error
-from narrowcast.measure.timing import Race
-from narrowcast.targets.registry import find_target
+from narrowcast.measure.timing import Timings
+from narrowcast.runtimes.registry import find_target
+from narrowcast.tools.deploy.job import compile
+from narrowcast.tools.verify.agreement import tensor_error
 
 TIMED = {
     "one device": "micro_batch_size = 1",
@@ -64,7 +64,7 @@ def compare(arguments, scratch):
 
 def seconds_apart(replicas, feeds, count):
     """For `count` rows, at the summed rate of the replicas' workers when each repeats one row by itself."""
-    row, workers = {name: array[:1] for name, array in feeds.items()}, replicas._conveyor.runners.values()
+    row, workers = {name: array[:1] for name, array in feeds.items()}, replicas._pipeline.runners.values()
     with ThreadPoolExecutor() as pool:
         rates = pool.map(lambda worker: 1 / np.mean(worker._time_calls([row], 0, count // 2, 0.0)), workers)
     return count / sum(rates)
@@ -84,12 +84,12 @@ def measure(arguments, scratch):
                     rounds[name].append(1000 * seconds_apart(runners["two replicas"], feeds, arguments.batch))
                 else:
                     rounds[name].append(1000 * runners[name]._time_calls([feeds], 0, 1, 0.0)[0])
-    race = Race({name: np.array(times) for name, times in rounds.items()}, {})
+    timings = Timings({name: np.array(times) for name, times in rounds.items()}, {})
     print(reports["one device"]["host"]["cpu"], arguments.target, {name: x.shape for name, x in feeds.items()})
     two = next(row for row in reports["one device"]["prediction"]["by_devices"] if row["devices"] == 2)
     from_one_device = {"two pipelined stages": two["as_stages"], "two replicas": two["as_replicas"]}
     for name in rounds:
-        rate, gain = 1000 * arguments.batch / race.latency(name).value, race.speedup(name, "one device")
+        rate, gain = 1000 * arguments.batch / timings.latency(name).value, timings.speedup(name, "one device")
         line = f"{name:21} {rate:6.1f} samples/s  {gain.value:.2f}x ({gain.interval[0]:.2f} to {gain.interval[1]:.2f})"
         if report := reports.get(name):
             predicted = report["prediction"]["samples_per_second"]

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from narrowcast.jobs.compare import compare
+from narrowcast.tools.bench.compare import compare
 
 ROWS, WIDTH = 64, 512
 

@@ -15,19 +15,20 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper, save
 
+from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
 from narrowcast.data.samples import SampleReader, Samples
-from narrowcast.measure.timing import race
-from narrowcast.networks.onnx import OnnxNetwork
-from narrowcast.plan.layer import INPUT
-from narrowcast.plan.rules import MethodRules
+from narrowcast.data.signature import Feeds
+from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import Clock
+from narrowcast.quantization.layer import INPUT
+from narrowcast.quantization.planner import Planner
+from narrowcast.quantization.rules import MethodRules
+from narrowcast.runtimes.registry import find_target, find_targets
+from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 from narrowcast.search.candidates import weight_format
-from narrowcast.search.planner import Planner
 from narrowcast.store.folder import read_report
-from narrowcast.targets.registry import find_target, find_targets
-from narrowcast.targets.runner import Feeds, Runner
-from narrowcast.workers.remote import Launch, RemoteRunner
 
 ROWS, WEIGHTS = 512, 2**24
 WIDTHS = (512, 1024, 2048)  # which one peaks depends on the caches
@@ -93,7 +94,7 @@ def measure(model: str, data: Path, result: Path, folder: Path) -> None:
     for width in WIDTHS:
         openers |= large_matmuls(folder / f"peak-{width}", width, threads)
     saved = Launch(find_target(report["target"]), result / report["file"], report["runtime_options"], threads)
-    timings = race({**openers, RESULT: partial(WithOwnFeed, saved, feeds)}, {}, seconds=15, loads=2)
+    timings = time_interleaved({**openers, RESULT: partial(WithOwnFeed, saved, feeds)}, {}, seconds=15, loads=2)
     fastest = min(openers, key=lambda name: timings.latency(name).value)
     per_millisecond = 2 * ROWS * WEIGHTS / timings.latency(fastest).value
     limit, latency = work / per_millisecond, timings.latency(RESULT).value

@@ -17,19 +17,19 @@ from pathlib import Path
 import numpy as np
 
 from narrowcast import optimize
+from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
 from narrowcast.data.samples import SampleReader, Samples
+from narrowcast.data.signature import Feeds
 from narrowcast.errors import brief
 from narrowcast.measure.comparison import Comparison
-from narrowcast.measure.distances import LOSS, worst_ratio
-from narrowcast.measure.timing import race
-from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import Clock, Progress
 from narrowcast.report.terminal import console, say, table
-from narrowcast.targets.registry import find_target
-from narrowcast.targets.runner import Feeds
-from narrowcast.targets.target import BF16, VNNI
-from narrowcast.workers.remote import Launch, RemoteRunner
+from narrowcast.runtimes.registry import find_target
+from narrowcast.runtimes.target import BF16, VNNI
+from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
+from narrowcast.tasks.task import LOSS, worst_ratio
 
 os.environ.setdefault("NNCF_CI", "1")  # NNCF's switch for its telemetry
 
@@ -75,8 +75,8 @@ def nncf_static(model: Path, feeds: Sequence[Feeds], file: Path, transformer: bo
 
     kind = nncf.ModelType.TRANSFORMER if transformer else None
     source = openvino.Core().read_model(model)
-    lowered = nncf.quantize(source, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind)
-    openvino.save_model(lowered, file, compress_to_fp16=False)
+    quantized = nncf.quantize(source, nncf.Dataset(feeds), subset_size=len(feeds), model_type=kind)
+    openvino.save_model(quantized, file, compress_to_fp16=False)
 
 
 def peers(network: OnnxNetwork, feeds: Sequence[Feeds], folder: Path, threads: int | None) -> dict[str, Launch]:
@@ -119,7 +119,7 @@ def compare(model: str, data: Path, percent: float, threads: int | None, seconds
     comparison = Comparison(samples, network.outputs, openers[FLOAT], {}, None, folder / "outputs", Progress())
     comparison.fit_gauges()
     comparison.prepare(samples.held_out)
-    timings = race(openers, samples[samples.median].feeds, seconds, loads=3)
+    timings = time_interleaved(openers, samples[samples.median].feeds, seconds, loads=3)
     losses = {}
     for name in timings.rounds:
         with openers[name]() as runner:

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data.samples import SampleReader
-from narrowcast.measure.timing import race
-from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.data.signature import Feeds
+from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import NO_LIMIT
 from narrowcast.report.terminal import console, say, table
-from narrowcast.targets.registry import find_target
-from narrowcast.targets.runner import Feeds
-from narrowcast.targets.target import VNNI
-from narrowcast.workers.remote import Launch, RemoteRunner
+from narrowcast.runtimes.registry import find_target
+from narrowcast.runtimes.target import VNNI
+from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 
 ORT, FLOAT = find_target("ort-cpu"), "float"
 
@@ -68,7 +68,7 @@ def main() -> None:
         files = {FLOAT: given.model, **rivals, **{str(file): file for file in given.files}}
         launches = {name: Launch(ORT, file, {}, given.threads) for name, file in files.items()}
         openers = {name: partial(RemoteRunner, launch, NO_LIMIT) for name, launch in launches.items()}
-        timings = race(openers, feeds[0], given.seconds, loads=3)
+        timings = time_interleaved(openers, feeds[0], given.seconds, loads=3)
     out, columns = console(), ("Model", "ms", "vs float", "vs the faster peer")
     for name, reason in timings.failures.items():
         say(out, f"{name} did not run: {reason}")

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 import narrowcast
-from narrowcast.measure.timing import race
-from narrowcast.networks.pretrained import load_pretrained, usual_call
-from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.backends.torch.pretrained import load_pretrained, usual_call
+from narrowcast.data.signature import Feeds
+from narrowcast.measure.timing import time_interleaved
+from narrowcast.runtimes.runner import Runner
 
 
 class Called(Runner):
@@ -37,12 +38,14 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=384)
     parser.add_argument("--seconds", type=float, default=60.0)
     given = parser.parse_args()
-    eager, lowered = load_pretrained(given.model).eval(), narrowcast.load(given.result).model
+    eager, quantized = load_pretrained(given.model).eval(), narrowcast.load(given.result).model
     call = usual_call(eager, None, {}) or {}
     # The last token is padding, so that eager PyTorch applies the mask, as it does to padded text.
     feeds = {name: np.resize(array, (1, given.length)) for name, array in call.items()}
     feeds["attention_mask"][:, -1] = 0
-    timings = race({"eager": lambda: Called(eager), "lowered": lambda: Called(lowered)}, feeds, given.seconds)
+    timings = time_interleaved(
+        {"eager": lambda: Called(eager), "lowered": lambda: Called(quantized)}, feeds, given.seconds
+    )
     speedup = timings.speedup("lowered", over="eager")
     low, high = speedup.interval or (np.nan, np.nan)
     print(f"{timings.latency('eager').value:.0f} ms to {timings.latency('lowered').value:.0f} ms", end=", ")

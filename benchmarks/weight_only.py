@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.jobs.convert import convert
-from narrowcast.measure.timing import race
-from narrowcast.networks.onnx import OnnxNetwork
+from narrowcast.api.convert import convert
+from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.measure.timing import time_interleaved
 from narrowcast.report.terminal import console, table
-from narrowcast.targets.registry import find_target
-from narrowcast.targets.runner import Runner
+from narrowcast.runtimes.registry import find_target
+from narrowcast.runtimes.runner import Runner
 
 ORT = find_target("ort-cpu")
 
@@ -73,7 +73,7 @@ def main() -> None:
             seconds[name] = time.perf_counter() - started
         openers = {name: partial(ORT.open, file, {}, given.threads) for name, file in files.items()}
         scores = {name: perplexity(opener(), windows) for name, opener in openers.items()}
-        timed = race(openers, {name: array[:1, :1] for name, array in windows.items()}, seconds=15.0)
+        timed = time_interleaved(openers, {name: array[:1, :1] for name, array in windows.items()}, seconds=15.0)
         rows = [
             (
                 name,

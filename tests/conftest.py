@@ -10,8 +10,8 @@ import pytest  # noqa: E402
 
 from narrowcast.cli.app import main  # noqa: E402
 from narrowcast.measure.contention import Contention  # noqa: E402
-from narrowcast.measure.timing import Race  # noqa: E402
-from narrowcast.targets.registry import TARGETS, find_targets  # noqa: E402
+from narrowcast.measure.timing import Timings  # noqa: E402
+from narrowcast.runtimes.registry import TARGETS, find_targets  # noqa: E402
 
 from in_process import run_workers_here  # noqa: E402
 
@@ -45,14 +45,14 @@ def stopwatch(monkeypatch, request):
         def milliseconds(trial):
             return 10 * 0.8 ** len(trial.plan.integer_layers)
 
-    Stopwatch.heats = []
+    Stopwatch.groups = []
 
-    def race(openers, feeds, seconds, loads=1, patience=0, threads=None):
-        Stopwatch.heats.append(list(openers))
+    def time_interleaved(openers, feeds, seconds, loads=1, patience=0, threads=None):
+        Stopwatch.groups.append(list(openers))
         rule = Stopwatch.at_length if Stopwatch.at_length and loads > 1 else Stopwatch.milliseconds
-        return Race({trial: np.full(8, rule(trial)) for trial in openers}, {})
+        return Timings({trial: np.full(8, rule(trial)) for trial in openers}, {})
 
-    monkeypatch.setattr("narrowcast.search.bench.race", race)
+    monkeypatch.setattr("narrowcast.search.testbed.time_interleaved", time_interleaved)
     if not request.node.get_closest_marker("workers"):
         run_workers_here(monkeypatch)
     return Stopwatch

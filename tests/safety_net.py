@@ -13,16 +13,16 @@ import numpy as np
 import pytest
 import test_control_flow as flow
 
-from narrowcast.measure.timing import Race
+from narrowcast.measure.timing import Timings
 
 import graphs
 import modules
 from in_process import run_workers_here
 
 
-def race(openers, *_):
+def time_interleaved(openers, *_):
     times = {t: 10 * 0.9 ** len(t.plan.integer_layers) * 1.04**n for n, t in enumerate(openers)}
-    return Race({trial: np.full(8, time) for trial, time in times.items()}, {})
+    return Timings({trial: np.full(8, time) for trial, time in times.items()}, {})
 
 
 def digest(content):
@@ -62,9 +62,9 @@ def converted(model, dt, feeds, **options):
 
 patch, files, folder = pytest.MonkeyPatch(), [], Path(tempfile.mkdtemp())
 run_workers_here(patch, opened_file)
-patch.setattr("narrowcast.search.bench.race", race)
+patch.setattr("narrowcast.search.testbed.time_interleaved", time_interleaved)
 patch.setattr("narrowcast.search.candidates._pace", lambda *_: 0.001)
-patch.setattr("narrowcast.targets.runner._MOST_IDLE_WAITS", 0)
+patch.setattr("narrowcast.runtimes.runner._MOST_IDLE_WAITS", 0)
 heavy = [{"x": np.exp(feed["x"])} for feed in graphs.mlp_feeds(30)]
 CASES = {
     "mlp": (graphs.mlp(), heavy),
@@ -92,7 +92,7 @@ for name, (proto, feeds) in list(CASES.items())[int(sys.argv[1]) :: 2]:
         show(f"{name} {dt} {options}", lambda: converted(model, dt, feeds, **options))  # noqa: B023
     show(f"{name} without data", lambda: converted(model, "int4/g32", None))  # noqa: B023
 if sys.argv[1] == "1":
-    from narrowcast.targets import torch_engines
+    from narrowcast.runtimes.torch import engines as torch_engines
 
     patch.setattr(torch_engines, "compiled", torch_engines.eager)
     show(

@@ -14,12 +14,12 @@ for _switch in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DI
     os.environ.setdefault(_switch, "1")
 
 if TYPE_CHECKING:
-    from narrowcast.jobs.convert import convert
-    from narrowcast.jobs.load import load
-    from narrowcast.jobs.optimize import optimize
-    from narrowcast.jobs.result import Interrupted, Result
-    from narrowcast.jobs.verify import Verification, verify
-    from narrowcast.targets.runner import Runner
+    from narrowcast.api.convert import convert
+    from narrowcast.api.load import load
+    from narrowcast.api.optimize import optimize
+    from narrowcast.api.result import Interrupted, Result
+    from narrowcast.runtimes.runner import Runner
+    from narrowcast.tools.verify.job import Verification, verify
 
 __all__ = [
     "EvaluatorError",
@@ -36,14 +36,14 @@ __all__ = [
 
 # Imported on first use, so that `--help` and worker processes start quickly.
 _HOMES = {
-    "load": "jobs.load",
-    "optimize": "jobs.optimize",
-    "convert": "jobs.convert",
-    "verify": "jobs.verify",
-    "Verification": "jobs.verify",
-    "Interrupted": "jobs.result",
-    "Result": "jobs.result",
-    "Runner": "targets.runner",
+    "load": "api.load",
+    "optimize": "api.optimize",
+    "convert": "api.convert",
+    "verify": "tools.verify.job",
+    "Verification": "tools.verify.job",
+    "Interrupted": "api.result",
+    "Result": "api.result",
+    "Runner": "runtimes.runner",
 }
 
 

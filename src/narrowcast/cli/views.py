@@ -9,8 +9,8 @@ from typing import Any
 from rich.console import Console
 
 from narrowcast.report.terminal import console, say, show_passes, show_report, size_text, table
+from narrowcast.runtimes.registry import find_target
 from narrowcast.store.folder import PAGE
-from narrowcast.targets.registry import find_target
 
 
 def output_console() -> Console:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from narrowcast.errors import InputError
-from narrowcast.targets.registry import find_target
-from narrowcast.targets.target import Target
+from narrowcast.runtimes.registry import find_target
+from narrowcast.runtimes.target import Target
 
 ONNX, PYTORCH, TENSORFLOW = "ONNX", "PyTorch", "TensorFlow"
 _TARGETS = {

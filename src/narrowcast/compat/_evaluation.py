@@ -15,10 +15,10 @@ from narrowcast.compat._modules import standing_in
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._result import onnx_model
 from narrowcast.compat._source import Source
-from narrowcast.data.objects import ANSWERS
+from narrowcast.data.readers.objects import ANSWERS
 from narrowcast.errors import InputError, TrialError
-from narrowcast.targets.runner import Runner
-from narrowcast.workers.remote import RemoteRunner
+from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.workers.remote import RemoteRunner
 
 
 class ScriptError(BaseException):
@@ -36,7 +36,7 @@ class GivesAnswers(BaseException):
 
 
 @dataclass
-class Evaluator:
+class ScriptEvaluator:
     source: Source
     function: Callable[[Any], Any] | None
     loader: Any
@@ -47,7 +47,7 @@ class Evaluator:
     _float_outputs: list[np.ndarray] = field(default_factory=list)
 
     @classmethod
-    def of(cls, source: Source, eval_func: Any, eval_dataloader: Any, eval_metric: Any) -> Evaluator | None:
+    def of(cls, source: Source, eval_func: Any, eval_dataloader: Any, eval_metric: Any) -> ScriptEvaluator | None:
         if eval_func is not None:
             if not callable(eval_func):
                 raise InputError(f"eval_func is a {type(eval_func).__name__}. Give a function of the model.")

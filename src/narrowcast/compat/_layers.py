@@ -10,8 +10,8 @@ from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import ACTIVATION, FLOATS, WEIGHT, OpRule, OpRules, Settings
 from narrowcast.compat._recipes import AROUND, FIRST, LAST, UNROUNDED
 from narrowcast.formats.format import F32, INT8, UINT8, Format
-from narrowcast.plan.layer import Layer
-from narrowcast.plan.recipe import WIDE_GROUPS, Recipe
+from narrowcast.quantization.layer import Layer
+from narrowcast.quantization.recipe import WIDE_GROUPS, Recipe
 
 _Shaped = tuple[Recipe, Mapping[tuple[str, str], str]]
 """A layer's recipe, and why each setting that it does not follow is passed over."""

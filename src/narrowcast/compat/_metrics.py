@@ -13,8 +13,8 @@ import numpy as np
 from narrowcast.compat._values import require_whole
 from narrowcast.data.signature import as_numpy
 from narrowcast.errors import InputError, require_one_of
-from narrowcast.measure import metrics
-from narrowcast.measure.metrics import METRICS
+from narrowcast.tasks import metrics
+from narrowcast.tasks.metrics import METRICS
 
 _METHODS = ("update", "reset", "result")
 

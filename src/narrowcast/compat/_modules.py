@@ -7,9 +7,9 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from narrowcast.jobs.load import load
+from narrowcast.api.load import load
+from narrowcast.backends.torch.calls import Calls
 from narrowcast.store.folder import read_report
-from narrowcast.targets.torch_calls import Calls
 
 LABEL_COUNT = "num_items_in_batch"
 """A Trainer adds this to its calls. A model that is not given it counts the labels itself."""

@@ -8,8 +8,8 @@ from typing import Any
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._values import listed, require_kind
 from narrowcast.errors import require_one_of
-from narrowcast.plan.plan import CORRECT_BIAS, SMOOTH
-from narrowcast.plan.rules import MethodRules
+from narrowcast.quantization.plan import CORRECT_BIAS, SMOOTH
+from narrowcast.quantization.rules import MethodRules
 
 FIRST, LAST = "first_conv_or_matmul_quantization", "last_conv_or_matmul_quantization"
 AROUND = "pre_post_process_quantization"

@@ -12,11 +12,11 @@ from typing import Any
 
 import onnx
 
+from narrowcast.api.result import Result
+from narrowcast.backends.onnx.io.external import external_locations
+from narrowcast.backends.onnx.io.files import copy_model
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._modules import loaded
-from narrowcast.graph.external import external_locations
-from narrowcast.graph.files import copy_model
-from narrowcast.jobs.result import Result
 from narrowcast.store.folder import staged
 from narrowcast.store.outputs import check_model_output, place_model
 from narrowcast.store.scratch import Scratch
@@ -44,7 +44,7 @@ class _Saved:
         result.save(self.folder)
 
 
-class Lowered:
+class QuantizedModel:
     """A lowered model. For PyTorch it is called like the module, and has the module's attributes."""
 
     def __init__(self, result: Result, framework: str, config: object, sources: Sequence[Path]) -> None:

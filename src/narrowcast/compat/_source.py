@@ -12,18 +12,18 @@ from typing import Any
 
 import onnx
 
+from narrowcast.backends.torch.loading import is_module
 from narrowcast.compat import _tensorflow
 from narrowcast.compat._backends import ONNX, PYTORCH, TENSORFLOW, target_for
 from narrowcast.compat._notices import no_effect, warn
-from narrowcast.compat._result import Lowered
+from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._values import listed
 from narrowcast.compat.config import BenchmarkConfig, MixedPrecisionConfig, PostTrainingQuantConfig
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
-from narrowcast.jobs.models import open_network
-from narrowcast.jobs.modules import is_module
+from narrowcast.models.model import open_network
+from narrowcast.runtimes.target import Target
 from narrowcast.store.scratch import Scratch
-from narrowcast.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ class Source:
 
 @contextmanager
 def opened(model: Any, conf: PostTrainingQuantConfig | MixedPrecisionConfig | BenchmarkConfig) -> Iterator[Source]:
-    framework = model._framework if isinstance(model, Lowered) else _framework_of(model)
+    framework = model._framework if isinstance(model, QuantizedModel) else _framework_of(model)
     target = target_for(framework, conf.backend, conf.device)
-    converts = framework == TENSORFLOW and not isinstance(model, Lowered)
+    converts = framework == TENSORFLOW and not isinstance(model, QuantizedModel)
     inputs, outputs = listed(conf.inputs), listed(conf.outputs)
     if (inputs or outputs) and not converts:
         no_effect("Naming inputs or outputs", "that is for TensorFlow graphs")
-    model = model.model if isinstance(model, Lowered) else model
+    model = model.model if isinstance(model, QuantizedModel) else model
     scratch = Scratch(Path(tempfile.gettempdir()), mode=0o700)
     try:
         if converts:

@@ -7,24 +7,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from narrowcast.api.optimize import optimize
+from narrowcast.api.result import Result
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._batches import as_item, leading, recorded, without_answers
-from narrowcast.compat._evaluation import Evaluator, GivesAnswers, ScriptError
+from narrowcast.compat._evaluation import GivesAnswers, ScriptError, ScriptEvaluator
 from narrowcast.compat._layers import LayerExceptions
 from narrowcast.compat._notices import no_effect, tell, warn
-from narrowcast.compat._result import Lowered
+from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._settings import workdir
 from narrowcast.compat._source import Source
 from narrowcast.compat._values import listed
 from narrowcast.compat.config import AccuracyCriterion, MixedPrecisionConfig, PostTrainingQuantConfig, TuningCriterion
 from narrowcast.data.generated import generate_feeds
-from narrowcast.data.objects import ANSWERS
+from narrowcast.data.readers.objects import ANSWERS
 from narrowcast.errors import InputError
 from narrowcast.formats.format import Format
-from narrowcast.jobs.optimize import optimize
-from narrowcast.jobs.result import Result
-from narrowcast.plan.plan import Plan
-from narrowcast.plan.recipe import Recipe
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.recipe import Recipe
 from narrowcast.report.terminal import ms_text
 from narrowcast.search.candidates import usable_features
 from narrowcast.search.policy import Policy
@@ -55,7 +55,7 @@ def on_offer(source: Source, conf: Config, portable: bool = False) -> list[Recip
     return [recipe for recipe in recipes if recipe.floats not in excluded]
 
 
-def evaluation_samples(source: Source, evaluator: Evaluator | None, count: int) -> Iterable[Any] | None:
+def evaluation_samples(source: Source, evaluator: ScriptEvaluator | None, count: int) -> Iterable[Any] | None:
     """Real samples, where no loader for calibration was given."""
     if evaluator and evaluator.loader is not None:
         return leading(evaluator.loader, "eval_dataloader", source, count)
@@ -73,7 +73,9 @@ def stand_ins(source: Source, conf: Config) -> Iterable[Any]:
     return [as_item(conf.example_inputs)]
 
 
-def tune(source: Source, conf: Config, wish: Wish, data: Iterable[Any], evaluator: Evaluator | None) -> Lowered | None:
+def tune(
+    source: Source, conf: Config, wish: Wish, data: Iterable[Any], evaluator: ScriptEvaluator | None
+) -> QuantizedModel | None:
     _warn_of_idle_settings(source, conf, evaluator)
     tuning, offered = conf.tuning_criterion, on_offer(source, conf, wish.portable)
     excluded = list(map(Format.parse, listed(conf.excluded_precisions)))
@@ -85,7 +87,7 @@ def tune(source: Source, conf: Config, wish: Wish, data: Iterable[Any], evaluato
         return wish.adapt(replace(recipe, options=()) if source.target.name == "ort-cpu" else recipe)
 
     policy = Policy(
-        must_lower=True,
+        must_quantize=True,
         takes_first=not (evaluator and tuning.timeout),
         most_scored=tuning.max_trials,
         at_face_value=True,
@@ -118,10 +120,10 @@ def tune(source: Source, conf: Config, wish: Wish, data: Iterable[Any], evaluato
     except ScriptError as carrier:
         raise carrier.error from carrier.error.__cause__  # the carrier is no part of its story
     wish.exceptions.warn()
-    lowered = bool(Plan.from_json(result._plan).formats)
-    for line in _account(result.report, lowered, evaluator is not None):
+    quantized = bool(Plan.from_json(result._plan).formats)
+    for line in _account(result.report, quantized, evaluator is not None):
         tell(line)
-    return Lowered(result, source.framework, source.config, source.files) if lowered else None
+    return QuantizedModel(result, source.framework, source.config, source.files) if quantized else None
 
 
 def _objective(tuning: TuningCriterion) -> str:
@@ -130,7 +132,7 @@ def _objective(tuning: TuningCriterion) -> str:
 
 
 def _search_module(
-    search: Callable[..., Result], items: list[Any], example: Any, evaluator: Evaluator | None
+    search: Callable[..., Result], items: list[Any], example: Any, evaluator: ScriptEvaluator | None
 ) -> Result:
     """An export takes labels always or never. It takes them if the example has them, or `eval_func` gives them."""
     takes = [key for key in ANSWERS if isinstance(example, Mapping) and key in example]
@@ -144,7 +146,7 @@ def _search_module(
     return _search_module(search, items, example, evaluator)
 
 
-def _criteria(accuracy: AccuracyCriterion, tuning: TuningCriterion, evaluator: Evaluator) -> dict[str, Any]:
+def _criteria(accuracy: AccuracyCriterion, tuning: TuningCriterion, evaluator: ScriptEvaluator) -> dict[str, Any]:
     loss, relative = float(accuracy.tolerable_loss) * (1 + _ROUNDING), accuracy.criterion == "relative"
     if relative and loss >= 1:
         no_effect("A relative tolerable_loss beyond 0.9999", "a budget is less than the whole score")
@@ -158,7 +160,7 @@ def _criteria(accuracy: AccuracyCriterion, tuning: TuningCriterion, evaluator: E
     }
 
 
-def _warn_of_idle_settings(source: Source, conf: Config, evaluator: Evaluator | None) -> None:
+def _warn_of_idle_settings(source: Source, conf: Config, evaluator: ScriptEvaluator | None) -> None:
     tuning, usual, one_search = conf.tuning_criterion, TuningCriterion(), "narrowcast has one search"
     unscored = "there is no eval_func or eval_metric, so the model is lowered once"
     for what, idle, why in (
@@ -175,9 +177,9 @@ def _warn_of_idle_settings(source: Source, conf: Config, evaluator: Evaluator | 
             no_effect(what, why)
 
 
-def _account(report: Mapping[str, Any], lowered: bool, evaluated: bool) -> Iterable[str]:
+def _account(report: Mapping[str, Any], quantized: bool, evaluated: bool) -> Iterable[str]:
     quality, miss = report["quality"], report["nearest_miss"]
-    if not lowered:
+    if not quantized:
         yield f"{report['verdict'].partition(', so the result is')[0].rstrip('.')}, so fit returns None."
         if miss and miss["score"] is not None:
             scores = f"{miss['score']:.6g} against {quality['float_score']:.6g}"

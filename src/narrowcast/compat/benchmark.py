@@ -9,6 +9,8 @@ from dataclasses import replace
 from itertools import islice, tee
 from typing import Any
 
+from narrowcast.api.load import saved_launch
+from narrowcast.backends.torch.calls import Calls
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._batches import labelled_feeds, leading
 from narrowcast.compat._modules import FOLDERS
@@ -17,16 +19,14 @@ from narrowcast.compat._result import onnx_model
 from narrowcast.compat._source import Source, opened
 from narrowcast.compat._values import checked_config
 from narrowcast.compat.config import BenchmarkConfig
+from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import F32
-from narrowcast.jobs.load import saved_launch
-from narrowcast.jobs.models import open_source
 from narrowcast.measure.cores import CAN_PIN, confined, share_out
-from narrowcast.measure.instances import time_instances
 from narrowcast.measure.reservation import moved_to_free
-from narrowcast.targets.runner import Feeds
-from narrowcast.targets.torch_calls import Calls
-from narrowcast.workers.remote import Launch
+from narrowcast.models.model import open_source
+from narrowcast.runtimes.workers.remote import Launch
+from narrowcast.tools.bench.instances import time_instances
 
 __all__ = ["fit"]
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from narrowcast.compat._backends import PYTORCH
-from narrowcast.compat._evaluation import Evaluator
+from narrowcast.compat._evaluation import ScriptEvaluator
 from narrowcast.compat._layers import LayerExceptions
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import OpRules
-from narrowcast.compat._result import Lowered
+from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._source import Source, opened
 from narrowcast.compat._tuning import Wish, evaluation_samples, on_offer, stand_ins, tune
 from narrowcast.compat._values import checked_config, listed
@@ -32,7 +32,7 @@ def fit(
     *,
     config: MixedPrecisionConfig | None = None,
     **kwargs: Any,
-) -> Lowered | None:
+) -> QuantizedModel | None:
     """The model in a 16-bit float, or None if none meets the accuracy criterion."""
     conf = checked_config(MixedPrecisionConfig, conf, config)
     for name in kwargs:
@@ -40,7 +40,7 @@ def fit(
     with opened(model, conf) as source:
         exceptions = LayerExceptions(OpRules.parse(conf.op_type_dict, conf.op_name_dict), {}, source.op_types)
         wish = Wish(_families(source, conf), exceptions, keep_f32=exceptions.ops_in_f32())
-        evaluator = Evaluator.of(source, eval_func, eval_dataloader, eval_metric)
+        evaluator = ScriptEvaluator.of(source, eval_func, eval_dataloader, eval_metric)
         samples = evaluation_samples(source, evaluator, _SAMPLES) or stand_ins(source, conf)
         return tune(source, conf, wish, samples, evaluator)
 

@@ -8,18 +8,18 @@ from typing import Any
 
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._batches import leading, recorded
-from narrowcast.compat._evaluation import Evaluator
+from narrowcast.compat._evaluation import ScriptEvaluator
 from narrowcast.compat._layers import LayerExceptions, group_format
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import ACTIVATION, WEIGHT, OpRules
 from narrowcast.compat._recipes import UNROUNDED, given_recipes, recipe_methods
-from narrowcast.compat._result import Lowered
+from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._source import Source, opened
 from narrowcast.compat._tuning import Wish, evaluation_samples, on_offer, stand_ins, tune
 from narrowcast.compat._values import checked_config, listed
 from narrowcast.compat.config import PostTrainingQuantConfig
 from narrowcast.errors import InputError
-from narrowcast.plan.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH
+from narrowcast.quantization.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH
 
 __all__ = ["fit"]
 
@@ -36,13 +36,13 @@ def fit(
     eval_dataloader: Any = None,
     eval_metric: Any = None,
     **kwargs: Any,
-) -> Lowered | None:
+) -> QuantizedModel | None:
     """The quantized model, or None if none meets the accuracy criterion. With no evaluator it quantizes once."""
     conf = checked_config(PostTrainingQuantConfig, conf)
     for name in kwargs:
         no_effect(name, "fit has no such argument")
     with opened(model, conf) as source:
-        evaluator = Evaluator.of(source, eval_func, eval_dataloader, eval_metric)
+        evaluator = ScriptEvaluator.of(source, eval_func, eval_dataloader, eval_metric)
         samples = _calibration_samples(source, conf, calib_dataloader, calib_func, evaluator)
         wish = _wish(source, conf, samples is not None)
         _warn_of_idle_settings(source, conf, wish)
@@ -50,7 +50,7 @@ def fit(
 
 
 def _calibration_samples(
-    source: Source, conf: PostTrainingQuantConfig, loader: Any, function: Any, evaluator: Evaluator | None
+    source: Source, conf: PostTrainingQuantConfig, loader: Any, function: Any, evaluator: ScriptEvaluator | None
 ) -> Iterable[Any] | None:
     count, records = max(listed(conf.calibration_sampling_size)), function is not None and source.framework == PYTORCH
     if function is not None and not records:

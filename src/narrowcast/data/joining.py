@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.data.decoder import MASK, TOKENS, Arrays
+from narrowcast.data.drivers.decoder import MASK, TOKENS, Arrays
 from narrowcast.data.signature import TensorSpec, kind_of
 
 _LENGTH = re.compile("seq|len|time|frame|token|step|^t$", re.IGNORECASE)

@@ -10,14 +10,14 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from narrowcast.data.decoder import TOKENS, Arrays, Decoder
-from narrowcast.data.decoding import Part
+from narrowcast.data.drivers.decoder import TOKENS, Arrays, Decoder
+from narrowcast.data.drivers.decoding import RunnableGraph
+from narrowcast.data.drivers.stream import Stream, may_have_state, pair_state
+from narrowcast.data.drivers.token_sequence import TokenSequence
 from narrowcast.data.joining import Joiner
-from narrowcast.data.passage import Passage
 from narrowcast.data.samples import Sample, SampleReader, Samples
 from narrowcast.data.signature import kind_of
 from narrowcast.data.stacking import Stacker
-from narrowcast.data.stream import Stream, may_have_state, pair_state
 from narrowcast.errors import InputError, TrialError
 
 _EXAMPLES = 16
@@ -36,7 +36,7 @@ _MATES = 64
 class Prober:
     """It adds only what the float model runs."""
 
-    def __init__(self, samples: Samples, model: Part, sample_seconds: float, stack: ExitStack) -> None:
+    def __init__(self, samples: Samples, model: RunnableGraph, sample_seconds: float, stack: ExitStack) -> None:
         self._samples, self._model, self._seconds, self._stack = samples, model, sample_seconds, stack
         self._runner: Callable[[Arrays], list[np.ndarray]] | None = None
         self._checking = samples.held_out or samples.search
@@ -67,7 +67,7 @@ class Prober:
         inputs = [replace(decoder.tokens, shape=("batch", "tokens"))] if decoder else self._model.inputs
 
         def feeds(sample: Sample) -> Arrays:
-            return {TOKENS: sample.passage.tokens} if sample.passage else sample.feeds
+            return {TOKENS: sample.sequence.tokens} if sample.sequence else sample.feeds
 
         if (joiner := Joiner.of(inputs, [feeds(samples[index]) for index in samples.search[:_EXAMPLES]])) is None:
             return
@@ -78,7 +78,7 @@ class Prober:
 
         def made(length: int, indices: Sequence[int], number: int) -> Sample:
             joined = joiner.joined(map(feeds, self._cycle(indices, number * (length // typical + 1))), length)
-            return reader.passage_of(joined[TOKENS]) if decoder else Sample(joined, None)
+            return reader.sequence_of(joined[TOKENS]) if decoder else Sample(joined, None)
 
         def fits(length: int) -> bool:
             try:
@@ -155,8 +155,10 @@ class Prober:
         if all(timed[name].shape == array.shape for name, array in typical.items()):
             return
         if samples.decoder:
-            passages = [sample.passage for sample in islice(self._cycle(self._checking), _EXAMPLES) if sample.passage]
-            if len(timed[TOKENS]) > len(typical[TOKENS]) and (batch := _side_by_side(passages, len(timed[TOKENS]))):
+            sequences = [
+                sample.sequence for sample in islice(self._cycle(self._checking), _EXAMPLES) if sample.sequence
+            ]
+            if len(timed[TOKENS]) > len(typical[TOKENS]) and (batch := _side_by_side(sequences, len(timed[TOKENS]))):
                 samples.add_probe(what, (), [Sample(batch.step(batch.starts[0]), None, batch)])
             return
         mates = [samples[index].feeds for index in [samples.median, *samples.search[:_MATES]]]
@@ -210,18 +212,18 @@ def _longest_that_fits(fits: Callable[[int], bool], known: int, wanted: int) -> 
     return known
 
 
-def _side_by_side(passages: Sequence[Passage], rows: int) -> Passage | None:
+def _side_by_side(sequences: Sequence[TokenSequence], rows: int) -> TokenSequence | None:
     """One batch of these texts, cut to the shortest. None if their caches have no batch axis, or differ in shape."""
-    first = min(passages, key=lambda passage: passage.tokens.shape[1])
-    chosen, length, cache = list(islice(cycle(passages), rows)), first.tokens.shape[1], {}
+    first = min(sequences, key=lambda sequence: sequence.tokens.shape[1])
+    chosen, length, cache = list(islice(cycle(sequences), rows)), first.tokens.shape[1], {}
     try:
         for slot in first.decoder.slots:
             if slot.batch_axis is None:
                 return None
             kept = (*[slice(None)] * slot.length_axis, slice(length if slot.grows else None))
-            cache[slot.key] = np.concatenate([passage.cache[slot.key][kept] for passage in chosen], slot.batch_axis)
-        context = {name: np.concatenate([passage.context[name] for passage in chosen]) for name in first.context}
+            cache[slot.key] = np.concatenate([sequence.cache[slot.key][kept] for sequence in chosen], slot.batch_axis)
+        context = {name: np.concatenate([sequence.context[name] for sequence in chosen]) for name in first.context}
     except ValueError:
-        return _side_by_side([first], rows) if len(passages) > 1 else None
-    tokens = np.concatenate([passage.tokens[:, :length] for passage in chosen])
+        return _side_by_side([first], rows) if len(sequences) > 1 else None
+    tokens = np.concatenate([sequence.tokens[:, :length] for sequence in chosen])
     return replace(first, tokens=tokens, cache=cache, context=context)

@@ -12,19 +12,19 @@ from typing import Any, Protocol
 import numpy as np
 
 from narrowcast.data import limits
-from narrowcast.data.decoder import ENCODED, MASK, TOKENS, Decoder
-from narrowcast.data.decoding import Decoding
+from narrowcast.data.drivers.decoder import ENCODED, MASK, TOKENS, Decoder
+from narrowcast.data.drivers.decoding import Decoding
+from narrowcast.data.drivers.stream import Stream
+from narrowcast.data.drivers.token_sequence import TokenSequence
 from narrowcast.data.generated import generate_feeds
-from narrowcast.data.lengths import cut_length
-from narrowcast.data.objects import SOURCE, as_item, check_collated, names_in, read_objects
 from narrowcast.data.options import DataOptions, Preparation
-from narrowcast.data.passage import Passage
-from narrowcast.data.paths import read_path
-from narrowcast.data.reading import Reading
+from narrowcast.data.readers.lengths import cut_length
+from narrowcast.data.readers.objects import SOURCE, as_item, check_collated, names_in, read_objects
+from narrowcast.data.readers.paths import read_path
+from narrowcast.data.readers.reading import Reading
 from narrowcast.data.signature import TensorSpec, as_numpy, kind_of, require_names
 from narrowcast.data.spool import Spool
 from narrowcast.data.stacking import Stacker
-from narrowcast.data.stream import Stream
 from narrowcast.errors import InputError
 
 
@@ -57,12 +57,12 @@ class Generated:
 class Sample:
     feeds: dict[str, np.ndarray]
     label: np.ndarray | None
-    passage: Passage | None = None
+    sequence: TokenSequence | None = None
     """For a decoder whose steps were built here: all of them. `feeds` is the first."""
     stream: Stream | None = None
 
     def steps(self) -> Iterable[dict[str, np.ndarray]]:
-        return map(self.passage.step, self.passage.starts) if self.passage else [self.feeds]
+        return map(self.sequence.step, self.sequence.starts) if self.sequence else [self.feeds]
 
 
 @dataclass(frozen=True)
@@ -129,18 +129,18 @@ class SampleReader:
             yield from chain([first], samples)
             return
         reading.label_problem = "A decoder's steps have no labels, so no metric can score them. Leave the metric out."
-        for passage in self._decoding.passages((sample.feeds for sample in chain([first], samples)), reading, source):
-            yield Sample(passage.step(passage.starts[0]), None, passage)
+        for sequence in self._decoding.sequences((sample.feeds for sample in chain([first], samples)), reading, source):
+            yield Sample(sequence.step(sequence.starts[0]), None, sequence)
 
     def lengths(self, is_text: bool) -> tuple[int | None, int | None]:
         """The longest input that the user will serve, if they said, and the most tokens that can be."""
         return self._reading.option("max_length"), cut_length(self._reading) if is_text else None
 
-    def passage_of(self, tokens: np.ndarray) -> Sample:
+    def sequence_of(self, tokens: np.ndarray) -> Sample:
         assert self._decoding is not None
         feeds = {TOKENS: tokens, MASK: np.ones(tokens.shape, bool)}
-        [passage] = self._decoding.passages([feeds], self._reading, "the joined samples")
-        return Sample(passage.step(passage.starts[0]), None, passage)
+        [sequence] = self._decoding.sequences([feeds], self._reading, "the joined samples")
+        return Sample(sequence.step(sequence.starts[0]), None, sequence)
 
     def _checked(self, source: str) -> Iterator[Sample]:
         count = size = 0
@@ -214,7 +214,7 @@ class Samples:
         """The least and the greatest size along each axis of each input, over the samples and the probes."""
         for sample in samples:
             self._append(sample)
-            self.decoder = sample.passage.decoder if sample.passage else None
+            self.decoder = sample.sequence.decoder if sample.sequence else None
             sizes.append(sum(array.size for array in sample.feeds.values()))
             self.labelled += sample.label is not None
         self._count = len(sizes)
@@ -229,8 +229,8 @@ class Samples:
                 self._calibrated[index] = (0,) if place % _TEXTS_FOR_A_DECODE_STEP else (0, last)
 
     def _append(self, sample: Sample) -> int:
-        self._calibrated.append(sample.passage.starts if sample.passage else (0,))
-        for name, array in ({TOKENS: sample.passage.tokens} if sample.passage else sample.feeds).items():
+        self._calibrated.append(sample.sequence.starts if sample.sequence else (0,))
+        for name, array in ({TOKENS: sample.sequence.tokens} if sample.sequence else sample.feeds).items():
             least, greatest = self.shapes.setdefault(name, (list(array.shape), list(array.shape)))
             self.shapes[name] = list(map(min, least, array.shape)), list(map(max, greatest, array.shape))
         return self._spool.append(sample)
@@ -252,7 +252,7 @@ class Samples:
 
     def calibration_feeds(self, index: int) -> Iterable[dict[str, np.ndarray]]:
         sample = self[index]
-        return map(sample.passage.step, self._calibrated[index]) if sample.passage else [sample.feeds]
+        return map(sample.sequence.step, self._calibrated[index]) if sample.sequence else [sample.feeds]
 
     def calibration_count(self, indices: Iterable[int]) -> int:
         return sum(len(self._calibrated[index]) for index in indices)
@@ -260,7 +260,7 @@ class Samples:
     def typical(self) -> dict[str, np.ndarray]:
         """The feed to time: the sample of median size or, for a decoder, its last decode step."""
         sample = self[self.median]
-        return sample.passage.step(sample.passage.starts[-1]) if sample.passage else sample.feeds
+        return sample.sequence.step(sample.sequence.starts[-1]) if sample.sequence else sample.feeds
 
     def __getitem__(self, index: int) -> Sample:
         return self._spool[index]

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from narrowcast.data.decoder import Decoder
+from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.limits import MOST_ELEMENTS
-from narrowcast.data.signature import TensorSpec
+from narrowcast.data.signature import Feeds, TensorSpec
 from narrowcast.errors import InputError, require_one_of
 
 
@@ -62,3 +62,7 @@ def serving_feed(
                 array = array.take(np.arange(size), axis, mode="wrap")
         feed[name] = specs[name].conform(array, "The serving shape")
     return feed
+
+
+def rows_in(feeds: Feeds) -> int:
+    return next((len(array) for array in feeds.values() if array.ndim), 1)

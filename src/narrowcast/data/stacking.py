@@ -8,9 +8,8 @@ from itertools import cycle
 
 import numpy as np
 
-from narrowcast.data.decoder import Arrays
-from narrowcast.data.passage import Run
-from narrowcast.data.signature import TensorSpec
+from narrowcast.data.drivers.decoder import Arrays
+from narrowcast.data.signature import Run, TensorSpec
 
 
 @dataclass(frozen=True)

@@ -19,18 +19,18 @@ def extended(name: str) -> np.dtype:
 
 def to_bytes(array: np.ndarray) -> np.ndarray:
     """Flat uint8. Elements of four bits or two share a byte, the first in the lowest bits."""
-    codes, shifts = np.ascontiguousarray(array).reshape(-1).view(np.uint8), _shifts(array.dtype)
+    quantized, shifts = np.ascontiguousarray(array).reshape(-1).view(np.uint8), _shifts(array.dtype)
     if len(shifts) == 1:
-        return codes
-    groups = np.pad(codes, (0, -len(codes) % len(shifts))).reshape(-1, len(shifts))
+        return quantized
+    groups = np.pad(quantized, (0, -len(quantized) % len(shifts))).reshape(-1, len(shifts))
     return np.asarray(np.bitwise_or.reduce((groups & (0xFF >> shifts[-1])) << shifts, axis=1))
 
 
-def from_bytes(codes: np.ndarray, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
-    codes, shifts = codes.reshape(-1).view(np.uint8), _shifts(dtype)
+def from_bytes(quantized: np.ndarray, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
+    quantized, shifts = quantized.reshape(-1).view(np.uint8), _shifts(dtype)
     if len(shifts) > 1:
-        codes = ((codes[:, None] >> shifts) & (0xFF >> shifts[-1])).reshape(-1)[: math.prod(shape)]
-    return codes.view(dtype).reshape(shape)
+        quantized = ((quantized[:, None] >> shifts) & (0xFF >> shifts[-1])).reshape(-1)[: math.prod(shape)]
+    return quantized.view(dtype).reshape(shape)
 
 
 def _shifts(dtype: np.dtype) -> np.ndarray:

@@ -32,7 +32,7 @@ class ErrorFeedback:
 
     def round(self, steps: np.ndarray, nearest: Callable[[int, np.ndarray], np.ndarray]) -> np.ndarray:
         """For weights [inputs, outputs]. `nearest` takes a row's index and what is wanted of it to its grid."""
-        codes = np.empty_like(steps)
+        quantized = np.empty_like(steps)
         shared_error = np.zeros((self._factors.shape[1], steps.shape[1]), np.float32)
         for start in range(0, len(steps), _BLOCK):
             block = slice(start, start + _BLOCK)
@@ -40,7 +40,7 @@ class ErrorFeedback:
             wanted = residue + self._gains[block] @ shared_error
             within = self._gains[block] @ self._factors[block].T
             for row, destination in enumerate(self._order[block]):
-                codes[destination] = code = nearest(destination, wanted[row] + within[row, :row] @ residue[:row])
+                quantized[destination] = code = nearest(destination, wanted[row] + within[row, :row] @ residue[:row])
                 residue[row] -= code
             shared_error += self._factors[block].T @ residue
-        return codes
+        return quantized

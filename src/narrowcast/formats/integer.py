@@ -14,26 +14,26 @@ from narrowcast.formats.format import Format
 SMALLEST_SCALE = 1e-18
 # ONNX Runtime rounds a bias to int32 in steps of the input's scale times the weights'. If both used all of e5m2's
 # range, an ordinary bias would overflow. This is its largest value over 2**12, so the weights round as they would have.
-_E5M2_WEIGHT_REACH = 14
-_FLOAT_CODES = {(4, 3): ml_dtypes.float8_e4m3fn, (5, 2): ml_dtypes.float8_e5m2, (2, 1): ml_dtypes.float4_e2m1fn}
+_E5M2_WEIGHT_MAX = 14
+_FLOAT_DTYPES = {(4, 3): ml_dtypes.float8_e4m3fn, (5, 2): ml_dtypes.float8_e5m2, (2, 1): ml_dtypes.float4_e2m1fn}
 
 
-def nearest_codes(format: Format, steps: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
+def round_to_format(format: Format, steps: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
     """Saturated, and still as floats. It may overwrite `steps`."""
     if not format.is_integer:
         return format.code_type.rounded(steps)
     return np.asarray(np.rint(steps, out=steps).clip(*limits, out=steps))
 
 
-def as_codes(format: Format, codes: ArrayLike) -> np.ndarray:
+def cast_to_format(format: Format, quantized: ArrayLike) -> np.ndarray:
     """In the type that a file holds."""
     if format.is_integer:
-        return np.asarray(codes).astype(format.element)
-    return np.asarray(codes).astype(_FLOAT_CODES[format.float_type.exponent_bits, format.float_type.mantissa_bits])
+        return np.asarray(quantized).astype(format.element)
+    return np.asarray(quantized).astype(_FLOAT_DTYPES[format.float_type.exponent_bits, format.float_type.mantissa_bits])
 
 
 @dataclass(frozen=True)
-class Grid:
+class QParams:
     """The real values that a format's codes stand for: `(code - zero_point) * scale`."""
 
     format: Format
@@ -41,16 +41,16 @@ class Grid:
     zero_point: np.ndarray
 
     @classmethod
-    def covering(cls, format: Format, low: ArrayLike, high: ArrayLike) -> Grid:
+    def covering(cls, format: Format, low: ArrayLike, high: ArrayLike) -> QParams:
         """The finest grid that spans `low` to `high` and holds zero exactly."""
         low, high = np.minimum(low, 0.0, dtype=np.float64), np.maximum(high, 0.0, dtype=np.float64)
         least, greatest = format.limits
         middle = (least + greatest + 1) // 2
-        reach = _E5M2_WEIGHT_REACH if format == Format("fp8_e5m2", "channel") else greatest - middle
-        scale = np.maximum(-low, high) / reach if format.symmetric else (high - low) / (greatest - least)
+        absmax = _E5M2_WEIGHT_MAX if format == Format("fp8_e5m2", "channel") else greatest - middle
+        scale = np.maximum(-low, high) / absmax if format.symmetric else (high - low) / (greatest - least)
         scale = np.where(scale > 0, np.maximum(scale, SMALLEST_SCALE), 1.0)
         zero_point = np.full_like(scale, middle) if format.symmetric else np.rint(least - low / scale)
-        return cls(format, scale.astype(np.float32), as_codes(format, np.clip(zero_point, least, greatest)))
+        return cls(format, scale.astype(np.float32), cast_to_format(format, np.clip(zero_point, least, greatest)))
 
     @property
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
@@ -60,13 +60,13 @@ class Grid:
 
     def quantize(self, values: np.ndarray) -> np.ndarray:
         if not self.format.is_integer:
-            return as_codes(self.format, self.format.code_type.rounded(values / self.scale))
-        codes = np.rint(values / self.scale)
-        codes += self.zero_point
-        return np.asarray(np.clip(codes, *self.format.limits, out=codes), self.zero_point.dtype)
+            return cast_to_format(self.format, self.format.code_type.rounded(values / self.scale))
+        quantized = np.rint(values / self.scale)
+        quantized += self.zero_point
+        return np.asarray(np.clip(quantized, *self.format.limits, out=quantized), self.zero_point.dtype)
 
-    def dequantize(self, codes: np.ndarray) -> np.ndarray:
-        return np.asarray((codes.astype(np.float32) - self.zero_point.astype(np.float32)) * self.scale)
+    def dequantize(self, quantized: np.ndarray) -> np.ndarray:
+        return np.asarray((quantized.astype(np.float32) - self.zero_point.astype(np.float32)) * self.scale)
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
         return self.dequantize(self.quantize(values))

@@ -9,17 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.data.arrays import as_array
-from narrowcast.data.passage import Run
+from narrowcast.data.readers.arrays import as_array
 from narrowcast.data.samples import Samples
-from narrowcast.data.signature import TensorSpec, kind_of
+from narrowcast.data.signature import Run, TensorSpec, kind_of
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, TrialError
-from narrowcast.measure.distances import STATE, Gauge, outline
-from narrowcast.measure.metrics import Metric
-from narrowcast.measure.near_misses import log_probabilities
 from narrowcast.progress import Progress
-from narrowcast.targets.runner import Runner
+from narrowcast.runtimes.runner import Runner
+from narrowcast.tasks.metrics import Metric
+from narrowcast.tasks.near_misses import log_probabilities
+from narrowcast.tasks.task import STATE, Gauge, outline
 
 _EXAMPLES = 8
 # A language model's logits run to tens of megabytes a sample. Past this, only some of their positions are compared.
@@ -30,7 +29,7 @@ _MOST_IN_MAPS = 2**23
 
 
 @dataclass(frozen=True)
-class Reading:
+class SampleResult:
     """One sample, through one model."""
 
     terms: np.ndarray
@@ -142,23 +141,23 @@ class Comparison:
             return [[index] for index in indices]
         return list(stacker.groups(indices, {index: stacker.rows_of(samples[index].feeds) for index in indices}))
 
-    def read_batch(self, run: Run, indices: Sequence[int]) -> list[Reading]:
+    def read_batch(self, run: Run, indices: Sequence[int]) -> list[SampleResult]:
         """Of one of `batches`."""
         if (stacker := self.samples.stacker) is None or indices[0] >= len(self.samples):
             return [self.read(run, index) for index in indices]
         answers = stacker.run(run, [self.samples[index].feeds for index in indices], turn=indices[0])
-        readings = []
+        results = []
         for index, outputs in zip(indices, answers, strict=True):
             shapes = self._shapes[index]
             unpadded = [stacker.trimmed(output, shape) for output, shape in zip(outputs, shapes, strict=True)]
-            readings.append(self._reading(index, *self._compared([unpadded], index)))
-        return readings
+            results.append(self._result(index, *self._compared([unpadded], index)))
+        return results
 
-    def read(self, run: Run, index: int) -> Reading:
+    def read(self, run: Run, index: int) -> SampleResult:
         self.prepare([index])
-        return self._reading(index, *self._compared(self._calls(run, index), index))
+        return self._result(index, *self._compared(self._calls(run, index), index))
 
-    def _reading(self, index: int, steps: list[list[np.ndarray]], tally: np.ndarray | None) -> Reading:
+    def _result(self, index: int, steps: list[list[np.ndarray]], tally: np.ndarray | None) -> SampleResult:
         references, float_tally = self._spool[self._places[index]]
         phases, count = [], len(self.outputs)
         for number, (wanted, outputs) in enumerate(zip(references, steps, strict=True)):
@@ -167,16 +166,16 @@ class Comparison:
             phases.append(np.concatenate([gauge.terms(reference, output) for gauge, reference, output in pairs], 1))
         terms = np.concatenate([*phases[: self._phases - 1], sum(phases[self._phases - 1 :])], axis=1)
         if self._metric is None or float_tally is None or tally is None:
-            return Reading(terms, None, None)
+            return SampleResult(terms, None, None)
         label = np.asarray(self.samples[index].label)
         own, other = references[0][0], steps[0][0]
         if own.shape != other.shape or (own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1])):
             own, other, label = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)  # it was thinned, or is unsound
-        return Reading(terms, np.stack([float_tally, tally]), self._metric.forecast.evidence(own, other, label))
+        return SampleResult(terms, np.stack([float_tally, tally]), self._metric.forecast.evidence(own, other, label))
 
     def _calls(self, run: Run, index: int) -> Iterable[list[np.ndarray]]:
         sample = self.samples[index]
-        sequence = sample.passage or sample.stream
+        sequence = sample.sequence or sample.stream
         return sequence.follow(run) if sequence else [run(sample.feeds)]
 
     def _compared(

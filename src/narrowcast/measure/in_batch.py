@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.data.signature import Feeds
 from narrowcast.data.stacking import Stacker
-from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.runtimes.runner import Runner
 
 
 class InBatch(Runner):

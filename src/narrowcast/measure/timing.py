@@ -10,21 +10,22 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from narrowcast.data.signature import Feeds
 from narrowcast.errors import TrialError
 from narrowcast.measure.contention import Contention
 from narrowcast.measure.estimate import Estimate, bootstrap
-from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.runtimes.runner import Runner
 
 Key = TypeVar("Key")
 
-_BURST_SECONDS = 0.03
+_RUN_SECONDS = 0.03
 _FEWEST_ROUNDS = 4
 _MOST_ROUNDS = 40
 _FEWEST_QUIET = 0.1
 
 
 @dataclass(frozen=True)
-class Race(Generic[Key]):
+class Timings(Generic[Key]):
     """Milliseconds for each round, in which every model ran one short burst. Drift hits a round's figures alike."""
 
     rounds: Mapping[Key, np.ndarray]
@@ -60,14 +61,14 @@ def middle(values: np.ndarray) -> float:
     return float(np.sort(values)[quarter : len(values) - quarter].mean())
 
 
-def race(
+def time_interleaved(
     openers: Mapping[Key, Callable[[], Runner]],
     feeds: Feeds,
     seconds: float,
     loads: int = 1,
     patience: float = 0.0,
     threads: int | None = None,
-) -> Race[Key]:
+) -> Timings[Key]:
     """Two loads of one file can differ by several percent, so a close call takes more than one.
 
     A round in which other programs took the cores that `threads` need is run again, for up to `patience` more seconds.
@@ -81,7 +82,7 @@ def race(
             for key in openers.keys() - failures.keys():
                 try:
                     runners[key] = stack.enter_context(openers[key]())
-                    runners[key]._time(feeds, _BURST_SECONDS)  # the first calls allocate and compile
+                    runners[key]._time(feeds, _RUN_SECONDS)  # the first calls allocate and compile
                 except TrialError as error:
                     failures[key] = str(error)
             contention, order = Contention(threads), list(openers)
@@ -99,14 +100,14 @@ def race(
     busy = len(quiet) < max(_FEWEST_ROUNDS - 1, _FEWEST_QUIET * len(disturbed))
     rounds = [*quiet, *disturbed] if busy else quiet
     by_key = {key: np.array([times[key] for times in rounds]) for key in openers if key not in failures}
-    return Race(by_key, failures, busy)
+    return Timings(by_key, failures, busy)
 
 
 def _round(runners: Mapping[Key, Runner], order: list[Key], feeds: Feeds, failures: dict[Key, str]) -> dict[Key, float]:
     times = {}
     for key in (key for key in order if key not in failures):
         try:
-            times[key] = 1000 * float(np.median(runners[key]._time(feeds, _BURST_SECONDS)))
+            times[key] = 1000 * float(np.median(runners[key]._time(feeds, _RUN_SECONDS)))
         except TrialError as error:
             failures[key] = str(error)
     return times

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from rich.console import Console
 
 from narrowcast.formats.format import F32
-from narrowcast.plan.layer import BOUNDARY, COMPUTE, STORAGE, WEIGHT
-from narrowcast.plan.plan import Plan
-from narrowcast.plan.recipe import operands
+from narrowcast.quantization.layer import BOUNDARY, COMPUTE, STORAGE, WEIGHT
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.recipe import operands
 from narrowcast.report.terminal import say, size_text, table
-from narrowcast.targets.target import Target
-from narrowcast.workers.remote import Launch
+from narrowcast.runtimes.target import Target
+from narrowcast.runtimes.workers.remote import Launch
 
 _MOST_NAMES = 3
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from narrowcast.data.decoder import TOKENS
+from narrowcast.data.drivers.decoder import TOKENS
 from narrowcast.data.samples import Samples
-from narrowcast.measure.quality import Quality
-from narrowcast.targets.runner import Feeds
+from narrowcast.data.signature import Feeds
+from narrowcast.measure.evaluator import Quality
 
 
 def coverage_json(samples: Samples, final: Quality | None, timed: Feeds) -> dict[str, Any]:

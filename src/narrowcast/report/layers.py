@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from narrowcast.formats.format import F32, Format
-from narrowcast.measure.kernels import LayerTime
-from narrowcast.plan.layer import COMPUTE, INPUT, WEIGHT
-from narrowcast.plan.plan import Choice, Plan
+from narrowcast.measure.profile import LayerTime
+from narrowcast.quantization.layer import COMPUTE, INPUT, WEIGHT
+from narrowcast.quantization.plan import Choice, Plan
 from narrowcast.search.outcome import Outcome
 from narrowcast.search.sensitivity import Sensitivity
 
@@ -20,7 +20,7 @@ AS_GIVEN = "as given"
 def layers_json(
     outcome: Outcome, times: Mapping[str, LayerTime], on_float_kernels: Collection[str], has_halves: bool
 ) -> list[dict[str, Any]]:
-    plan, harms, slow = outcome.winner.plan, _harms(outcome.sensitivity), set(on_float_kernels)
+    plan, sensitivities, slow = outcome.winner.plan, _sensitivities(outcome.sensitivity), set(on_float_kernels)
     by_layer: dict[str, dict[str, Choice]] = defaultdict(dict)
     for site, choice in plan.choices:
         by_layer[site.layer][site.role] = choice
@@ -38,7 +38,7 @@ def layers_json(
                 "methods": list(dict.fromkeys(str(m) for choice in choices.values() for m in choice.methods)),
                 "float_reason": reason,
                 "on_float_kernel": layer.name in slow,
-                "sensitivity": harms.get(layer.name),
+                "sensitivity": sensitivities.get(layer.name),
                 "time": time and {"share": time.share, "kernel": time.kernel, "layers": time.layers},
             }
         )
@@ -68,11 +68,11 @@ def sensitivity_json(sensitivity: Sensitivity | None) -> dict[str, Any] | None:
     return {"formats": list(dict.fromkeys(map(_type_name, sensitivity.formats))), "samples": sensitivity.samples}
 
 
-def _harms(sensitivity: Sensitivity | None) -> dict[str, dict[str, Any]]:
-    harms = sensitivity.harms if sensitivity else {}
-    total = sum(harms.values()) or 1.0
+def _sensitivities(sensitivity: Sensitivity | None) -> dict[str, dict[str, Any]]:
+    sensitivities = sensitivity.sensitivities if sensitivity else {}
+    total = sum(sensitivities.values()) or 1.0
     return {
-        name: {"share": harm / total, "drift": harm, "layers": len(group)}
-        for group, harm in harms.items()
+        name: {"share": sensitivity / total, "drift": sensitivity, "layers": len(group)}
+        for group, sensitivity in sensitivities.items()
         for name in group
     }

@@ -14,8 +14,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from narrowcast.plan.budget import Budget
-from narrowcast.plan.plan import Method
+from narrowcast.measure.budget import Budget
+from narrowcast.quantization.plan import Method
 from narrowcast.report.plot import lay_out
 from narrowcast.report.terminal import kinds_text, loss_text, ms_text, printable, size_text
 from narrowcast.store.folder import PAGE_MARK

@@ -11,13 +11,13 @@ import archspec.cpu
 import psutil
 
 from narrowcast.formats import format as formats
-from narrowcast.measure.quality import Judge
-from narrowcast.plan.layer import INPUT, OUTPUT, Layer
-from narrowcast.plan.plan import Plan
-from narrowcast.plan.recipe import WIDE_INPUTS
+from narrowcast.measure.evaluator import Evaluator
+from narrowcast.quantization.layer import INPUT, OUTPUT, Layer
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.recipe import WIDE_INPUTS
+from narrowcast.runtimes.target import BF16, VNNI, Target
 from narrowcast.search.outcome import Outcome
 from narrowcast.store.trial import Trial, estimate_json
-from narrowcast.targets.target import BF16, VNNI, Target
 from narrowcast.version import __version__
 
 RANDOM_DATA = "The data is random, so the accuracy means nothing."
@@ -60,51 +60,51 @@ def relied_on(plan: Plan, layers: Sequence[Layer]) -> list[str]:
 
 def nearest_miss(trials: Sequence[Trial]) -> Trial | None:
     """The lowered trial that came closest, if none was chosen."""
-    scored = [trial for trial in trials if trial.lowered and trial.loss]
+    scored = [trial for trial in trials if trial.quantized and trial.loss]
     if any(trial.status == "chosen" for trial in scored):
         return None
     return min(scored, key=lambda trial: trial.loss.value if trial.loss else 0.0, default=None)
 
 
-def quality_json(outcome: Outcome, judge: Judge | None, method: str, synthetic: bool) -> dict[str, Any]:
-    if judge is None:
+def quality_json(outcome: Outcome, evaluator: Evaluator | None, method: str, synthetic: bool) -> dict[str, Any]:
+    if evaluator is None:
         figures = dict.fromkeys(("method", "float_score", "score", "loss", "distance", "in_budget"))
         counts = dict.fromkeys(("calibration", "search", "held_out"), 0)
         conclusion = "No data was given, so nothing was measured."
         return {**figures, "output_kinds": {}, "certain": False, "conclusion": conclusion, "samples": counts}
-    final, samples = outcome.final, judge.comparison.samples
-    in_budget = final is None or final.within(judge.budget)
+    final, samples = outcome.final, evaluator.comparison.samples
+    in_budget = final is None or final.within(evaluator.budget)
     if synthetic:
         conclusion = RANDOM_DATA
     elif final is None:
         conclusion = "This is the original model, so nothing is lost."
     elif not in_budget:
-        risk = final.worst_risk if final.loss.value <= judge.budget.amount else None
+        risk = final.worst_risk if final.loss.value <= evaluator.budget.amount else None
         conclusion = f"The loss is over the budget{f' {risk.where}' if risk else ''}."
-    elif judge.evaluate:
+    elif evaluator.evaluate:
         conclusion = (
             "evaluate gives one number, so the loss has no interval; the distance from the float model has one."
         )
     elif not samples.held_out:
         conclusion = "Too few samples to tell: none was held out from calibration."
-    elif judge.tells(final.loss):
+    elif evaluator.tells(final.loss):
         conclusion = "The whole interval is within the budget."
     else:
         conclusion = f"Too few samples to tell: in budget on these {final.loss.samples}, but more could show otherwise."
-    score = final.score if final else judge.baseline
+    score = final.score if final else evaluator.baseline
     return {
         "method": method,
         "output_kinds": {
             spec.name: gauge.kind
-            for spec, gauge in zip(judge.comparison.outputs, judge.comparison.gauges, strict=False)
+            for spec, gauge in zip(evaluator.comparison.outputs, evaluator.comparison.gauges, strict=False)
         },
-        "float_score": final.float_score if final else judge.baseline,
+        "float_score": final.float_score if final else evaluator.baseline,
         "score": score if score is not None and math.isfinite(score) else None,
         "loss": estimate_json(final.loss if final else outcome.baseline.loss),
         "distance": estimate_json(final.distance if final else None),
         "in_budget": in_budget,
         "certain": not synthetic
-        and (final is None or (in_budget and bool(samples.held_out) and judge.tells(final.loss))),
+        and (final is None or (in_budget and bool(samples.held_out) and evaluator.tells(final.loss))),
         "conclusion": conclusion,
         "samples": {
             "calibration": outcome.calibration_samples,

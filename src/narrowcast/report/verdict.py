@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from narrowcast.report.summary import RANDOM_DATA
-from narrowcast.search.bench import milliseconds
 from narrowcast.search.outcome import TIE, Outcome
+from narrowcast.search.testbed import milliseconds
 from narrowcast.store.trial import Trial
 
 _LOST_TOO_MUCH = ("over budget", "too close", "failed final check")
@@ -33,9 +33,9 @@ def verdict(
     winner = outcome.winner
     if outcome.ending == "replayed":
         text = f"Built the plan for {winner.target}. {_REPLAYED[in_budget]}"
-    elif winner.lowered and outcome.ending == "interrupted":
+    elif winner.quantized and outcome.ending == "interrupted":
         text = f"The search was interrupted. The best so far is {winner.name} on {winner.target}."
-    elif winner.lowered:
+    elif winner.quantized:
         text = f"Chose {winner.name} on {winner.target}."
     else:
         kept = "the original model" if winner.plan.form == "original" else "the float model, with exact rewrites,"
@@ -56,11 +56,11 @@ def _why_float(outcome: Outcome, trials: Sequence[Trial], by_size: bool, timed: 
         return "The model could not be prepared for lowering"
     if outcome.baseline.status == "failed" or (timed and not outcome.winner.latency):
         return "The original failed while it was being timed, and nothing could be compared with it"
-    if not (lowered := [trial for trial in trials if trial.lowered]):
+    if not (quantized := [trial for trial in trials if trial.quantized]):
         return "The recipes found no layer to lower" if outcome.layers else "The model has no layer that can be lowered"
-    if not (ran := [trial for trial in lowered if (trial.latency or not timed) and trial.status != "failed"]):
+    if not (ran := [trial for trial in quantized if (trial.latency or not timed) and trial.status != "failed"]):
         return "No lower precision could be run and scored"
-    ones = "lower precision" if len(ran) == len(lowered) else "lower precision that ran"
+    ones = "lower precision" if len(ran) == len(quantized) else "lower precision that ran"
     if not timed:
         return f"No {ones} fits the budget" + " and makes the file smaller" * by_size
     fastest = min(ran, key=milliseconds)

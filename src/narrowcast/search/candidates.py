@@ -9,23 +9,24 @@ from functools import partial
 import numpy as np
 
 from narrowcast.data.samples import Samples
+from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS, Format
 from narrowcast.measure.comparison import Comparison
-from narrowcast.plan.layer import INPUT, Layer
-from narrowcast.plan.plan import ROW_SCALE, Plan
-from narrowcast.plan.recipe import Occasion, Recipe
-from narrowcast.plan.statistics import Observation
-from narrowcast.search.bench import Bench
+from narrowcast.quantization.layer import INPUT, Layer
+from narrowcast.quantization.plan import ROW_SCALE, Plan
+from narrowcast.quantization.planner import Planner
+from narrowcast.quantization.recipe import Occasion, Recipe
+from narrowcast.quantization.statistics import Observation
+from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.target import VNNI, Target
+from narrowcast.search.fallback import Fallback
 from narrowcast.search.halves import Halves
-from narrowcast.search.planner import Planner
-from narrowcast.search.repair import Lineage
 from narrowcast.search.sensitivity import MEMORY_BOUND_ROWS, typical_rows
+from narrowcast.search.testbed import Testbed
 from narrowcast.store.calibration import CALIBRATION, from_arrays, to_arrays
 from narrowcast.store.journal import Arrays
 from narrowcast.store.trial import Trial
-from narrowcast.targets.runner import Feeds, Runner
-from narrowcast.targets.target import VNNI, Target
 
 _FEWEST_CALIBRATION_SAMPLES, _MOST_CALIBRATION_SAMPLES = 16, 256
 # Fewer fit in a core's cache and in a fraction of a megabyte, so narrowing them alone gains nothing.
@@ -68,50 +69,52 @@ def offered(targets: Sequence[Target], families: Collection[str] | None, portabl
     return [(target, replace(recipe, occasion="always")) for _, target, recipe in pairs if recipe.family in families]
 
 
-def occasions(bench: Bench, planner: Planner, samples: Samples, calibrated: int, by_size: bool) -> set[Occasion]:
+def occasions(testbed: Testbed, planner: Planner, samples: Samples, calibrated: int, by_size: bool) -> set[Occasion]:
     """Which of the recipes for weights alone could win. The empty set rules them out, even as a fallback."""
     if sum(layer.weights for layer in planner.layers if layer.kind in ("matmul", "embedding")) < _FEWEST_WEIGHTS:
         return set()
     if by_size:
         return {"always", "few rows", "size"}
     # The timed call may be shorter than the samples, as a decoder's step is. Its first input tells by how much.
-    first = bench.network.inputs[0].name
+    first = testbed.network.inputs[0].name
     indices = samples.for_calibration(calibrated)
     sizes = [np.size(feeds.get(first, 0)) for index in indices for feeds in samples.calibration_feeds(index)]
-    share = np.size(bench.feeds.get(first, 0)) / max(float(np.mean(sizes)), 1)
+    share = np.size(testbed.feeds.get(first, 0)) / max(float(np.mean(sizes)), 1)
     few = share * typical_rows(planner.layers, planner.observations) <= MEMORY_BOUND_ROWS
     return {"always", "few rows"} if few else {"always"}
 
 
-def add_original(bench: Bench, target: Target) -> Trial | None:
-    return bench.add("original", target, Plan("original", options=tuple(target.float_options.items())), {})
+def add_original(testbed: Testbed, target: Target) -> Trial | None:
+    return testbed.add("original", target, Plan("original", options=tuple(target.float_options.items())), {})
 
 
-def open_baseline(bench: Bench, targets: Sequence[Target], sample: Feeds) -> tuple[Trial, float]:
+def open_baseline(testbed: Testbed, targets: Sequence[Target], sample: Feeds) -> tuple[Trial, float]:
     """The user's model on the first target that loads it, and the seconds that one sample takes."""
     for target in targets:
-        if trial := add_original(bench, target):
+        if trial := add_original(testbed, target):
             try:
-                return trial, bench.journal.recall("pace", bench.keys[trial], partial(_pace, bench, trial, sample))
+                return trial, testbed.journal.recall(
+                    "pace", testbed.keys[trial], partial(_pace, testbed, trial, sample)
+                )
             except TrialError as error:
-                bench.fail(trial, str(error))
-    reasons = " ".join(f"{trial.target}: {trial.note}" for trial in bench.trials)
+                testbed.fail(trial, str(error))
+    reasons = " ".join(f"{trial.target}: {trial.note}" for trial in testbed.trials)
     raise InputError(f"No target can load the model. {reasons} Check it with onnx.checker, or export it again.")
 
 
-def _pace(bench: Bench, trial: Trial, sample: Feeds) -> float:
-    with bench.open(trial) as runner:
+def _pace(testbed: Testbed, trial: Trial, sample: Feeds) -> float:
+    with testbed.open(trial) as runner:
         seconds = _seconds(runner, sample, "the data")
-        _seconds(runner, bench.feeds, "the serving shape")
+        _seconds(runner, testbed.feeds, "the serving shape")
     return seconds
 
 
-def analysis_target(bench: Bench, preferred: Target, baseline: Trial) -> Target:
+def analysis_target(testbed: Testbed, preferred: Target, baseline: Trial) -> Target:
     """`preferred`, unless the model loads only elsewhere, as with another runtime's custom ops."""
-    launch = bench.launches[baseline]
+    launch = testbed.launches[baseline]
     if preferred.name != baseline.target:
         try:
-            bench.journal.recall("load", preferred.name, lambda: bench.open_file(preferred, launch.file).close())
+            testbed.journal.recall("load", preferred.name, lambda: testbed.open_file(preferred, launch.file).close())
         except TrialError:
             return launch.target
     return preferred
@@ -125,7 +128,7 @@ def _seconds(runner: Runner, feeds: Feeds, what: str) -> float:
 
 
 def calibrate(
-    bench: Bench, target: Target, comparison: Comparison, affordable: float
+    testbed: Testbed, target: Target, comparison: Comparison, affordable: float
 ) -> tuple[dict[str, Observation], int]:
     """The observations, and how many samples they come from."""
     samples = comparison.samples
@@ -133,7 +136,7 @@ def calibrate(
     indices = samples.for_calibration(own)
 
     def measure() -> Arrays:
-        with bench.progress.stage("Calibrating", len(indices)) as advance:
+        with testbed.progress.stage("Calibrating", len(indices)) as advance:
 
             def feeds() -> Iterator[Feeds]:
                 for index in indices:
@@ -142,12 +145,12 @@ def calibrate(
 
             try:
                 count = samples.calibration_count(indices)
-                return to_arrays(bench.network.observe(feeds(), count, partial(bench.open_file, target)))
+                return to_arrays(testbed.network.observe(feeds(), count, partial(testbed.open_file, target)))
             except TrialError:
                 comparison.prepare(indices)  # if a sample is at fault, this says which
                 raise
 
-    return from_arrays(bench.journal.recall_arrays(CALIBRATION, [target.name, own, samples.conditions], measure)), own
+    return from_arrays(testbed.journal.recall_arrays(CALIBRATION, [target.name, own, samples.conditions], measure)), own
 
 
 def check_layers(plan: Plan, layers: Sequence[Layer], target: Target) -> None:
@@ -163,20 +166,20 @@ def check_layers(plan: Plan, layers: Sequence[Layer], target: Target) -> None:
 
 
 def add_recipe(
-    bench: Bench, planner: Planner, halves: Halves, target: Target, recipe: Recipe
-) -> tuple[Trial, Lineage] | None:
-    with bench.progress.stage(f"Choosing methods for {recipe}"):
-        plan = planner.plan(recipe, weight_format(target), bench.clock)
+    testbed: Testbed, planner: Planner, halves: Halves, target: Target, recipe: Recipe
+) -> tuple[Trial, Fallback] | None:
+    with testbed.progress.stage(f"Choosing methods for {recipe}"):
+        plan = planner.plan(recipe, weight_format(target), testbed.clock)
     if recipe.activations is not None and not plan.integer_layers:
         return None
     check_layers(plan, planner.layers, target)
     try:
         plan = halves.completed(plan, recipe, target)
     except TrialError as error:
-        bench.trials.append(failed := Trial(str(recipe), target.name, plan))
-        bench.fail(failed, str(error))
+        testbed.trials.append(failed := Trial(str(recipe), target.name, plan))
+        testbed.fail(failed, str(error))
         return None
     has_attention = any(layer.kind in ("scoring", "mixing") for layer in planner.layers)
     recipe = recipe if has_attention or recipe.lean or recipe.row_scales == "always" else replace(recipe, note="")
-    trial = bench.add(str(recipe), target, plan, planner.statistics)
-    return (trial, Lineage(recipe, plan)) if trial else None
+    trial = testbed.add(str(recipe), target, plan, planner.statistics)
+    return (trial, Fallback(recipe, plan)) if trial else None

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from narrowcast.errors import TrialError
 from narrowcast.measure.estimate import Estimate
-from narrowcast.measure.quality import Judge, Quality
-from narrowcast.search.bench import Bench
+from narrowcast.measure.evaluator import Evaluator, Quality
 from narrowcast.search.outcome import TIE, Goal, Outcome
+from narrowcast.search.testbed import Testbed
 from narrowcast.store.journal import NOTE
 from narrowcast.store.trial import Status, Trial
 
@@ -20,60 +20,60 @@ _CAUTION = 0.8
 """How far towards the top of its interval an expected loss is taken to lie. Fewer samples make that wider."""
 
 
-def score_float(bench: Bench, judge: Judge, outcome: Outcome) -> None:
+def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome) -> None:
     """Never taken from the journal: this score is all that can show that `evaluate` has changed."""
     baseline = outcome.baseline
     baseline.status, baseline.loss = "in budget", Estimate(0.0)
-    judge.comparison.fit_gauges()
-    if judge.evaluate:
-        with bench.open(baseline) as runner:
-            baseline.score = score = judge.score_float(runner)
-        earlier = [note["float_score"] for note in bench.journal.values(NOTE) if "float_score" in note]
+    evaluator.comparison.fit_gauges()
+    if evaluator.evaluate:
+        with testbed.open(baseline) as runner:
+            baseline.score = score = evaluator.score_float(runner)
+        earlier = [note["float_score"] for note in testbed.journal.values(NOTE) if "float_score" in note]
         if earlier and score not in earlier:
             outcome.warnings.append(
                 f"evaluate now gives the float model {score!r}, not {earlier[-1]!r}, "
                 "so its earlier scores were not reused."
             )
-        bench.steer("float_score", score, score)
+        testbed.steer("float_score", score, score)
 
 
 class Checks:
-    def __init__(self, bench: Bench, judge: Judge, outcome: Outcome, goal: Goal) -> None:
-        self._bench, self._judge, self._outcome = bench, judge, outcome
+    def __init__(self, testbed: Testbed, evaluator: Evaluator, outcome: Outcome, goal: Goal) -> None:
+        self._testbed, self._evaluator, self._outcome = testbed, evaluator, outcome
         self._by_size, self._policy, self._cross = goal.by_size, goal.policy, goal.cross
         self._qualities: dict[Trial, Quality] = {}
-        self.drifts: dict[Trial, float] = {}
+        self.output_errors: dict[Trial, float] = {}
         self.evidence: dict[Trial, Sequence[int]] = {}
         """For a trial that only a probe ruled out, the samples that did."""
 
-    def glance(self, trial: Trial) -> bool:
+    def quick_check(self, trial: Trial) -> bool:
         """Whether the trial runs. If so, it has a drift."""
-        if trial not in self.drifts:
+        if trial not in self.output_errors:
             try:
-                with self._bench.subject(trial, anywhere=True) as subject:
-                    self.drifts[trial] = self._judge.drift(subject)
+                with self._testbed.candidate(trial, anywhere=True) as candidate:
+                    self.output_errors[trial] = self._evaluator.output_error(candidate)
             except TrialError as error:
-                self._bench.fail(trial, str(error))
-        return trial in self.drifts
+                self._testbed.fail(trial, str(error))
+        return trial in self.output_errors
 
     def _excess(self, loss: float) -> float:
         if self._policy.any_loss and math.isfinite(loss):
             return 0.0
-        allowed = (1.0 if self._policy.at_face_value else _ROOM) * self._judge.budget.amount
+        allowed = (1.0 if self._policy.at_face_value else _ROOM) * self._evaluator.budget.amount
         return loss / allowed if allowed else math.inf if loss > 0 else 0.0
 
     def score(self, trial: Trial) -> float:
         """How many times the allowed loss the trial has."""
-        sound, judge = math.isfinite(self.drifts[trial]), self._judge
-        with self._bench.subject(trial, anywhere=True) as subject:
-            self._qualities[trial] = quality = judge.measure(subject)
+        sound, evaluator = math.isfinite(self.output_errors[trial]), self._evaluator
+        with self._testbed.candidate(trial, anywhere=True) as candidate:
+            self._qualities[trial] = quality = evaluator.measure(candidate)
         trial.loss, trial.score = quality.loss, quality.score
         measured = self._excess(self._steadied(quality)) if sound else math.inf
-        foretold = self._foretold(quality)
-        if max(measured, foretold) <= 1:
+        estimated = self._estimated_excess(quality)
+        if max(measured, estimated) <= 1:
             trial.status = "in budget"
-            return self._risk(trial, quality, "over budget") or max(measured, foretold)
-        if quality.loss.value > judge.budget.amount or math.isinf(measured):
+            return self._risk(trial, quality, "over budget") or max(measured, estimated)
+        if quality.loss.value > evaluator.budget.amount or math.isinf(measured):
             trial.status = "over budget"
             trial.note = "" if sound else "its outputs have new NaN or inf, or another shape"
         else:
@@ -81,19 +81,19 @@ class Checks:
             trial.note = "it leaves no room for noise" if measured > 1 else _MAY_LOSE_MORE
         # A count of changed answers is mostly chance, so where the scores foretell less, the next step is a small one.
         return (
-            max(foretold, min(measured, max(2 * foretold, 1.2)))
-            if 0 < foretold < 1 < measured < 4
-            else max(measured, foretold)
+            max(estimated, min(measured, max(2 * estimated, 1.2)))
+            if 0 < estimated < 1 < measured < 4
+            else max(measured, estimated)
         )
 
     def _steadied(self, quality: Quality) -> float:
         """A loss inside the budget needs less room for noise where the forecast is lower."""
         loss = quality.loss.value
-        if quality.expected is None or self._policy.at_face_value or loss > self._judge.budget.amount:
+        if quality.expected is None or self._policy.at_face_value or loss > self._evaluator.budget.amount:
             return loss
         return min(loss, (loss + quality.expected.value) / 2)
 
-    def _foretold(self, quality: Quality) -> float:
+    def _estimated_excess(self, quality: Quality) -> float:
         """How many times the allowed loss fresh samples may have."""
         if self._policy.at_face_value or (expected := quality.expected) is None:
             return 0.0
@@ -105,7 +105,7 @@ class Checks:
         risk = quality.worst_risk
         if risk is None or self._policy.at_face_value or (excess := self._excess(risk.loss)) <= 1:
             return 0.0
-        trial.status = status if risk.loss > self._judge.budget.amount else "too close"
+        trial.status = status if risk.loss > self._evaluator.budget.amount else "too close"
         trial.note, self.evidence[trial] = f"it loses too much {risk.where}", risk.samples
         return excess
 
@@ -114,18 +114,18 @@ class Checks:
         speedup = None
         if not self._cross and (speedup := self._gain(trial, seconds)) is None:
             return 0.0
-        with self._bench.subject(trial) as subject:
-            final = self._qualities[trial] if self._policy.at_face_value else self._judge.final_check(subject)
-        if final.loss.value > self._judge.budget.amount and self._excess(final.loss.value):
+        with self._testbed.candidate(trial) as candidate:
+            final = self._qualities[trial] if self._policy.at_face_value else self._evaluator.final_check(candidate)
+        if final.loss.value > self._evaluator.budget.amount and self._excess(final.loss.value):
             trial.status, trial.loss, trial.score = "failed final check", final.loss, final.score
             return self._excess(final.loss.value)
-        if (excess := self._foretold(final)) > 1:
+        if (excess := self._estimated_excess(final)) > 1:
             trial.status, trial.note, trial.loss = "failed final check", _MAY_LOSE_MORE, final.loss
             return excess
         if excess := self._risk(trial, final, "failed final check"):
             return excess
         self._outcome.speedup, self._outcome.final, self._outcome.winner = speedup, final, trial
-        self._outcome.busy = trial in self._bench.disturbed
+        self._outcome.busy = trial in self._testbed.disturbed
         return 0.0
 
     def time_winner_again(self, seconds: float) -> None:
@@ -138,27 +138,27 @@ class Checks:
             outcome.winner = winner
         if speedup is None:
             outcome.winner, outcome.final, speedup = outcome.baseline, None, Estimate(1.0)
-        outcome.speedup, outcome.busy = speedup, outcome.winner in self._bench.disturbed
+        outcome.speedup, outcome.busy = speedup, outcome.winner in self._testbed.disturbed
 
     def _gain(self, trial: Trial, seconds: float) -> Estimate | None:
         """Its speed-up over the original. None if the race rules it out."""
-        bench, outcome = self._bench, self._outcome
+        testbed, outcome = self._testbed, self._outcome
         baseline, best = outcome.baseline, outcome.winner
         entrants = list(dict.fromkeys([baseline, best, trial]))
-        together = bench.fitting(entrants) == entrants
-        rivalry = None if together else bench.time([best, trial], seconds, loads=2)
-        race = bench.time(entrants if together else [baseline, trial], seconds, loads=2, trusted=True)
-        rivalry = rivalry or race
-        if race.failures or rivalry.failures:
+        together = testbed.fitting(entrants) == entrants
+        rivalry = None if together else testbed.time([best, trial], seconds, loads=2)
+        timings = testbed.time(entrants if together else [baseline, trial], seconds, loads=2, trusted=True)
+        rivalry = rivalry or timings
+        if timings.failures or rivalry.failures:
             return None
         if best is not baseline and together:  # its latency now comes from this race, so its speed-up must too
-            outcome.speedup = race.speedup(best, over=baseline)
-        speedup = race.speedup(trial, over=baseline)
+            outcome.speedup = timings.speedup(best, over=baseline)
+        speedup = timings.speedup(trial, over=baseline)
         unsure = speedup.value < TIE or (speedup.interval or (0, 0))[0] <= 1
-        if not self._by_size and not self._policy.must_lower and unsure:
+        if not self._by_size and not self._policy.must_quantize and unsure:
             trial.status, trial.note = "no faster", "in budget, but not measurably faster than the original"
             return None
-        unopposed = self._policy.must_lower and best is baseline
+        unopposed = self._policy.must_quantize and best is baseline
         if not self._by_size and not unopposed and rivalry.speedup(trial, over=best).value <= 1:
             trial.status, trial.note = "no faster", f"in budget, but no faster than {best.name}"
             return None

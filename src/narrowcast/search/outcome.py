@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from narrowcast.measure.estimate import Estimate
-from narrowcast.measure.quality import Quality
-from narrowcast.plan.layer import Layer
-from narrowcast.plan.pins import NO_PINS, Pins
-from narrowcast.plan.recipe import Recipe
-from narrowcast.plan.rules import MethodRules
-from narrowcast.plan.statistics import Statistics
+from narrowcast.measure.evaluator import Quality
+from narrowcast.quantization.layer import Layer
+from narrowcast.quantization.pins import NO_PINS, Pins
+from narrowcast.quantization.recipe import Recipe
+from narrowcast.quantization.rules import MethodRules
+from narrowcast.quantization.statistics import Statistics
+from narrowcast.runtimes.target import Target
 from narrowcast.search.policy import USUAL, Policy
 from narrowcast.search.sensitivity import Sensitivity
 from narrowcast.store.trial import Trial
-from narrowcast.targets.target import Target
 
 TIE = 1.025
 """Latencies, or sizes, within this ratio count as equal."""

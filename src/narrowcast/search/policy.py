@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from narrowcast.plan.layer import Layer
-from narrowcast.plan.recipe import Recipe
+from narrowcast.quantization.layer import Layer
+from narrowcast.quantization.recipe import Recipe
 
 Exceptions = Callable[[Sequence[Layer], Recipe], Mapping[str, Recipe | str]]
 """Given every layer and a recipe: by layer, the recipe that it follows instead, or why it stays in f32."""
@@ -19,7 +19,7 @@ def no_exceptions(layers: Sequence[Layer], recipe: Recipe) -> Mapping[str, Recip
 
 @dataclass(frozen=True)
 class Policy:
-    must_lower: bool = False
+    must_quantize: bool = False
     """Float is no candidate, so a lowered model wins even if it is slower. If none is in budget, the original stays."""
     takes_first: bool = False
     """Stop at the first plan in budget."""

@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
+from narrowcast.data.signature import Feeds
 from narrowcast.formats.format import Format
 from narrowcast.measure.comparison import Comparison
-from narrowcast.measure.distances import DRIFT, worst_ratio
-from narrowcast.networks.network import SWITCH
-from narrowcast.plan.layer import INPUT, Layer
-from narrowcast.plan.plan import Plan
-from narrowcast.plan.statistics import Observation, Statistics
-from narrowcast.search.bench import Bench
-from narrowcast.targets.runner import Feeds, Runner
+from narrowcast.quantization.layer import INPUT, Layer
+from narrowcast.quantization.network import SWITCH
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.statistics import Observation, Statistics
+from narrowcast.runtimes.runner import Runner
+from narrowcast.search.testbed import Testbed
+from narrowcast.tasks.task import OUTPUT_ERROR, worst_ratio
 
 # A product with fewer rows than this takes as long as its weights take to arrive from memory.
 MEMORY_BOUND_ROWS = 16
@@ -33,7 +34,7 @@ class Unit:
     """Layers that are raised together, because they read one tensor or form one attention."""
 
     layers: tuple[str, ...]
-    harm: float
+    sensitivity: float
     """How far the outputs drift when these layers alone are lowered."""
     cost: float
     """This unit's share of what lowering saves."""
@@ -41,7 +42,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    harms: Mapping[tuple[str, ...], float]
+    sensitivities: Mapping[tuple[str, ...], float]
     """How far the outputs drift when one group of layers alone is lowered."""
     formats: Sequence[Format]
     """What they were lowered to."""
@@ -103,8 +104,8 @@ def typical_rows(layers: Sequence[Layer], observations: Mapping[str, Observation
     return sum(products for _, products in met) / sum(weights for weights, _ in met) if met else math.inf
 
 
-def measure_harms(
-    bench: Bench,
+def measure_sensitivities(
+    testbed: Testbed,
     plan: Plan,
     statistics: Statistics,
     groups: Sequence[tuple[str, ...]],
@@ -114,26 +115,26 @@ def measure_harms(
 ) -> list[float]:
     def measure() -> list[float]:
         comparison.prepare(indices)
-        with bench.progress.stage("Ranking layers", len(groups)) as advance:
-            file = bench.network.build_switched(plan, statistics, groups)
+        with testbed.progress.stage("Ranking layers", len(groups)) as advance:
+            file = testbed.network.build_switched(plan, statistics, groups)
             with open_runner(file) as switched:
-                found = harms(switched, len(groups), comparison, indices, advance)
-        bench.network.discard(file)
+                found = sensitivities(switched, len(groups), comparison, indices, advance)
+        testbed.network.discard(file)
         return found
 
-    return bench.journal.recall(
+    return testbed.journal.recall(
         "harms", [plan.to_json(), groups, list(indices), comparison.samples.conditions], measure
     )
 
 
-def harms(
+def sensitivities(
     switched: Runner, count: int, comparison: Comparison, indices: Sequence[int], advance: Callable[[], None]
 ) -> list[float]:
     """A few samples for each group, always the same ones, through one model that can lower any group."""
     found = []
     for group in range(count):
-        readings = [comparison.read(partial(_with_switch, switched, group), index) for index in indices]
-        found.append(min(worst_ratio(np.stack([reading.terms[DRIFT] for reading in readings])), 1e6))
+        results = [comparison.read(partial(_with_switch, switched, group), index) for index in indices]
+        found.append(min(worst_ratio(np.stack([result.terms[OUTPUT_ERROR] for result in results])), 1e6))
         advance()
     return found
 
@@ -142,9 +143,11 @@ def _with_switch(switched: Runner, group: int, feeds: Feeds) -> list[np.ndarray]
     return switched({**feeds, SWITCH: np.array(group, np.int64)})
 
 
-def how_many_to_raise(ranked: Sequence[Unit], raised: int, keep: float) -> int:
+def count_to_widen(ranked: Sequence[Unit], widened: int, keep: float) -> int:
     """The shortest run of `ranked`, beyond the first `raised`, that leaves at most the share `keep` of the harm."""
-    left = np.cumsum([unit.harm for unit in ranked][::-1])[::-1]
-    if left[raised] <= 0:  # the samples show no harm, so there is nothing to steer by: raise half of the rest
-        return raised + max((len(ranked) - raised) // 2, 1)
-    return next((count for count in range(raised + 1, len(ranked)) if left[count] <= keep * left[raised]), len(ranked))
+    left = np.cumsum([unit.sensitivity for unit in ranked][::-1])[::-1]
+    if left[widened] <= 0:  # the samples show no harm, so there is nothing to steer by: raise half of the rest
+        return widened + max((len(ranked) - widened) // 2, 1)
+    return next(
+        (count for count in range(widened + 1, len(ranked)) if left[count] <= keep * left[widened]), len(ranked)
+    )

@@ -7,7 +7,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from narrowcast.plan.statistics import Observation, TensorStatistics
+from narrowcast.quantization.statistics import Observation, TensorStatistics
 from narrowcast.store.journal import Arrays
 
 CALIBRATION = "calibration"

@@ -92,7 +92,7 @@ def read_onnx(file: Path) -> onnx.ModelProto | None:
 
 def weights_beside(model: Path) -> list[Path]:
     """MODEL.data, if that is where `model` keeps its weights."""
-    from narrowcast.graph.external import external_locations
+    from narrowcast.backends.onnx.io.external import external_locations
 
     weights = model.with_name(f"{model.name}.data")
     proto = read_onnx(model) if weights.is_file() else None

@@ -14,8 +14,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from narrowcast.errors import InputError, TrialError
+from narrowcast.runtimes.workers.remote import KILLED
 from narrowcast.store.shortage import disk_is_full, memory_ran_out
-from narrowcast.workers.remote import KILLED
 
 FORMAT = 1
 JOURNAL = "journal.jsonl"

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from narrowcast.backends.onnx.io.files import files_of
 from narrowcast.errors import InputError
-from narrowcast.graph.files import files_of
 from narrowcast.store.folder import belongs_to_result, read_onnx, weights_beside
 from narrowcast.store.replacing import replace_files
 

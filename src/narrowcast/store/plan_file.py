@@ -13,8 +13,8 @@ import numpy as np
 
 from narrowcast.errors import InputError, brief, require_one_of
 from narrowcast.formats.format import Format
-from narrowcast.plan.plan import Form, Method, Plan
-from narrowcast.plan.statistics import Statistics, TensorStatistics
+from narrowcast.quantization.plan import Form, Method, Plan
+from narrowcast.quantization.statistics import Statistics, TensorStatistics
 from narrowcast.store.folder import FORMAT, read_stored
 
 _MODEL = "model_sha256"

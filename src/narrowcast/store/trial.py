@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from narrowcast.measure.estimate import Estimate
-from narrowcast.plan.plan import Plan
+from narrowcast.quantization.plan import Plan
 
 Status = Literal[
     "chosen", "in budget", "over budget", "too close", "failed final check", "no faster", "not scored", "failed"
@@ -31,7 +31,7 @@ class Trial:
     """The loss to expect from values beyond the samples, as a share of the loss on values like theirs."""
 
     @property
-    def lowered(self) -> bool:
+    def quantized(self) -> bool:
         return self.plan.asks_for_bf16 or any(choice.format.bits < 32 for _, choice in self.plan.choices)
 
     def to_json(self) -> dict[str, Any]:

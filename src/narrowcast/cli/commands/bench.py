@@ -44,13 +44,13 @@ def bench(
 ) -> None:
     """Measure the rate, latency, load time and memory of models."""
     from narrowcast.cli.views import output_console
-    from narrowcast.jobs.bench import bench
-    from narrowcast.measure.loads import Schedule
     from narrowcast.progress import Progress
-    from narrowcast.report.rates import show_failures, show_rates
     from narrowcast.report.terminal import Bars, console
-    from narrowcast.store.bench_file import check_destination, write_bench_file
-    from narrowcast.store.suite import gather_cases, is_suite
+    from narrowcast.tools.bench.bench_file import check_destination, write_bench_file
+    from narrowcast.tools.bench.job import bench
+    from narrowcast.tools.bench.loads import Schedule
+    from narrowcast.tools.bench.suite import gather_cases, is_suite
+    from narrowcast.tools.bench.view import show_failures, show_rates
 
     if not 0 < timeout < math.inf:
         raise InputError(f"--timeout is {timeout}. Give a number of seconds above 0.")

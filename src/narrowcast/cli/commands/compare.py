@@ -14,8 +14,8 @@ def compare(
 ) -> None:
     """Say whether speed or accuracy slipped between two runs of bench."""
     from narrowcast.cli.views import output_console
-    from narrowcast.jobs.compare import compare
-    from narrowcast.report.regressions import as_markdown, show_comparison
+    from narrowcast.tools.bench.compare import compare
+    from narrowcast.tools.bench.compare_view import as_markdown, show_comparison
 
     comparison = compare(old, new, threshold)
     if markdown:

@@ -35,9 +35,9 @@ def compile(
         raise InputError("Give a folder with -o, or ask only for a prediction with --explain.")
     from narrowcast.cli.views import output_console
     from narrowcast.data.options import DataOptions
-    from narrowcast.jobs.compile import compile
-    from narrowcast.report.deployment import show_deployment
     from narrowcast.report.terminal import Bars, say, show_passes
+    from narrowcast.tools.deploy.job import compile
+    from narrowcast.tools.deploy.view import show_deployment
 
     report = compile(
         model,

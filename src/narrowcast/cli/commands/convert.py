@@ -32,8 +32,8 @@ def convert(
     **data_options: Any,
 ) -> None:
     """Lower a model to the types that you name."""
+    from narrowcast.api.convert import convert
     from narrowcast.cli.views import output_console
-    from narrowcast.jobs.convert import convert
     from narrowcast.report.conversion import show_conversion
 
     report = convert(

@@ -40,9 +40,9 @@ def graph(
     """
     # Before NumPy loads. Between the reference's small products, more threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from narrowcast.jobs.graph import run_cases
-    from narrowcast.report.cases import CaseLog
     from narrowcast.report.terminal import printable
+    from narrowcast.tools.onednn.job import run_cases
+    from narrowcast.tools.onednn.view import CaseLog
 
     log = CaseLog(target)
     with closing(run_cases(ctx.args, target, root, save, threads)) as outcomes:

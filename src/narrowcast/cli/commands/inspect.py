@@ -14,8 +14,8 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a model's inputs, outputs, ops and the layers that can be lowered."""
+    from narrowcast.api.inspect import inspect
     from narrowcast.cli.views import output_console, show_model
-    from narrowcast.jobs.inspect import inspect
     from narrowcast.report.conversion import show_names
 
     contents = inspect(model)

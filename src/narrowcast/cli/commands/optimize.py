@@ -49,9 +49,9 @@ def optimize(
     **data_options: Any,
 ) -> None:
     """Find the fastest version of a model that stays inside the budget."""
+    from narrowcast.api.optimize import optimize
+    from narrowcast.api.result import Interrupted
     from narrowcast.cli.views import show_interruption, show_result
-    from narrowcast.jobs.optimize import optimize
-    from narrowcast.jobs.result import Interrupted
     from narrowcast.store.folder import REPORT, check_destination
 
     check_destination(output, [Path(model)])

@@ -23,8 +23,8 @@ def run(
     **data_options: Any,
 ) -> None:
     """Run a saved result on samples."""
+    from narrowcast.api.run import run
     from narrowcast.data.options import DataOptions
-    from narrowcast.jobs.run import run
     from narrowcast.report.terminal import printable
 
     count, notes = run(folder, data, output, threads, op_library or (), cast(DataOptions, data_options), cluster)

@@ -7,8 +7,8 @@ from narrowcast.cli.flags import Json
 
 def targets(as_json: Json = False) -> None:
     """Show which runtimes can run here, and what they can do on this CPU."""
+    from narrowcast.api.inspect import targets
     from narrowcast.cli.views import show_host
-    from narrowcast.jobs.inspect import targets
 
     host = targets()
     if as_json:

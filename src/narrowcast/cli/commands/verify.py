@@ -36,9 +36,9 @@ def verify(
     **data_options: Any,
 ) -> None:
     """Check that two models agree, and find where they part."""
-    from narrowcast.jobs.verify import verify
     from narrowcast.report.terminal import console
-    from narrowcast.report.verification import show_verification
+    from narrowcast.tools.verify.job import verify
+    from narrowcast.tools.verify.view import show_verification
 
     if both := set(fill0 or ()) & set(fill1 or ()):
         raise InputError(f"{both.pop()!r} is given to both --fill0 and --fill1. Choose one.")

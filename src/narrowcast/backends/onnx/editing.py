@@ -1,0 +1,201 @@
+"""Reading and editing a graph: the few verbs that every pass is written in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.io.external import WeightStore
+
+MICROSOFT = "com.microsoft"
+_ADDED = "added"
+
+
+def is_op(node: ir.Node, *ops: str) -> bool:
+    return node.domain == "" and node.op_type in ops
+
+
+def is_added(node: ir.Node) -> bool:
+    """By a pass, and so not the user's own."""
+    return _ADDED in node.meta
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def required(node: ir.Node, index: int) -> ir.Value:
+    """An operand that the op's schema does not let a model leave out."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an If, or the body of a Loop or a Scan."""
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    if value is None or value.is_graph_input():
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """A constant that broadcasts to anything without changing its rank."""
+    array = constant(value)
+    return float(array.item()) if array is not None and array.size == 1 and array.ndim <= 1 else None
+
+
+def rank(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and is_op(node, *ops) else None
+
+
+def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
+    """The one node that reads `value`, if it is among `ops` and nothing else can see the value."""
+    readers, producer = value.consumers(), value.producer()
+    if value.is_graph_output() or len(readers) != 1 or (producer and readers[0].graph is not producer.graph):
+        return None
+    return readers[0] if is_op(readers[0], *ops) else None
+
+
+def private_producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that makes `value`, if it is among `ops` and has a single reader."""
+    if value is None or value.is_graph_output() or len(readers := value.consumers()) != 1:
+        return None
+    return made_by(value, *ops) if readers[0].graph is value.graph else None
+
+
+def split_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
+    """A binary op's computed operand and its constant one. Only Add and Mul may have them in either order."""
+    for computed, fixed in ((0, 1), (1, 0)) if is_op(node, "Add", "Mul") else ((0, 1),):
+        array = constant(node.inputs[fixed])
+        if array is not None and constant(node.inputs[computed]) is None:
+            return required(node, computed), array
+    return None
+
+
+def per_channel(array: np.ndarray, channels: int, trailing: int, of_rank: int | None) -> np.ndarray | None:
+    """`array` as a vector, if it varies only along the axis that has `trailing` axes after it."""
+    if array.ndim > (of_rank or 1):
+        return None
+    along_channels = array.ndim > trailing and array.shape[-1 - trailing] == array.size == channels
+    return np.broadcast_to(array.ravel(), (channels,)) if array.size == 1 or along_channels else None
+
+
+def inherit(new: ir.Node, old: ir.Node) -> None:
+    """`new` takes over the name and the notes of the node that it replaces."""
+    new.name, old.name, new.doc_string = old.name, new.name, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+
+
+class Editor:
+    """Adds nodes and constants under names that nothing in the model has. The pipeline sorts them into place."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.graph = model.graph
+        self._next_suffix: dict[str, int] = {}
+        self._taken: set[str | None] = set()
+        for graph in model.graphs():
+            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                self._taken.update((node.name, *(value.name for value in node.outputs)))
+
+    def graphs(self) -> Iterator[ir.Graph]:
+        """The main graph, then every body. What is added goes into the one that was yielded last."""
+        for graph in tuple(self.model.graphs()):
+            with self.inside(graph):
+                yield graph
+
+    def walk(self) -> Iterator[ir.Node]:
+        """Every node of `graphs`."""
+        for graph in self.graphs():
+            yield from tuple(graph)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._next_suffix[wanted] = self._next_suffix.get(wanted, 0) + 1
+            name = f"{wanted}_{self._next_suffix[wanted]}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, name: str, array: np.ndarray) -> ir.Value:
+        tensor = WeightStore.of(self.model).keep(array, self.fresh(name))
+        value = ir.val(tensor.name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def integers(self, name: str, values: int | Sequence[int]) -> ir.Value:
+        return self.constant(name, np.array(values, np.int64))
+
+    def node(
+        self,
+        op: str,
+        name: str,
+        inputs: Sequence[ir.Value | None],
+        outputs: int = 1,
+        domain: str = "",
+        **attributes: Any,
+    ) -> ir.Node:
+        node = ir.node(op, inputs, attributes, domain=domain, num_outputs=outputs, name=self.fresh(name))
+        for value in node.outputs:
+            value.name = self.fresh(f"{name}_output")
+        if domain:
+            self.model.opset_imports.setdefault(domain, 1)
+        node.meta[_ADDED] = True
+        self.graph.append(node)
+        return node
+
+    def op(self, op: str, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.node(op, name, inputs, **attributes).outputs[0]
+
+    def succeed(self, old: ir.Node, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """A new node that takes over `old`'s name, so that the user's names and a runtime's profile still match."""
+        node = self.node(op, f"{old.name}_replaced", inputs, **attributes)
+        inherit(node, old)
+        return node.outputs[0]
+
+    def replace(self, old: ir.Value, new: ir.Value, keep: Sequence[ir.Node] = ()) -> None:
+        """Make everything that reads `old`, except the nodes in `keep`, read `new`."""
+        for reader, index in tuple(old.uses()):
+            if reader not in keep:
+                reader.replace_input_with(index, new)
+        if old.is_graph_output():
+            graph = old.graph
+            assert isinstance(graph, ir.Graph)
+            if new.producer() is None or new.is_graph_output() or new.graph is not graph:
+                with self.inside(graph):
+                    new = self.op("Identity", f"{old.name}_copy", new)
+            new.name, old.name = old.name, self.fresh(f"{old.name}_replaced")
+            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+            new.metadata_props.update(old.metadata_props)
+            for index, output in enumerate(graph.outputs):
+                if output is old:
+                    graph.outputs[index] = new
+        elif new.type is None:
+            new.type, new.shape = old.type, old.shape
+
+    @contextmanager
+    def inside(self, subgraph: ir.Graph) -> Iterator[None]:
+        outer, self.graph = self.graph, subgraph
+        try:
+            yield
+        finally:
+            self.graph = outer

@@ -1,0 +1,61 @@
+"""What an ONNX graph takes and gives."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.analysis.positions import TOKEN_INPUTS, length_limit
+from narrowcast.backends.onnx.editing import attribute, is_op, required
+from narrowcast.data.signature import TensorSpec
+from narrowcast.errors import InputError
+
+_KEEPS_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand")
+
+
+def signature_of(graph: ir.Graph, source: Path) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """An output that is a sequence, such as scikit-learn's dicts of probabilities, has the type `object`."""
+    fed = [value for value in graph.inputs if not value.is_initializer()]
+    for value in fed:
+        if not _is_tensor(value):
+            raise InputError(
+                f"The input {value.name!r} of {source} is {value.type or 'untyped'}, and only tensors can be fed. "
+                "Export the model with tensors as its inputs."
+            )
+    lengths = dict.fromkeys(TOKEN_INPUTS, length_limit(fed))
+    inputs = [
+        replace(_spec(value), index_limit=_index_limit(value), length_limit=lengths.get(str(value.name)))
+        for value in fed
+    ]
+    return inputs, list(map(_spec, graph.outputs))
+
+
+def _is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype not in (None, ir.DataType.UNDEFINED)
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    if not _is_tensor(value) or value.dtype is None:
+        return TensorSpec(str(value.name), np.dtype(object), None)
+    shape = (
+        None if value.shape is None else tuple(n if isinstance(n, int) else str(n.value or "?") for n in value.shape)
+    )
+    return TensorSpec(str(value.name), value.dtype.numpy(), shape)
+
+
+def _index_limit(fed: ir.Value) -> int | None:
+    """The length of the shortest table that the input's values are looked up in."""
+    lengths, waiting = [], [fed]
+    while waiting:
+        for node, position in waiting.pop().uses():
+            if position == 0 and is_op(node, *_KEEPS_VALUES):
+                waiting.append(node.outputs[0])
+            elif position == 1 and is_op(node, "Gather", "GatherElements"):
+                table, axis = required(node, 0), attribute(node, "axis", 0)
+                shape = tensor.shape if (tensor := ir.convenience.get_const_tensor(table)) is not None else table.shape
+                if shape is not None and -len(shape) <= axis < len(shape) and isinstance(length := shape[axis], int):
+                    lengths.append(length)
+    return min(lengths, default=None)

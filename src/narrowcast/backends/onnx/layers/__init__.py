@@ -1,0 +1,1 @@
+"""Finding and writing layers, in a file for each type."""

@@ -1,0 +1,250 @@
+"""An ONNX model as a Network."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.analysis.claims import find_claims
+from narrowcast.backends.onnx.analysis.float_types import FloatConversion, choose_floats
+from narrowcast.backends.onnx.analysis.hazards import AbsMax
+from narrowcast.backends.onnx.analysis.indices import index_floats
+from narrowcast.backends.onnx.analysis.names import source_ops
+from narrowcast.backends.onnx.io.external import WeightStore
+from narrowcast.backends.onnx.io.files import (
+    Fetch,
+    copy_model,
+    files_of,
+    model_bytes,
+    read_model,
+    source_files,
+    write_model,
+)
+from narrowcast.backends.onnx.io.signature import signature_of
+from narrowcast.backends.onnx.layers.registry import GraphLayer, find_layers
+from narrowcast.backends.onnx.observers.absmax import AbsMaxObserver
+from narrowcast.backends.onnx.observers.statistics import Channels, add_observers, observe_layers, read_observers
+from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely
+from narrowcast.backends.onnx.passes.preparation import PREPARATION
+from narrowcast.backends.onnx.passes.static import Shapes, fix_shapes
+from narrowcast.backends.onnx.pipeline import Pass, Tracer, run_passes
+from narrowcast.backends.onnx.writers.qdq import CalibratedPlan, RoundedWeights
+from narrowcast.backends.onnx.writers.switches import add_switches
+from narrowcast.data.signature import Feeds
+from narrowcast.errors import TrialError
+from narrowcast.formats.format import Format
+from narrowcast.progress import NO_LIMIT, Clock
+from narrowcast.quantization.layer import COMPUTE, Layer
+from narrowcast.quantization.network import SWITCH
+from narrowcast.quantization.pins import Claims, Pins
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.statistics import Observation, Observer, Statistics
+from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.target import Options, Target
+
+
+class OnnxNetwork:
+    def __init__(self, source: Path, scratch: Path, fetch: Fetch | None = None) -> None:
+        self.source, self._scratch = source, scratch
+        self._model = read_model(source, fetch)
+        graph = self._model.graph
+        self.inputs, self.outputs = signature_of(graph, source)
+        self.opset = self._model.opset_imports.get("")
+        self.op_types = [node.op_type for node in graph.all_nodes()]
+        self.source_files = source_files(self._model, source)
+        self._source_bytes = model_bytes(self._model, source)
+        names = [(node.graph, node.name) for node in graph.all_nodes() if node.name]
+        self._repeats_names = len(set(names)) < len(names)
+        self.ops = source_ops(self._model)
+        halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        self.has_halves = any(value.dtype in halves for node in graph.all_nodes() for value in node.inputs if value)
+        self.preparation: Sequence[Pass] = PREPARATION
+        """It can be changed until the layers are first asked for."""
+        self.tracer: Tracer | None = None
+        """Shown every pass that prepares or writes the model."""
+        self._numbers = itertools.count()
+        self._rounded = RoundedWeights(self._new_weight_store())
+        self._shapes: Shapes = {}
+
+    def fix_shapes(self, shapes: Shapes) -> None:
+        """From here on, this is the model with those sizes in the place of its free dimensions."""
+        if shapes == self._shapes:
+            return
+        self._shapes, self._rounded = shapes, RoundedWeights(self._new_weight_store())
+        for stale in ("runnable", "_prepared", "_layers"):
+            self.__dict__.pop(stale, None)
+        self._model = self._read()
+        self.inputs, self.outputs = signature_of(self._model.graph, self.source)
+        self.ops = source_ops(self._model)
+
+    def _read(self) -> ir.Model:
+        model = read_model(self.source)
+        if self._shapes:
+            fix_shapes(model, self._shapes)
+        return model
+
+    @cached_property
+    def runnable(self) -> Path:
+        """The user's file, or a copy with its shapes fixed and its nodes named apart, as ONNX Runtime requires."""
+        if not self._repeats_names and not self._shapes:
+            return self.source
+        name_uniquely(model := self._read())
+        write_model(model, file := self._new_file())
+        return file
+
+    @cached_property
+    def _prepared(self) -> ir.Model:
+        """Prepared in place, so that the weights are held once."""
+        self._rounded.weight_store.serve(self._model)
+        run_passes(self._model, self.preparation, self.tracer)
+        return self._model
+
+    @cached_property
+    def _layers(self) -> dict[str, GraphLayer]:
+        exact = index_floats(self._prepared)
+        return {found.layer.name: found for found in find_layers(self._prepared.graph) if found.result not in exact}
+
+    def layers(self) -> list[Layer]:
+        return [found.layer for found in self._layers.values()]
+
+    def op_names(self) -> set[str]:
+        """In the prepared graph."""
+        return {str(node.name) for node in self._prepared.graph.all_nodes()}
+
+    def owners(self) -> dict[str, str | None]:
+        """The layer, if any, that each node and each result is part of. Runtimes name their kernels after either."""
+        layers = {node: name for name, found in self._layers.items() for node in found.nodes}
+        nodes = list(self._prepared.graph.all_nodes())
+        results = {str(value.name): layers.get(node) for node in nodes for value in node.outputs}
+        return results | {str(node.name): layers.get(node) for node in nodes}
+
+    def claims(self, pins: Pins) -> Claims:
+        return find_claims(pins, self.ops, self._prepared, list(self._layers.values())) if pins.pins else {}
+
+    def absmax(self, feeds: Iterable[Feeds], open_runner: Callable[[Path], Runner]) -> AbsMax:
+        positions = AbsMaxObserver()
+        file = self.write([Pass("add_peak_taps", positions.add)])
+        with open_runner(file) as runner:
+            absmax = positions.read(runner, feeds)
+        self.discard(file)
+        return absmax
+
+    def narrowed(self, plan: Plan, asked: FloatConversion, absmax: AbsMax | None) -> tuple[Plan, list[str]]:
+        """`plan` with a choice for every float op outside its integer layers, and warnings."""
+        in_integers = {node for name in plan.integer_layers for node in self._layers[name].nodes}
+        choices, warnings = choose_floats(self._prepared, asked, absmax, in_integers)
+        return replace(plan, choices=(*plan.choices, *choices.items())), warnings
+
+    def float_refusal(self, plan: Plan, target: Target) -> str | None:
+        for node in self._prepared.graph.all_nodes():
+            format = plan.at(str(node.name), COMPUTE).format
+            if reason := target.float_refusal(node.op_type, self._prepared.opset_imports[""], format):
+                return f"the {node.op_type} {node.name!r} is in {format}, and {reason}."
+        return target.model_refusal(self._prepared, target.float_options)
+
+    def options_on(self, target: Target, floats: Format, has_integers: bool) -> Options:
+        """For a file of this model in `floats`. No option may narrow the ops that feed an index."""
+        options = target.file_options(floats, has_integers)
+        return target.float_options if target.forced_float(options) and index_floats(self._prepared) else options
+
+    def _refusal(self, plan: Plan, target: Target) -> str | None:
+        options, model = dict(plan.options), self._model
+        if plan.form != "original" or target.forced_float(options):
+            model = self._prepared
+        elif model.functions:  # the original must run even if it cannot be prepared
+            with suppress(TrialError):
+                run_passes(inlined := model.clone(), [Pass.of(clean_up)])
+                model = inlined
+        return target.model_refusal(model, options)
+
+    def weights_by_input(self, layer: str) -> np.ndarray:
+        return self._layers[layer].kernel.by_input()
+
+    def observe(
+        self, feeds: Iterable[Feeds], count: int, open_runner: Callable[[Path], Runner]
+    ) -> dict[str, Observation]:
+        def read(tensors: Mapping[str, Channels | None]) -> dict[str, Observer]:
+            file = self.write([Pass("add_taps", partial(add_observers, tensors=tensors))])
+            with open_runner(file) as runner:
+                observers = read_observers(runner, tensors, feeds, count)
+            self.discard(file)
+            return observers
+
+        return observe_layers(self._layers.values(), read)
+
+    def build(self, plan: Plan, statistics: Statistics, target: Target, clock: Clock = NO_LIMIT) -> Path:
+        if reason := self._refusal(plan, target):
+            raise TrialError(reason)
+        if plan.form == "original":
+            return self.runnable
+        return self.write(target.passes(self.calibrated(plan, statistics, clock)))
+
+    def calibrated(self, plan: Plan, statistics: Statistics, clock: Clock = NO_LIMIT) -> CalibratedPlan:
+        return CalibratedPlan(plan, statistics, self._rounded, clock)
+
+    def build_switched(self, plan: Plan, statistics: Statistics, groups: Sequence[Collection[str]]) -> Path:
+        calibrated = self.calibrated(plan, statistics)
+        return self.write(
+            [Pass("add_switches", partial(add_switches, calibrated=calibrated, groups=groups, input_name=SWITCH))]
+        )
+
+    def trace(self, plan: Plan, statistics: Statistics, target: Target, tracer: Tracer) -> None:
+        """Build `plan` afresh from the user's file, so that every pass shows its real cost."""
+        with self._with_weight_store(self._read()) as model:
+            run_passes(model, target.passes(CalibratedPlan(plan, statistics)), tracer)
+
+    def write(self, passes: Sequence[Pass], file: Path | None = None) -> Path:
+        """The prepared model after those of `passes` that it has not been through."""
+        with self._with_weight_store(self._prepared.clone()) as model:
+            run_passes(model, [step for step in passes if step not in PREPARATION], self.tracer)
+            write_model(model, file := file or self._new_file())
+        return file
+
+    def _new_weight_store(self) -> WeightStore:
+        """A model that keeps its weights outside its file is too large to copy in memory."""
+        return WeightStore(self._scratch / f"shelf{next(self._numbers)}" if len(self.source_files) > 1 else None)
+
+    @contextmanager
+    def _with_weight_store(self, model: ir.Model) -> Iterator[ir.Model]:
+        (weight_store := self._new_weight_store()).serve(model)
+        try:
+            yield model
+        finally:
+            if weight_store.file:
+                weight_store.file.unlink(missing_ok=True)
+
+    def _new_file(self) -> Path:
+        # A model names its weight file, so every candidate already has the name that it would be saved under.
+        folder = self._scratch / f"candidate{next(self._numbers)}"
+        folder.mkdir()
+        return folder / "model.onnx"
+
+    def detach(self, file: Path) -> Path:
+        """`file` itself or, for the user's own model, a copy that is ready to save."""
+        if file == self.source:
+            copy_model(self.source, file := self._new_file())
+        return file
+
+    def digest(self, file: Path) -> bytes:
+        checksum = 0
+        for part in files_of(file):
+            with part.open("rb") as stream:
+                while block := stream.read(2**20):
+                    checksum = zlib.crc32(block, checksum)
+        return f"{self.size(file)}:{checksum}".encode()
+
+    def discard(self, file: Path) -> None:
+        if file != self.source:
+            for part in files_of(file):
+                part.unlink()
+
+    def size(self, file: Path) -> int:
+        return self._source_bytes if file == self.source else sum(part.stat().st_size for part in files_of(file))

@@ -1,0 +1,1 @@
+"""Measuring tensors inside the graph, for calibration."""

@@ -1,0 +1,220 @@
+"""Calibration inside the graph: each tensor is reduced where it is made, so no whole activation leaves the runtime."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.editing import Editor, attribute, bodies, is_op
+from narrowcast.data.signature import Feeds
+from narrowcast.quantization.layer import INPUT, Layer
+from narrowcast.quantization.statistics import Observation, Observer
+from narrowcast.quantization.weights import WeightTensor
+
+PICKS = "narrowcast_picks"
+_MOST_ROWS, _FEWEST_ROWS = 2048, 128
+_ROW_SAMPLE_BYTES = 192 * 2**20
+# A tensor without channels is sampled by element, this many for each row that the others give.
+_ELEMENTS_PER_ROW = 32
+
+
+class Channels(NamedTuple):
+    width: int
+    spatial_axes: int
+    """How many axes follow them: a convolution's, or none."""
+
+
+class Weighted(Protocol):
+    @property
+    def layer(self) -> Layer: ...
+
+    @property
+    def weight(self) -> Any: ...
+
+    @property
+    def kernel(self) -> WeightTensor: ...
+
+
+class _Summary(NamedTuple):
+    """Its shapes do not depend on the tensor's, so a loop can carry it."""
+
+    low: ir.Value
+    high: ir.Value
+    total: ir.Value
+    rows: ir.Value
+    sample: ir.Value
+
+
+class _ObserverWriter:
+    def __init__(self, model: ir.Model, tensors: Mapping[str, Channels | None]) -> None:
+        self._editor, self._tensors = Editor(model), tensors
+        editor, picks = self._editor, ir.val(PICKS, ir.DataType.FLOAT, ["narrowcast_rows", _ELEMENTS_PER_ROW])
+        model.graph.inputs.append(picks)
+        self._flat, self._first = editor.integers("tap_flat", [-1]), editor.integers("tap_axes", [0])
+        self._by_element = editor.op("Reshape", "tap_elements", picks, editor.integers("tap_column", [-1, 1]))
+        self._by_row = editor.op("Gather", "tap_rows", picks, self._first, axis=1)
+        self._most_picks = editor.integers("tap_most", _MOST_ROWS * _ELEMENTS_PER_ROW)
+
+    def summaries(self, graph: ir.Graph) -> dict[str, _Summary]:
+        """Of the tensors in `graph` and in the bodies below it, as values of `graph`."""
+        found: dict[str, _Summary] = {}
+        with self._editor.inside(graph):
+            for node in tuple(graph):
+                inner = [self.summaries(body) for body in bodies(node)]
+                if any(inner):
+                    found |= self._out_of_if(node, inner) if is_op(node, "If") else self._out_of_loop(node, inner[0])
+            values = (*graph.inputs, *graph.initializers.values(), *(value for n in graph for value in n.outputs))
+            observed = {str(value.name): value for value in values if value.name in self._tensors}
+            return found | {name: self._summary(value) for name, value in observed.items()}
+
+    def _layout(self, tensor: str) -> tuple[int, ir.Value]:
+        """The width of a row, and where to pick rows, as a column of shares."""
+        channels = self._tensors[tensor]
+        return (channels.width, self._by_row) if channels else (1, self._by_element)
+
+    def _summary(self, value: ir.Value) -> _Summary:
+        editor, channels, first = self._editor, self._tensors[str(value.name)], self._first
+        width, picks = self._layout(str(value.name))
+        if channels and channels.spatial_axes:
+            value = editor.op("Transpose", "tap_last", value, perm=[0, *range(2, 2 + channels.spatial_axes), 1])
+        rows = editor.op(
+            "Reshape", "tap_matrix", value, editor.integers("tap_shape", [-1, width]) if channels else self._flat
+        )
+        low, high, total = (editor.op(op, "tap", rows, first) for op in ("ReduceMin", "ReduceMax", "ReduceSum"))
+        size = editor.op("Shape", "tap_size", rows, end=1)
+        count = editor.op("Cast", "tap_count", size, to=ir.DataType.FLOAT)
+        positions = editor.op("Reshape", "tap_list", picks, self._flat) if channels else picks
+        positions = editor.op("Mul", "tap_positions", positions, count)
+        # All of the picks, or none from an empty tensor.
+        positions = editor.op(
+            "Slice", "tap_usable", positions, first, editor.op("Mul", "tap_end", size, self._most_picks)
+        )
+        sample = editor.op("Gather", "tap", rows, editor.op("Cast", "tap_indices", positions, to=ir.DataType.INT64))
+        if editor.graph is not editor.model.graph:
+            filled = editor.op("Concat", "tap_filled", sample, self._zeros(width, picks), axis=0)
+            sample = editor.op("Slice", "tap_fixed", filled, first, editor.op("Shape", "tap_picks", picks, end=1))
+        return _Summary(low, high, total, count, sample)
+
+    def _zeros(self, width: int, picks: ir.Value) -> ir.Value:
+        return self._editor.op("Mul", "tap_zeros", picks, self._editor.constant("tap_row", np.zeros(width, np.float32)))
+
+    def _nothing(self, tensor: str) -> _Summary:
+        """The summary of a tensor that was never made."""
+        editor, (width, picks) = self._editor, self._layout(tensor)
+        shape = (1, width) if self._tensors[tensor] else (1,)
+        arrays = [*(np.full(shape, fill, np.float32) for fill in (np.inf, -np.inf, 0)), np.zeros(1, np.float32)]
+        low, high, total, count = (editor.op("Identity", "tap", editor.constant("tap_start", a)) for a in arrays)
+        return _Summary(low, high, total, count, self._zeros(width, picks))
+
+    def _merged(self, tensor: str, old: _Summary, new: _Summary) -> _Summary:
+        editor = self._editor
+        count = editor.op("Add", "tap", old.rows, new.rows)
+        # A reservoir: each row of the sample gives way as often as the new rows are a share of all so far.
+        draws = editor.op("RandomUniformLike", "tap_draws", self._layout(tensor)[1], seed=1.0)
+        gives_way = editor.op("Less", "tap", editor.op("Mul", "tap", draws, count), new.rows)
+        low, high, total = (editor.op(op, "tap", old[i], new[i]) for i, op in enumerate(("Min", "Max", "Add")))
+        return _Summary(low, high, total, count, editor.op("Where", "tap", gives_way, new.sample, old.sample))
+
+    def _out_of_if(self, node: ir.Node, inner: Sequence[Mapping[str, _Summary]]) -> dict[str, _Summary]:
+        tensors = [tensor for found in inner for tensor in found]
+        for branch, found in zip(bodies(node), inner, strict=True):
+            with self._editor.inside(branch):
+                branch.outputs.extend(_typed(found.get(tensor) or self._nothing(tensor) for tensor in tensors))
+        return self._with_results(node, len(node.outputs), tensors)
+
+    def _out_of_loop(self, node: ir.Node, found: Mapping[str, _Summary]) -> dict[str, _Summary]:
+        """Loop and Scan alike carry the summaries from turn to turn, after the states that they already have."""
+        editor, body = self._editor, bodies(node)[0]
+        skipped = 2 if is_op(node, "Loop") else 0  # the count of turns, and the condition
+        end = len(body.inputs) - attribute(node, "num_scan_inputs", 0)
+        carried = {tensor: _Summary(*(ir.val(editor.fresh("tap_so_far")) for _ in range(5))) for tensor in found}
+        with editor.inside(body):
+            _insert(body.outputs, end - skipped // 2, _typed(self._merged(t, carried[t], found[t]) for t in found))
+        _insert(body.inputs, end, _typed(carried.values()))
+        operands = [*node.inputs, *[None] * (skipped - len(node.inputs))]
+        operands[end:end] = _typed(map(self._nothing, found))
+        node.resize_inputs(len(operands))
+        for index, value in enumerate(operands):
+            node.replace_input_with(index, value)
+        return self._with_results(node, end - skipped, list(found))
+
+    def _with_results(self, node: ir.Node, place: int, tensors: Sequence[str]) -> dict[str, _Summary]:
+        """Gives `node` a summary for each tensor among its results, at `place`."""
+        before, added = len(node.outputs), 5 * len(tensors)
+        node.resize_outputs(before + added)
+        for value in node.outputs[before:]:
+            value.name = self._editor.fresh("tap_result")
+        for index in reversed(range(place, before)):  # a loop's stacked results come last
+            old, new = node.outputs[index], node.outputs[index + added]
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            old.name, old.type, old.shape, new.name, new.type, new.shape = (
+                new.name,
+                None,
+                None,
+                old.name,
+                old.type,
+                None,
+            )
+        return {name: _Summary(*node.outputs[place + 5 * i : place + 5 * i + 5]) for i, name in enumerate(tensors)}
+
+
+def _typed(summaries: Iterable[_Summary]) -> list[ir.Value]:
+    values = [value for summary in summaries for value in summary]
+    for value in values:
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+    return values
+
+
+def _insert(among: MutableSequence[ir.Value], place: int, values: Sequence[ir.Value]) -> None:
+    for offset, value in enumerate(values):
+        among.insert(place + offset, value)
+
+
+def add_observers(model: ir.Model, tensors: Mapping[str, Channels | None]) -> None:
+    """Replace the model's outputs by each tensor's minimum, maximum, sum, row count and some of its rows."""
+    model.graph.outputs.clear()
+    found = _ObserverWriter(model, tensors).summaries(model.graph)
+    model.graph.outputs.extend(_typed(found[name] for name in tensors))
+
+
+def observe_layers(
+    layers: Iterable[Weighted], read: Callable[[Mapping[str, Channels | None]], dict[str, Observer]]
+) -> dict[str, Observation]:
+    """`read` runs the samples, with a tap on each of the tensors that it is given."""
+    tensors: dict[str, Channels | None] = {}
+    readers: dict[str, list[Weighted]] = defaultdict(list)
+    for found in layers:
+        tensors |= dict.fromkeys(found.layer.activations.values())
+        if found.layer.kind in ("matmul", "conv"):
+            readers[found.layer.activations[INPUT]].append(found)
+    absmax = {}
+    for name, own in readers.items():
+        if len({found.weight.ndim for found in own}) > 1:  # its channels are another axis for each reader
+            del tensors[name]
+        else:
+            absmax[name] = np.max([found.kernel.absmax() for found in own], axis=0)
+            tensors[name] = Channels(len(absmax[name]), spatial_axes=own[0].weight.ndim - 2)
+    observers = read(tensors) if tensors else {}
+    return {name: seen for name in tensors if (seen := observers.pop(name).finish(absmax.get(name)))}
+
+
+def read_observers(
+    run: Callable[[Feeds], list[np.ndarray]], tensors: Mapping[str, Channels | None], feeds: Iterable[Feeds], count: int
+) -> dict[str, Observer]:
+    width = sum(channels.width if channels else _ELEMENTS_PER_ROW for channels in tensors.values())
+    rows = int(np.clip(_ROW_SAMPLE_BYTES // (4 * width), _FEWEST_ROWS, _MOST_ROWS))
+    observers, random = {name: Observer() for name in tensors}, np.random.default_rng(0)
+    for index, feed in enumerate(feeds):
+        share = rows * index // -count - rows * (index + 1) // -count  # the shares add up to `rows`
+        # One pick from each equal stretch of the rows, shuffled; just under 1, so that none rounds up past the end.
+        strata = (np.arange(max(share, 1))[:, None] + random.random((max(share, 1), _ELEMENTS_PER_ROW))) / max(share, 1)
+        outputs = run({**feed, PICKS: (0.99999 * random.permutation(strata)).astype(np.float32)})
+        for position, (name, channels) in enumerate(tensors.items()):
+            low, high, total, seen, sample = outputs[5 * position : 5 * position + 5]
+            sample = sample.reshape(-1, channels.width if channels else 1)[: None if share else 0]
+            observers[name].add(low.ravel(), high.ravel(), total.ravel(), int(seen[0]), sample)
+    return observers

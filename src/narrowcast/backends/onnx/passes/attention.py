@@ -1,0 +1,172 @@
+"""Recognising multi-head attention, and writing it in the shape that a runtime runs as one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.editing import (
+    MICROSOFT,
+    Editor,
+    attribute,
+    constant,
+    is_op,
+    made_by,
+    only_reader,
+    private_producer,
+    rank,
+    required,
+    scalar,
+    split_constant,
+)
+from narrowcast.backends.onnx.weights import Weight
+
+_HEADS_FIRST, _KEYS_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """softmax(scale * Q Kᵀ + mask) V. Query, key, value and result are [batch, length, heads * width]."""
+
+    name: str
+    query: ir.Value
+    key: ir.Value
+    value: ir.Value
+    heads: int
+    scale: float
+    mask: ir.Value | None
+    result: ir.Value
+
+
+def find_attention(nodes: Iterable[ir.Node]) -> Iterator[Attention]:
+    for node in nodes:
+        if is_op(node, "Softmax") and (found := match_attention(node, node.outputs[0])):
+            yield found
+
+
+def match_attention(softmax: ir.Node, probabilities: ir.Value) -> Attention | None:
+    mix = only_reader(probabilities, "MatMul")
+    back = only_reader(mix.outputs[0], "Transpose") if mix else None
+    join = only_reader(back.outputs[0], "Reshape") if back else None
+    if not mix or not back or not join or attribute(softmax, "axis", -1) not in (-1, 3):
+        return None
+    scores, mask = required(softmax, 0), None
+    if add := private_producer(scores, "Add"):
+        first = private_producer(_unscaled(required(add, 0))[0], "MatMul") is not None
+        scores, mask = required(add, 0 if first else 1), required(add, 1 if first else 0)
+    scores, scale = _unscaled(scores)
+    if not (product := private_producer(scores, "MatMul")):
+        return None
+    (query, query_scale), (key, key_scale) = _unscaled(required(product, 0)), _unscaled(required(product, 1))
+    parts = _joined(query, _HEADS_FIRST), _joined(key, _KEYS_TRANSPOSED), _joined(required(mix, 1), _HEADS_FIRST)
+    if parts[0] is None or parts[1] is None or parts[2] is None or len({part[1:] for part in parts if part}) != 1:
+        return None
+    query, heads, width = parts[0]
+    if tuple(attribute(back, "perm", ())) != _HEADS_FIRST or _last_axes(join) != (heads * width,):
+        return None
+    if mask is not None and rank(mask) != 4:
+        return None
+    scale *= query_scale * key_scale
+    return Attention(str(softmax.name), query, parts[1][0], parts[2][0], heads, scale, mask, join.outputs[0])
+
+
+def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
+    node = made_by(value, "Mul", "Div")
+    if node is None or not (factor := scalar(node.inputs[1])):
+        return value, 1.0
+    return required(node, 0), factor if is_op(node, "Mul") else 1 / factor
+
+
+def _joined(value: ir.Value, order: tuple[int, ...]) -> tuple[ir.Value, int, int] | None:
+    """The tensor that was cut into heads and transposed to give `value`, its heads and their width."""
+    transpose = made_by(value, "Transpose")
+    cut = made_by(transpose.inputs[0], "Reshape") if transpose else None
+    if not transpose or not cut or tuple(attribute(transpose, "perm", ())) != order or rank(cut.inputs[0]) != 3:
+        return None
+    sizes = _last_axes(cut)
+    return (
+        (required(cut, 0), *sizes)
+        if sizes is not None and len(sizes) == 2 and value.dtype == ir.DataType.FLOAT
+        else None
+    )
+
+
+def _last_axes(reshape: ir.Node) -> tuple[int, ...] | None:
+    """The fixed sizes after batch and length, for a Reshape that keeps those two."""
+    shape, before = constant(reshape.inputs[1]), required(reshape, 0).shape
+    if (
+        shape is None
+        or before is None
+        or len(shape) < 3
+        or attribute(reshape, "allowzero", 0)
+        or (shape[2:] <= 0).any()
+    ):
+        return None
+    return tuple(shape[2:].tolist()) if all(shape[axis] in (0, before[axis]) for axis in (0, 1)) else None
+
+
+def scale_values_early(model: ir.Model) -> None:
+    """Move a scale and a shift from attention's result to its values, where they fold into the weights.
+
+    Each row of the result is an average of rows of the values, so it comes to the same.
+    """
+    editor = Editor(model)
+    for found in find_attention(editor.walk()):
+        projection = private_producer(found.value, "Add", "MatMul")
+        if projection and is_op(projection, "Add") and (biased := split_constant(projection)):
+            projection = private_producer(biased[0], "MatMul")
+        if not projection or not is_op(projection, "MatMul") or not Weight.read(projection.inputs[1], 1):
+            continue
+        cut, value, end = found.value.consumers()[0], found.value, found.result
+        by_head = only_reader(cut.outputs[0], "Transpose")
+        if not by_head or not only_reader(by_head.outputs[0], "MatMul"):
+            continue  # something else sees the values, such as a cache
+        while (step := only_reader(end, "Mul", "Add")) and (parts := split_constant(step)) and parts[1].ndim <= 1:
+            value = editor.op(step.op_type, f"{step.name}_early", value, editor.constant(f"{step.name}_by", parts[1]))
+            end = step.outputs[0]
+        if end is not found.result:
+            value.type, value.shape = found.value.type, found.value.shape  # fusing attention relies on the shape
+            cut.replace_input_with(0, value)
+            editor.replace(end, found.result)
+
+
+def transpose_keys_late(model: ir.Model) -> None:
+    """Swap int8 keys' last two axes just before their product, where OpenVINO's kernel does it as it packs them."""
+    editor = Editor(model)
+    for node in editor.walk():
+        dequantize = private_producer(node.inputs[1], "DequantizeLinear") if is_op(node, "MatMul") else None
+        quantize = private_producer(dequantize.inputs[0], "QuantizeLinear") if dequantize else None
+        transpose = private_producer(quantize.inputs[0], "Transpose") if quantize else None
+        if not (dequantize and quantize and transpose) or tuple(attribute(transpose, "perm", ())) != _KEYS_TRANSPOSED:
+            continue
+        if scalar(quantize.inputs[1]) is not None and scalar(dequantize.inputs[1]) is not None:
+            keys = editor.op("Transpose", f"{transpose.name}_heads", transpose.inputs[0], perm=_HEADS_FIRST)
+            for step in (quantize, dequantize):
+                keys = editor.succeed(step, step.op_type, keys, *step.inputs[1:])
+            node.replace_input_with(1, editor.op("Transpose", f"{transpose.name}_late", keys, perm=[0, 1, 3, 2]))
+
+
+def fuse_attention(model: ir.Model) -> None:
+    """Into ONNX Runtime's MultiHeadAttention."""
+    editor = Editor(model)
+    biases: dict[object, ir.Value] = {}
+    for found in find_attention(editor.walk()):
+        if len({value.shape[0] if value.shape else value for value in (found.query, found.key, found.value)}) > 1:
+            continue  # MatMul broadcasts one batch over another, and the kernel does not
+        inputs: list[ir.Value | None] = [found.query, found.key, found.value]
+        if found.mask is not None:
+            lengths = [value.shape[1] if value.shape else value for value in (found.query, found.key)]
+            if (key := (editor.graph, found.mask, *lengths)) not in biases:
+                biases[key] = _at_full_length(editor, found)
+            inputs += [None, None, biases[key]]
+        settings = {"num_heads": found.heads, "scale": found.scale}
+        editor.replace(found.result, editor.op("MultiHeadAttention", found.name, *inputs, domain=MICROSOFT, **settings))
+
+
+def _at_full_length(editor: Editor, found: Attention) -> ir.Value:
+    """The kernel broadcasts its bias over batch and heads, but not over queries or keys."""
+    name = f"{found.name}_mask"
+    lengths = [editor.op("Shape", f"{name}_length", value, start=1, end=2) for value in (found.query, found.key)]
+    return editor.op("Expand", name, found.mask, editor.op("Concat", f"{name}_shape", *lengths, axis=0))

@@ -1,0 +1,103 @@
+"""Moving a slice above the row-wise ops before it, so that rows which nothing reads are never computed."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.analysis.shapes import ShapeFacts, infer_shapes
+from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, operand, rank, required
+from narrowcast.backends.onnx.pipeline import tidy
+
+_POINTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Relu", "Gelu", "Tanh", "Sigmoid", "Erf", "Sqrt", "Cast")
+
+
+def slice_early(model: ir.Model) -> None:
+    for node in tuple(model.graph):
+        # Only a slice that is the sole reader of a tensor can save work, which keeps the inference below rare.
+        if (axis := _sliced_axis(node)) is not None and len(required(node, 0).consumers()) == 1:
+            producer = required(node, 0).producer()
+            if producer is not None and is_op(producer, "MatMul", "LayerNormalization", *_POINTWISE):
+                _hoist(model, node, axis)
+
+
+def _sliced_axis(node: ir.Node) -> int | None:
+    """For a Gather of one fixed row or a Slice of fixed rows: the axis, counted from the end, unless it is the last."""
+    if not is_op(node, "Gather", "Slice") or not (data_rank := rank(node.inputs[0])):
+        return None
+    arguments = [constant(value) for value in node.inputs[1:] if value is not None]
+    if any(argument is None or argument.size != 1 or argument.ndim > 1 for argument in arguments):
+        return None
+    axes = constant(operand(node, 3))
+    axis = attribute(node, "axis", 0) if is_op(node, "Gather") else 0 if axes is None else int(axes.item())
+    from_end = int(axis % data_rank - data_rank)
+    return from_end if from_end < -1 else None
+
+
+def _hoist(model: ir.Model, slicer: ir.Node, axis: int) -> None:
+    facts, editor = infer_shapes(model), Editor(model)
+    sliced = required(slicer, 0)
+    dims = facts.dims(sliced)
+    if dims is None or dims[axis] == 1:
+        return
+    region: dict[ir.Node, list[int]] = {}
+    for node in reversed(model.graph):
+        result = node.outputs[0]
+        readers = result.consumers()
+        if readers and not result.is_graph_output() and all(r is slicer or r in region for r in readers):
+            wanted = all(r is slicer or index in region[r] for r, index in result.uses())
+            if wanted and (operands := _row_operands(node, axis, facts)) is not None:
+                region[node] = operands
+    if not any(is_op(node, "MatMul") for node in region):
+        return
+
+    # Inside the region the axis is kept, at length one for a Gather, so that broadcasting there is unchanged.
+    index = constant(slicer.inputs[1])
+    assert index is not None
+    rows: dict[ir.Value, ir.Value] = {}
+    for node, operands in region.items():
+        for position in operands:
+            value = required(node, position)
+            if value.producer() not in region:
+                if value not in rows:
+                    rows[value] = _slice_like(editor, slicer, value, axis, int(index.item()))
+                node.replace_input_with(position, rows[value])
+    if is_op(slicer, "Gather") and index.ndim == 0:
+        sliced = editor.op("Squeeze", f"{slicer.name}_squeeze", sliced, editor.integers(f"{slicer.name}_axis", [axis]))
+    editor.replace(slicer.outputs[0], sliced)
+    tidy(model)
+    infer_shapes(model)
+
+
+def _slice_like(editor: Editor, slicer: ir.Node, value: ir.Value, axis: int, index: int) -> ir.Value:
+    name = f"{slicer.name}_early"
+    if is_op(slicer, "Gather"):
+        return editor.op("Gather", name, value, editor.integers(f"{name}_index", [index]), axis=axis)
+    start, end, step = slicer.inputs[1], slicer.inputs[2], operand(slicer, 4)
+    bound = constant(start)
+    assert bound is not None
+    axes = editor.constant(f"{name}_axis", bound * 0 + axis)  # Slice wants one integer type for all of its arguments
+    return editor.op("Slice", name, value, start, end, axes, *([step] if step else []))
+
+
+def _row_operands(node: ir.Node, axis: int, facts: ShapeFacts) -> list[int] | None:
+    """Which operands to slice so that `node` gives the sliced result; None if its rows depend on each other."""
+    result = facts.dims(node.outputs[0])
+    if result is None or len(result) < -axis or len(node.outputs) > 1:
+        return None
+    if is_op(node, "MatMul"):
+        return [0] if rank(node.inputs[1]) == 2 else None
+    if is_op(node, "LayerNormalization"):
+        by_row = attribute(node, "axis", -1) in (-1, len(result) - 1)
+        return [0] if by_row and all(rank(value) == 1 for value in node.inputs[1:] if value is not None) else None
+    if not is_op(node, *_POINTWISE):
+        return None
+    operands = []
+    for position, value in enumerate(node.inputs):
+        dims = facts.dims(value)
+        if dims is None:
+            return None
+        if len(dims) >= -axis and dims[axis] != 1:
+            if dims[axis] != result[axis]:
+                return None  # it might be broadcast along the axis, and might not
+            operands.append(position)
+    return operands

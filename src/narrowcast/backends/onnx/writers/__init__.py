@@ -1,0 +1,1 @@
+"""Writing a Plan's formats into a graph."""

@@ -1,0 +1,62 @@
+"""Hugging Face models that come as PyTorch weights."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from narrowcast.data import hub
+from narrowcast.data.options import DataOptions
+from narrowcast.data.readers.images import stated_size
+from narrowcast.data.readers.reading import Reading
+from narrowcast.errors import InputError, brief
+from narrowcast.runtimes.torch.engines import quietly
+
+_TOKENS, _AUDIO_SAMPLES = 16, 16000
+
+
+def load_pretrained(name: str) -> Any:
+    """With the head that it was saved with. None of a repository's own code is run, and nothing is unpickled."""
+    import transformers
+
+    source, revision = hub.pretrained_source(name)
+    shows_bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        with quietly():
+            config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
+            kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+            model, loading = kind.from_pretrained(
+                source, revision=revision, dtype="float32", use_safetensors=True, output_loading_info=True
+            )
+    except Exception as error:  # transformers lets its libraries' errors through
+        raise InputError(
+            f"transformers cannot load {name}: {brief(error, 300)} Give an ONNX file, or load it and give the module."
+        ) from error
+    finally:
+        if shows_bars:
+            transformers.logging.enable_progress_bar()
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name} has no weights for {missing[0]}, which would be random. Load it and give the module.")
+    return model
+
+
+def usual_call(model: Any, name: str | None, options: DataOptions) -> dict[str, Any] | None:
+    """For a model of text, images or sound whose data is in files, and so cannot show how it is called."""
+    config, main = getattr(model, "config", None), getattr(model, "main_input_name", None)
+    if getattr(config, "is_encoder_decoder", False):
+        return None
+    if main == "input_ids":
+        tokens = np.arange(_TOKENS)[None] % getattr(config, "vocab_size", _TOKENS)
+        # A tokenizer may give token types to a model that has no such parameter.
+        names_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        types = {} if names_types and getattr(config, "type_vocab_size", 0) < 2 else {"token_type_ids": 0 * tokens}
+        return {main: tokens, "attention_mask": np.ones_like(tokens), **types}
+    random = np.random.default_rng(0)
+    if main == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        size = stated_size(Reading(lambda _: [], options, name)) or np.broadcast_to(side, 2)
+        return {main: random.standard_normal((1, getattr(config, "num_channels", 3), *size), np.float32)}
+    return {main: random.standard_normal((1, _AUDIO_SAMPLES), np.float32)} if main == "input_values" else None

@@ -1,0 +1,1 @@
+"""Files and Python objects, read as samples."""

@@ -1,0 +1,81 @@
+"""Rows of text, through the model's tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.data.readers.lengths import cut_length, first_position, model_config, note_cut
+from narrowcast.data.readers.reading import Item, Reading
+from narrowcast.data.readers.tables import TextRow, read_rows
+from narrowcast.data.readers.tokenizer import TextEncoder
+from narrowcast.data.signature import TensorSpec
+from narrowcast.errors import InputError, brief
+
+_FROM_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+
+
+def takes_text(inputs: Sequence[TensorSpec]) -> bool:
+    return any(spec.name == "input_ids" or spec.dtype.hasobject for spec in inputs)
+
+
+def read_text(path: Path, reading: Reading) -> Iterator[Item]:
+    inputs = reading.inputs
+    takes_strings = len(inputs) == 1 and inputs[0].dtype.hasobject
+    if not takes_strings and (others := [spec for spec in inputs if spec.name not in _FROM_TEXT]):
+        raise InputError(
+            f"{path} is text, which gives only {', '.join(_FROM_TEXT)}, but the model takes {others[0]}. "
+            "Give its inputs in an .npz file."
+        )
+    rows = read_rows(path, reading)
+    batches = reading.batches(rows, _fixed(inputs, 0))
+    if takes_strings:
+        for batch in batches:
+            yield reading.labelled(_strings(batch, inputs[0], path), [row.label for row in batch])
+        return
+    length = cut_length(reading, _fixed(inputs, 1))
+    encoder = TextEncoder(reading, length, _fixed(inputs, 1))
+    takes_positions = any(spec.name == "position_ids" for spec in inputs)
+    start = first_position(model_config(reading)) if takes_positions else 0
+    left, cut = len(rows), 0
+    for batch in batches:
+        arrays, were_cut = _tokens(batch, encoder, start, path)
+        cut += sum(were_cut[:left])  # the last batch may repeat its rows
+        left -= len(batch)
+        feeds = {spec.name: arrays[spec.name].astype(spec.dtype) for spec in inputs}
+        note_cut(reading, cut, len(rows) - max(left, 0), length)
+        yield reading.labelled(feeds, [row.label for row in batch])
+
+
+def _fixed(inputs: Sequence[TensorSpec], axis: int) -> int | None:
+    return next(filter(None, (spec.fixed(axis) for spec in inputs)), None)
+
+
+def _strings(rows: Sequence[TextRow], spec: TensorSpec, path: Path) -> Item:
+    if rows[0].pair is not None:
+        raise InputError(f"{path} holds pairs, but the model takes only {spec}. Choose one with --text-column.")
+    texts = np.array([row.text for row in rows], object)
+    return {spec.name: texts.reshape(-1, *[1] * (len(spec.shape or "n") - 1))}
+
+
+def _tokens(rows: Sequence[TextRow], encoder: TextEncoder, start: int, path: Path) -> tuple[Item, list[bool]]:
+    """Every array that text gives, and which rows were cut. `start` is the first token's position."""
+    try:
+        encodings, were_cut = encoder.encode([[row.text] if row.pair is None else [row.text, row.pair] for row in rows])
+    except InputError:
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(
+            f"The tokenizer fails on {rows[0].text[:60]!r} in {path} ({brief(error, 120)}). Mend or remove that row."
+        ) from error
+    mask = np.array([row.attention_mask for row in encodings], np.int64)
+    arrays = {
+        "input_ids": np.array([row.ids for row in encodings]),
+        "attention_mask": mask,
+        "token_type_ids": np.array([row.type_ids for row in encodings]),
+        # Padding on the left takes no positions.
+        "position_ids": start + np.maximum(np.maximum.accumulate(mask, axis=1).cumsum(axis=1) - 1, 0),
+    }
+    return arrays, were_cut

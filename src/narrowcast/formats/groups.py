@@ -1,0 +1,115 @@
+"""Weights in groups: each run of a column's inputs has a scale of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.formats.format import Format
+from narrowcast.formats.gptq import ErrorFeedback
+from narrowcast.formats.integer import SMALLEST_SCALE, round_to_format
+
+# The least that is a normal f32, which runtimes do not flush to zero.
+LEAST_MX_EXPONENT = -126
+# The search reads each group a dozen times, so it works on pieces that stay in the cache.
+_PIECE_ELEMENTS = 2**16
+
+
+def mx_headroom(format: Format) -> int:
+    """The exponent of the element type's largest value."""
+    return math.frexp(format.float_type.largest)[1] - 1
+
+
+def clip_shares(format: Format) -> tuple[float, ...]:
+    """What a search tries as the share of a group's range to keep. An MX scale can only double."""
+    return (1.0, 2.0) if format.is_mx else (1.0, 1.12, 1.06, 1.03, 0.97, 0.94, 0.9, 0.85, 0.8)
+
+
+@dataclass(frozen=True)
+class GroupQParams:
+    """A weight in row `k` is `(code - zero_point[k // size]) * scale[k // size]`."""
+
+    format: Format
+    size: int
+    scale: np.ndarray
+    zero_point: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, format: Format, matrix: np.ndarray, shares: Sequence[float] = (1.0,), importance: np.ndarray | None = None
+    ) -> GroupQParams:
+        """For weights [inputs, outputs]. Each group takes the share whose error, weighed by input, is least."""
+        size = format.group_size(len(matrix))
+        groups = _grouped(matrix, size)
+        weights = _grouped(np.ones((len(matrix), 1), np.float32) if importance is None else importance[:, None], size)
+        scale, zero_point = np.empty((2, len(groups), matrix.shape[1]), np.float32)
+        step = max(_PIECE_ELEMENTS // groups[0].size, 1)
+        for piece in (slice(start, start + step) for start in range(0, len(groups), step)):
+            scale[piece], zero_point[piece] = _best(format, groups[piece], shares, weights[piece])
+        return cls(format, size, scale, zero_point)
+
+    def quantized(self, matrix: np.ndarray, feedback: ErrorFeedback | None = None) -> np.ndarray:
+        """As f32."""
+        if feedback:
+            matrix = feedback.round(matrix, self._rounded_row)
+        quantized = _quantize(self.format, _grouped(matrix, self.size), self.scale[:, None], self.zero_point[:, None])
+        return quantized.reshape(-1, matrix.shape[1])[: len(matrix)]
+
+    def values(self, quantized: np.ndarray) -> np.ndarray:
+        groups = (_grouped(quantized, self.size) - self.zero_point[:, None]) * self.scale[:, None]
+        return np.asarray(groups.reshape(-1, quantized.shape[1])[: len(quantized)])
+
+    def _rounded_row(self, row: int, wanted: np.ndarray) -> np.ndarray:
+        scale, zero_point = self.scale[row // self.size], self.zero_point[row // self.size]
+        return np.asarray((_quantize(self.format, wanted, scale, zero_point) - zero_point) * scale)
+
+
+def _grouped(matrix: np.ndarray, size: int) -> np.ndarray:
+    """[groups, size, outputs]. Zeros fill the last group, and every grid holds zero."""
+    if missing := -len(matrix) % size:
+        matrix = np.pad(matrix, ((0, missing), (0, 0)))
+    return matrix.reshape(-1, size, matrix.shape[1])
+
+
+def _limits(format: Format) -> tuple[int, int]:
+    least, greatest = format.limits
+    return least - (format.is_integer and format.symmetric), greatest
+
+
+def _quantize(format: Format, values: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
+    steps = values / scale
+    if not format.symmetric:
+        steps += zero_point
+    return round_to_format(format, steps, _limits(format))
+
+
+def _covering(format: Format, low: np.ndarray, high: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    if format.is_mx:
+        exponent = np.frexp(share * np.maximum(-low, high))[1] - 1 - mx_headroom(format)
+        return np.ldexp(np.float32(1), np.maximum(exponent, LEAST_MX_EXPONENT)), np.zeros_like(low)
+    least, greatest = _limits(format)
+    # A signed type has one code more below zero than above. The scale's sign gives that code to the largest weight.
+    scale = np.where(high > -low, high, low) / least if format.symmetric else (high - low) / greatest
+    scale = np.where(np.abs(scale) < SMALLEST_SCALE, np.float32(SMALLEST_SCALE), scale)
+    return share * scale, np.zeros_like(low) if format.symmetric else np.rint(-low / scale)
+
+
+def _best(
+    format: Format, groups: np.ndarray, shares: Sequence[float], importance: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.minimum(groups.min(axis=1), 0), np.maximum(groups.max(axis=1), 0)
+    all_qparams = np.array([_covering(format, low, high, share) for share in shares])
+    if len(shares) == 1:
+        return all_qparams[0, 0], all_qparams[0, 1]
+    errors = []
+    for scale, zero_point in all_qparams[:, :, :, None]:
+        error = _quantize(format, groups, scale, zero_point)
+        error -= zero_point
+        error *= scale
+        error -= groups
+        errors.append((importance.transpose(0, 2, 1) @ np.square(error, out=error))[:, 0])
+    scale, zero_point = np.take_along_axis(all_qparams, np.argmin(errors, axis=0)[None, None], axis=0)[0]
+    return scale, zero_point

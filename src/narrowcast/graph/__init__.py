@@ -1,1 +1,0 @@
-"""Load, save, clean up and rewrite graphs; the pass pipeline."""

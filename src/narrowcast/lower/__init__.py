@@ -1,1 +1,0 @@
-"""(graph, plan, statistics) to a lowered graph. Nothing here decides."""

@@ -1,0 +1,342 @@
+"""What a candidate loses: by the user's evaluator, by a named metric, or by its distance from the float model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain, zip_longest
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from narrowcast.errors import EvaluatorError, TrialError, brief
+from narrowcast.measure.budget import Budget
+from narrowcast.measure.comparison import Comparison, SampleResult
+from narrowcast.measure.estimate import Estimate, bootstrap
+from narrowcast.measure.in_batch import InBatch
+from narrowcast.progress import Progress
+from narrowcast.runtimes.runner import Runner
+from narrowcast.tasks.metrics import Metric
+from narrowcast.tasks.task import CHANNEL, EXPECTED, LOSS, OUTPUT_ERROR, worst_ratio
+
+Evaluate = Callable[[Runner], float]
+
+_QUICK_SAMPLES = 48
+_ESTIMATE_SAMPLES = 256
+_MOST_SAMPLES = 1024
+_FEWEST_TO_TELL = 20
+_FEW_ANSWERS = 13
+_SAME_DISTANCE = 1.5
+"""Distances within this ratio are taken to cost the same by `evaluate`."""
+_RUINED = 0.5
+"""No score of the user's excuses this distance in an output that it may not read."""
+
+
+class Risk(NamedTuple):
+    """A loss, in the budget's terms, that the score on the user's samples cannot show."""
+
+    where: str
+    loss: float
+    samples: Sequence[int]
+    """Those on which it shows."""
+
+
+@dataclass(frozen=True)
+class Quality:
+    loss: Estimate
+    """In the budget's terms."""
+    score: float | None
+    distance: Estimate | None
+    expected: Estimate | None = None
+    """The loss to expect on many fresh samples: steadier than `loss`, and with that from values beyond the ranges."""
+    float_score: float | None = None
+    """On the same samples as `score`."""
+    risks: Sequence[Risk] = ()
+
+    @property
+    def worst_risk(self) -> Risk | None:
+        return max(self.risks, key=lambda risk: risk.loss, default=None)
+
+    def within(self, budget: Budget) -> bool:
+        return all(loss <= budget.amount for loss in (self.loss.value, *(risk.loss for risk in self.risks)))
+
+
+class Candidate(Protocol):
+    """A candidate to be judged. It may answer with what `measure` gave for the same key before.
+
+    What it remembers is raw, so it holds for any budget.
+    """
+
+    name: str
+    unseen_share: float
+    """The loss to expect from values beyond the samples, as a share of the loss on values like theirs."""
+    mixes_rows: bool
+    """A row's result depends on its batch mates."""
+
+    def running(self) -> AbstractContextManager[Runner]: ...
+
+    def results(self, key: object, measure: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]: ...
+
+    def score(self, key: object, measure: Callable[[], float]) -> float: ...
+
+
+class Evaluator:
+    def __init__(
+        self,
+        comparison: Comparison,
+        budget: Budget,
+        evaluate: Evaluate | None,
+        higher_is_better: bool,
+        metric: Metric | None,
+        progress: Progress,
+    ) -> None:
+        self.comparison, self.budget, self.evaluate = comparison, budget, evaluate
+        self._higher_is_better, self._metric, self._progress = higher_is_better, metric, progress
+        self._samples = comparison.samples
+        self.baseline: float | None = None
+
+    def score_float(self, runner: Runner) -> float:
+        try:
+            self.baseline = self._evaluated(runner, "the float model")
+        except TrialError as error:
+            raise EvaluatorError(f"evaluate gave the float model a feed that it cannot run: {error}") from error
+        if self.baseline == 0 and self.budget.relative:
+            raise EvaluatorError(
+                f"evaluate gives the float model 0, so a budget of {self.budget} of it means nothing. "
+                "Give an absolute budget, such as 0.005."
+            )
+        return self.baseline
+
+    def output_error(self, candidate: Candidate) -> float:
+        """A quick label-free look, always on the same samples, so that candidates can be compared."""
+        results = self._read(candidate, self._samples.search[:_QUICK_SAMPLES], "Comparing with the float model")
+        return worst_ratio(np.stack([result.terms[OUTPUT_ERROR] for result in results]))
+
+    def measure(self, candidate: Candidate) -> Quality:
+        """On the search's samples. It stops as soon as the interval lies clearly on one side of the budget."""
+        stage, search = f"Measuring {candidate.name}", self._samples.search
+        if self.evaluate:
+            count = _ESTIMATE_SAMPLES if "classes" in self.comparison.part_kinds else _QUICK_SAMPLES
+            quality = self._by_evaluator(candidate, self._read(candidate, search[:count], stage), is_final=False)
+            return self._with_risks(candidate, quality, search)
+        indices, results, amount = search[:_MOST_SAMPLES], list[SampleResult](), self.budget.amount
+        for stop in (_QUICK_SAMPLES, 128, 256, _MOST_SAMPLES):
+            results += self._read(candidate, indices[len(results) : stop], stage)
+            quality = self._from_results(candidate, results)
+            low, high = quality.loss.interval or (quality.loss.value, math.inf)
+            if len(results) == len(indices) or low > amount or (high <= amount and len(results) > _QUICK_SAMPLES):
+                break
+        return self._with_risks(candidate, quality, search)
+
+    def final_check(self, candidate: Candidate) -> Quality:
+        """On samples that the search did not use, if there are any."""
+        indices = (self._samples.held_out or self._samples.search)[:_MOST_SAMPLES]
+        if self.evaluate:
+            results = self._read(candidate, indices[:_ESTIMATE_SAMPLES], "Final check")
+            return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=True), indices)
+        quality = self._from_results(candidate, self._read(candidate, indices, "Final check"))
+        return self._with_risks(candidate, quality, indices)
+
+    def tells(self, loss: Estimate) -> bool:
+        """Whether the samples show, and do not only suggest, that the loss is within the budget."""
+        return (
+            loss.interval is not None
+            and loss.interval[1] <= self.budget.amount
+            and (loss.samples or 0) >= _FEWEST_TO_TELL
+        )
+
+    def _read(self, candidate: Candidate, indices: Sequence[int], description: str) -> list[SampleResult]:
+        comparison = self.comparison
+
+        def measure() -> dict[str, np.ndarray]:
+            comparison.prepare(indices)
+            batches, results = comparison.batches(indices), []
+            with self._progress.stage(description, len(indices)) as advance, candidate.running() as runner:
+                for result in chain.from_iterable(runner._map(partial(comparison.read_batch, runner), batches)):
+                    results.append(result)
+                    advance()
+            return {
+                "terms": np.stack([result.terms for result in results]),
+                "tallies": np.array([result.tallies for result in results if result.tallies is not None]),
+                "evidence": np.array([result.evidence for result in results if result.evidence is not None]),
+            }
+
+        arrays = candidate.results([list(indices), self._samples.conditions], measure)
+        return [SampleResult(*parts) for parts in zip_longest(arrays["terms"], arrays["tallies"], arrays["evidence"])]
+
+    def _by_evaluator(self, candidate: Candidate, results: list[SampleResult], is_final: bool) -> Quality:
+        """The final check is a call of its own."""
+        assert self.baseline is not None
+        stacker = self._samples.stacker if candidate.mixes_rows else None
+
+        def measure() -> float:
+            with candidate.running() as runner:
+                return self._evaluated(InBatch(runner, stacker) if stacker else runner, candidate.name)
+
+        score = candidate.score([self.baseline, is_final, *([stacker.rows] if stacker else [])], measure)
+        distance, classes = self._distance(results, LOSS), self.comparison.part_kinds == "classes"
+        loss = self.budget.loss(score, self.baseline, self._higher_is_better)
+        # A share of the right answers says nothing of an absolute budget on an unknown scale.
+        can_estimate = classes.any() and self.budget.relative
+        expected = None
+        if can_estimate:
+            forecast = self._distance(results, EXPECTED, classes).times(self._sharpness)
+            expected = self._on_fresh(forecast, candidate, results)
+        measured = Estimate(loss if math.isfinite(distance.value) else math.inf)
+        return Quality(measured, score, distance, expected, self.baseline)
+
+    @cached_property
+    def _sharpness(self) -> float:
+        """How much more a changed answer costs than the float model's probabilities say.
+
+        `evaluate` shows no labels. But a model that is right more often than it is sure has more to lose at a near
+        miss, and one that is too sure has less.
+        """
+        if not (self._higher_is_better and self.baseline and 0 < self.baseline <= 100):
+            return 1.0
+        wrong = 1 - self.baseline / (1 if self.baseline <= 1 else 100)
+        unsure = 1 - self.comparison.confidence(self._samples.search[:_ESTIMATE_SAMPLES])
+        return float(np.clip((unsure / max(wrong, 1e-3)) ** 3, 0.5, 8))
+
+    def _evaluated(self, runner: Runner, name: str) -> float:
+        assert self.evaluate is not None
+        with self._progress.stage(f"Evaluating {name}"):
+            try:
+                returned = self.evaluate(runner)
+            except TrialError:
+                raise
+            except Exception as error:
+                raise EvaluatorError(f"evaluate raised {type(error).__name__} on {name}: {brief(error)}") from error
+        try:
+            score = math.nan if isinstance(returned, str) else float(returned)
+        except (TypeError, ValueError):
+            score = None
+        if score is None or not math.isfinite(score):
+            shown = "NaN" if isinstance(returned, float | np.floating) and math.isnan(returned) else f"{returned!r:.80}"
+            raise EvaluatorError(f"evaluate returned {shown} for {name}. It must return one finite number.")
+        return score
+
+    def _distance(self, results: list[SampleResult], measure: int, parts: np.ndarray | None = None) -> Estimate:
+        """Of the worst of `parts`, or of all."""
+        terms, kinds = np.stack([result.terms[measure] for result in results]), self.comparison.part_kinds
+        if parts is not None:
+            terms, kinds = terms[:, parts], kinds[parts]
+        # One changed answer costs about half of a sample's share.
+        answers = terms[:, kinds == "classes", 1].sum(axis=0)
+        unseen = 0.5 / max(answers.min(), len(terms)) if answers.size and measure == LOSS else 0.0
+        # There may be thousands of channels, and their allowance is already their room for noise.
+        channels, whole = terms[:, kinds == CHANNEL], terms[:, kinds != CHANNEL]
+        least = worst_ratio(channels) if channels.size else 0.0
+        estimate = bootstrap(whole, lambda rows: max(worst_ratio(rows), least), unseen)
+        interval = estimate.interval and (max(estimate.interval[0], 0.0), estimate.interval[1])
+        return Estimate(estimate.value, interval, estimate.samples)
+
+    def _from_results(self, candidate: Candidate, results: list[SampleResult]) -> Quality:
+        distance, metric, share = self._distance(results, LOSS), self._metric, candidate.unseen_share
+        if metric is None or not math.isfinite(distance.value):
+            expected = self._distance(results, EXPECTED)
+            distance = _with_tail(distance, expected, share)
+            if metric is None:
+                return Quality(distance, None, distance, self._on_fresh(expected, candidate, results))
+        tallies = np.stack([result.tallies for result in results if result.tallies is not None])
+
+        def loss(own: float, other: float) -> float:
+            return self.budget.loss(other, own, metric.higher_is_better) if math.isfinite(other) else math.inf
+
+        own, score = map(metric.score, tallies.sum(axis=0))
+        self.baseline = own
+        if not math.isfinite(distance.value):
+            return Quality(distance, score, distance, None, own)
+        one_answer = 1 / len(tallies) / (max(own, 1e-9) if self.budget.relative else 1)
+        unseen = one_answer if metric.counts_answers else 0.0
+        measured = bootstrap(tallies, lambda rows: loss(*map(metric.score, rows.sum(axis=0))), unseen)
+        rows = metric.forecast.rows(np.stack([result.evidence for result in results if result.evidence is not None]))
+
+        def estimated(picks: np.ndarray) -> float:
+            baseline = metric.score(tallies[picks, 0].sum(axis=0))
+            return loss(baseline, metric.forecast.score(baseline, rows[picks]))
+
+        expected = bootstrap(np.arange(len(rows)), estimated)
+        fresh = self._on_fresh(expected, candidate, results)
+        return Quality(_with_tail(measured, expected, share), score, distance, fresh, own)
+
+    def _on_fresh(self, expected: Estimate, candidate: Candidate, results: list[SampleResult]) -> Estimate:
+        """With the loss from rare values, and a wider interval where the answers are so few that none may be close."""
+        expected, classes = expected.times(1 + candidate.unseen_share), self.comparison.part_kinds == "classes"
+        if expected.interval is None or not classes.any():
+            return expected
+        answers = max(sum(result.terms[LOSS][classes, 1].min() for result in results), len(results))
+        low, high = expected.interval
+        # What a tie costs: with labels, the chance that it flips; without, that times the gap for three.
+        output_error = _worst(results, OUTPUT_ERROR, classes)
+        tie = (
+            self._in_budget_terms(0.4 * math.sqrt(output_error))
+            if self._metric or self.evaluate
+            else 1.5 * output_error
+        )
+        high *= 1 + min((_FEW_ANSWERS / answers) ** 2, 1)
+        return replace(expected, interval=(low, math.hypot(high, tie / max(answers, _FEW_ANSWERS))))
+
+    def _with_risks(self, candidate: Candidate, quality: Quality, indices: Sequence[int]) -> Quality:
+        """The probes are spared a candidate that has already failed."""
+        if quality.loss.value > self.budget.amount:
+            return quality
+        indices = indices[:_QUICK_SAMPLES]
+        usual, risks = self._read(candidate, indices, "Comparing with the float model"), []
+        if self.evaluate and (distance := _worst(usual, LOSS)) > _RUINED:
+            risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
+        unscored = self.comparison.part_outputs > 0
+        if self._metric and unscored.any():
+            loss = self._in_budget_terms(_worst(usual, EXPECTED, unscored))
+            risks.append(Risk("in the outputs that the metric does not read", loss, indices))
+        for probe in self._samples.probes:
+            probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}")
+            risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, probe.margin), probe.checks))
+        return replace(quality, risks=risks)
+
+    def _probed_loss(
+        self, quality: Quality, usual: list[SampleResult], probed: list[SampleResult], margin: float
+    ) -> float:
+        """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
+        kinds = self.comparison.part_kinds
+        probed = _without_closest_call(probed, kinds == "classes")
+        distance, first = _worst(probed, EXPECTED), self.comparison.part_outputs == 0
+        if not math.isfinite(distance) or not (self.evaluate or self._metric):
+            return margin * distance
+
+        def growth(parts: np.ndarray) -> float:
+            return _worst(probed, OUTPUT_ERROR, parts) / max(_worst(usual, OUTPUT_ERROR, parts), 1e-30)
+
+        if self.evaluate:
+            return min(self._in_budget_terms(distance), self.budget.amount * growth(kinds != CHANNEL) / _SAME_DISTANCE)
+        assert quality.expected is not None
+        others = self._in_budget_terms(_worst(probed, EXPECTED, ~first))
+        return max(quality.expected.value * growth(first & (kinds != CHANNEL)), others)
+
+    def _in_budget_terms(self, share: float) -> float:
+        """An absolute budget is held against that share of the float model's score."""
+        return share if self.budget.relative or not share else share * (abs(self.baseline or 0.0) or 1.0)
+
+
+def _worst(results: list[SampleResult], measure: int, parts: np.ndarray | slice = slice(None)) -> float:
+    terms = np.stack([result.terms[measure][parts] for result in results])
+    return worst_ratio(terms) if terms.size else 0.0
+
+
+def _without_closest_call(results: list[SampleResult], classes: np.ndarray) -> list[SampleResult]:
+    """Joined texts can contradict themselves, and one such tie among a few answers says nothing of the model."""
+    is_sound = math.isfinite(_worst(results, EXPECTED))
+    if len(results) < 4 or not (classes.any() and is_sound) or results[0].terms[LOSS][classes, 1].max() > 1:
+        return results
+    return sorted(results, key=lambda result: _worst([result], EXPECTED, classes))[:-1]
+
+
+def _with_tail(measured: Estimate, expected: Estimate, share: float) -> Estimate:
+    """No resample can show the loss from values that no sample had."""
+    if measured.interval is None or expected.interval is None:
+        return measured
+    low, high = measured.interval
+    return replace(measured, interval=(low, high + share * expected.interval[1]))

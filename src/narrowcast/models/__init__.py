@@ -1,0 +1,1 @@
+"""The model that a user names, and the one that is saved."""

@@ -1,1 +1,0 @@
-"""What was decided, and the calibration statistics that complete it."""

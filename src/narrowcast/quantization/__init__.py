@@ -1,0 +1,1 @@
+"""Deciding how a model is quantized. Nothing here edits a graph."""

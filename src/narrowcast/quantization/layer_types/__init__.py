@@ -1,0 +1,1 @@
+"""The types of layer that can be quantized, in a file each."""

@@ -1,0 +1,1 @@
+"""Ways to lose less accuracy, in a file each."""

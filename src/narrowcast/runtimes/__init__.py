@@ -1,0 +1,1 @@
+"""What runs a model, and the files that each runtime takes."""

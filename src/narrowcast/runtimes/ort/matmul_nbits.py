@@ -1,0 +1,168 @@
+"""Weights in groups, rewritten from standard ONNX into what each runtime has a kernel for."""
+
+from __future__ import annotations
+
+import math
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.editing import (
+    MICROSOFT,
+    Editor,
+    attribute,
+    constant,
+    is_op,
+    made_by,
+    only_reader,
+    operand,
+    required,
+)
+from narrowcast.backends.onnx.weights import Weight, matmul_bias
+from narrowcast.formats.dtypes import to_bytes
+
+# ONNX Runtime's kernels take groups that are a power of two in this range.
+_SMALLEST_GROUP, _LARGEST_GROUP = 16, 256
+# The `accuracy_level` that rounds the input to int8 in groups, on each call. At any other, MatMulNBits is half as fast
+# with four bits, and expands eight-bit weights on each call.
+_INT8_INPUTS = 4
+_MX_DTYPES = (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+_BITS: dict[type, int] = {ml_dtypes.int4: 4, ml_dtypes.uint4: 4, np.int8: 8, np.uint8: 8}
+
+
+def pack_weights(model: ir.Model) -> None:
+    """Into ONNX Runtime's MatMulNBits and GatherBlockQuantized."""
+    editor = Editor(model)
+    for node in editor.walk():
+        if is_op(node, "MatMul") and (weight := _packable(node.inputs[1], 1)):
+            _matmul(editor, node, weight)
+        elif is_op(node, "DequantizeLinear") and (table := _packable(node.outputs[0], 0)):
+            _lookups(editor, node, table)
+
+
+def _kernel_group(weight: Weight) -> int:
+    """Several of the kernel's groups can share one scale."""
+    if weight.block < (inputs := weight.values.shape[1 - weight.axis]):
+        return math.gcd(weight.block, _LARGEST_GROUP)
+    return max(math.gcd(inputs, _LARGEST_GROUP // 2), 2 * _SMALLEST_GROUP)
+
+
+def _packable(value: ir.Value | None, axis: int) -> Weight | None:
+    weight = Weight.read(value, axis)
+    fits = weight and weight.block and weight.values.dtype.type in _BITS and _kernel_group(weight) >= _SMALLEST_GROUP
+    return weight if fits else None
+
+
+def _packed(rows: np.ndarray, multiple: int) -> np.ndarray:
+    """The kernels take unsigned codes, and without a zero point they take the middle one for zero."""
+    bits = _BITS[rows.dtype.type]
+    unsigned = rows.view(np.uint8) if rows.dtype.name[0] == "u" else rows.view(np.uint8) ^ np.uint8(1 << bits - 1)
+    unsigned = np.pad(unsigned, ((0, 0), (0, -rows.shape[1] % multiple)))
+    return to_bytes(unsigned.view(ml_dtypes.uint4 if bits == 4 else np.uint8)).reshape(len(rows), -1)
+
+
+def _qparams(editor: Editor, name: str, rows: Weight) -> tuple[ir.Value, ir.Value | None]:
+    """The scales and zero points for each of the kernel's groups.
+
+    A shared scale is repeated in the file, as MatMulNBits is wrong, without a word, if an op computes its scales.
+    """
+    assert rows.scale is not None
+    shared = np.arange(0, rows.values.shape[1], _kernel_group(rows)) // rows.block
+    scale = editor.constant(f"{name}_scale", rows.scale[:, shared])
+    if rows.zero_point is None:
+        return scale, None
+    per_byte = 8 // _BITS[rows.values.dtype.type]
+    return scale, editor.constant(f"{name}_zero_point", _packed(rows.zero_point[:, shared], per_byte))
+
+
+def _matmul(editor: Editor, node: ir.Node, weight: Weight) -> None:
+    name, (inputs, outputs), rows = f"{node.name}_weight", weight.values.shape, weight.transposed()
+    size, bits = _kernel_group(rows), _BITS[rows.values.dtype.type]
+    quantized = editor.constant(name, _packed(rows.values, size).reshape(outputs, -1, size * bits // 8))
+    add = matmul_bias(node, outputs)
+    bias = editor.constant(f"{node.name}_bias", add[1]) if add else None
+    settings = {"K": inputs, "N": outputs, "bits": bits, "block_size": size, "accuracy_level": _INT8_INPUTS}
+    operands = node.inputs[0], quantized, *_qparams(editor, name, rows), None, bias
+    result = editor.succeed(node, "MatMulNBits", *operands, domain=MICROSOFT, **settings)
+    editor.replace((add[0] if add else node).outputs[0], result)
+
+
+def _lookups(editor: Editor, dequantize: ir.Node, table: Weight) -> None:
+    lookups = dequantize.outputs[0].consumers()
+    if not all(is_op(node, "Gather") and attribute(node, "axis", 0) == 0 for node in lookups):
+        return
+    name, width, bits = str(dequantize.name), table.values.shape[1], _BITS[table.values.dtype.type]
+    quantized, qparams = editor.constant(name, _packed(table.values, 8 // bits)), _qparams(editor, name, table)
+    settings = {"bits": bits, "block_size": _kernel_group(table), "gather_axis": 0, "quantize_axis": 1}
+    bounds = (editor.integers(f"{name}_rows", bound) for bound in (0, len(table.values), 1))
+    row_numbers = editor.op("Range", f"{name}_rows", *bounds)
+    for node in lookups:
+        assert isinstance(node.graph, ir.Graph)
+        with editor.inside(node.graph):
+            # GatherBlockQuantized would give zeros for an index out of range, and a Gather fails.
+            indices = editor.op("Gather", f"{name}_checked", row_numbers, node.inputs[1])
+            rows = editor.succeed(
+                node, "GatherBlockQuantized", quantized, indices, *qparams, domain=MICROSOFT, **settings
+            )
+            editor.replace(node.outputs[0], _first_columns(editor, rows, width) if width * bits % 8 else rows)
+
+
+def _first_columns(editor: Editor, value: ir.Value, count: int) -> ir.Value:
+    name = f"{value.name}_trimmed"
+    return editor.op("Slice", name, value, *(editor.integers(name, [bound]) for bound in (0, count, -1)))
+
+
+def expand_mx_on_load(model: ir.Model) -> None:
+    """ONNX Runtime cannot read fp4, and would expand fp8 on each call. These ops it folds, and the file stays small."""
+    editor, fp4 = Editor(model), ml_dtypes.float4_e2m1fn
+    for node in editor.walk():
+        quantized = constant(node.inputs[0]) if is_op(node, "DequantizeLinear") else None
+        if (
+            quantized is None
+            or quantized.dtype not in _MX_DTYPES
+            or not made_by(node.inputs[1], "Cast")
+            or operand(node, 2)
+        ):
+            continue
+        if not (size := attribute(node, "block_size")) or required(node, 1).dtype not in (None, ir.DataType.FLOAT):
+            continue
+        name, axis = str(node.name), attribute(node, "axis", 1)
+        if quantized.dtype == fp4:
+            indices = editor.op(
+                "Cast", name, editor.constant(name, quantized.view(ml_dtypes.uint4)), to=ir.DataType.INT32
+            )
+            table = editor.constant(f"{name}_values", np.arange(16, dtype=np.uint8).view(fp4).astype(np.float32))
+            values = editor.op("Gather", name, table, indices)
+        else:
+            values = editor.op("Cast", name, node.inputs[0], to=ir.DataType.FLOAT)
+        groups = editor.constant(f"{name}_groups", np.arange(quantized.shape[axis], dtype=np.int32) // size)
+        scales = editor.op("Gather", name, node.inputs[1], groups, axis=axis)
+        editor.replace(node.outputs[0], editor.op("Mul", name, values, scales))
+
+
+def fill_last_groups(model: ir.Model) -> None:
+    """OpenVINO takes only whole groups. So a MatMul's input gains zeros, and a table's rows lose theirs."""
+    editor = Editor(model)
+    for node in editor.walk():
+        size = attribute(node, "block_size") if is_op(node, "DequantizeLinear") else None
+        if not size or (quantized := constant(node.inputs[0])) is None or quantized.ndim != 2:
+            continue
+        name, axis, result = str(node.name), attribute(node, "axis", 1), node.outputs[0]
+        if not (missing := -quantized.shape[axis] % size):
+            continue
+        pads = [(0, missing if index == axis else 0) for index in range(2)]
+        lookups = [reader for reader in result.consumers() if is_op(reader, "Gather") and not attribute(reader, "axis")]
+        if axis == 0 and (matmul := only_reader(result, "MatMul")) and made_by(matmul.inputs[1], node.op_type) is node:
+            sizes, last = editor.integers(f"{name}_pads", [0, missing]), editor.integers(f"{name}_axis", [-1])
+            matmul.replace_input_with(0, editor.op("Pad", name, required(matmul, 0), sizes, None, last))
+        elif axis == 1 and len(lookups) == len(result.consumers()):
+            for lookup in lookups:
+                assert isinstance(lookup.graph, ir.Graph)
+                with editor.inside(lookup.graph):
+                    rows = editor.succeed(lookup, "Gather", *lookup.inputs)
+                    editor.replace(lookup.outputs[0], _first_columns(editor, rows, quantized.shape[1]))
+        else:
+            continue
+        node.replace_input_with(0, editor.constant(name, np.pad(quantized.view(np.uint8), pads).view(quantized.dtype)))
+        result.shape = None

@@ -1,0 +1,159 @@
+"""The QOperator form: Q/DQ patterns written as the integer ops that ONNX Runtime has kernels for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.editing import (
+    MICROSOFT,
+    Editor,
+    constant,
+    is_added,
+    is_op,
+    made_by,
+    only_reader,
+    operand,
+    rank,
+    scalar,
+)
+from narrowcast.backends.onnx.layers.recurrent import fuse_dynamic_lstm
+from narrowcast.backends.onnx.weights import Weight, matmul_bias
+from narrowcast.quantization.weights import integer_bias
+
+Quantized = tuple[ir.Value | None, ...]
+"""An integer tensor, its scale and its zero point."""
+
+
+def fuse_integer_ops(model: ir.Model, microsoft_ops: Collection[str] | None = None) -> None:
+    """`microsoft_ops` are the only ones from outside the standard that may be written. None allows all."""
+
+    def allowed(op: str) -> bool:
+        return microsoft_ops is None or op in microsoft_ops
+
+    editor = Editor(model)
+    for node in editor.walk():
+        if is_op(node, "MatMul"):
+            (_matmul if allowed("MatMulIntegerToFloat") else _standard_matmul)(editor, node)
+        elif is_op(node, "Conv") or (is_op(node, "Add", "GlobalAveragePool") and allowed(f"QLinear{node.op_type}")):
+            _fuse_with_result_rounding(editor, node)
+        elif is_op(node, "LSTM") and allowed("DynamicQuantizeLSTM"):
+            fuse_dynamic_lstm(editor, node)
+
+
+def bias_gemms(model: ir.Model) -> None:
+    """In the Q/DQ form, write a two-axis MatMul and its bias as a Gemm with an int32 bias.
+
+    ONNX Runtime would otherwise make that Gemm itself, with a float bias, and then run it in float.
+    """
+    editor = Editor(model)
+    for node in editor.walk():
+        quantized = (
+            quantized_activation(node.inputs[0]) if is_op(node, "MatMul") and rank(node.outputs[0]) == 2 else None
+        )
+        weight, scale = (Weight.read(node.inputs[1], 1), scalar(quantized[1])) if quantized else (None, None)
+        whole_channels = weight and weight.scale is not None and not weight.block
+        if weight and whole_channels and scale and (add := matmul_bias(node, weight.channels)):
+            assert weight.scale is not None
+            bias = integer_bias(add[1], scale * weight.scale).emit(editor, f"{node.name}_bias")
+            editor.replace(add[0].outputs[0], editor.succeed(node, "Gemm", *node.inputs, bias))
+
+
+def quantized_activation(value: ir.Value | None) -> Quantized | None:
+    """What a per-tensor DequantizeLinear of 8-bit codes makes `value` from.
+
+    One that came with the model is left to the runtime: its types and its bias's scale may be any.
+    """
+    node = made_by(value, "DequantizeLinear")
+    if node is None or len(node.inputs) != 3 or not is_added(node):
+        return None
+    zero_point = constant(node.inputs[2])
+    static = zero_point is not None and zero_point.ndim == 0 and zero_point.dtype in (np.uint8, np.int8)
+    return tuple(node.inputs) if static or made_by(node.inputs[0], "DynamicQuantizeLinear") else None
+
+
+def _quantized_weight(value: ir.Value | None, axis: int) -> Quantized | None:
+    weight, node = Weight.read(value, axis), made_by(value, "DequantizeLinear")
+    usable = weight and weight.values.dtype == np.int8 and not weight.block
+    return tuple(node.inputs) if node and usable and len(node.inputs) == 3 else None
+
+
+def weight_zero_point(editor: Editor, name: str) -> ir.Value:
+    """One for all columns, which spares the kernel a correction on each.
+
+    It is stated, and never shared, because the runtime's safe mode for CPUs without VNNI rewrites it.
+    """
+    return editor.constant(f"{name}_weight_zero", np.zeros((), np.int8))
+
+
+def _matmul(editor: Editor, node: ir.Node) -> None:
+    left, weight = quantized_activation(node.inputs[0]), _quantized_weight(node.inputs[1], 1)
+    right = weight or quantized_activation(node.inputs[1])
+    if left is None or right is None or (weight and rank(weight[0]) != 2):
+        return
+    if weight:
+        right = (*weight[:2], weight_zero_point(editor, str(node.name)))
+    matrix = constant(right[0])
+    add = matmul_bias(node, matrix.shape[1]) if weight and matrix is not None else None
+    bias = [editor.constant(f"{node.name}_bias", add[1])] if add else []
+    if weight and (dynamic := made_by(left[0], "DynamicQuantizeLinear")):
+        fused = editor.succeed(node, "DynamicQuantizeMatMul", dynamic.inputs[0], *right, *bias, domain=MICROSOFT)
+    else:
+        interleaved = [value for pair in zip(left, right, strict=True) for value in pair]
+        fused = editor.succeed(node, "MatMulIntegerToFloat", *interleaved, *bias, domain=MICROSOFT)
+    editor.replace((add[0] if add else node).outputs[0], fused)
+
+
+def _standard_matmul(editor: Editor, node: ir.Node) -> None:
+    """Not QLinearMatMul, which would round the result before its bias is added."""
+    left, weight, name = quantized_activation(node.inputs[0]), _quantized_weight(node.inputs[1], 1), str(node.name)
+    if left is None or weight is None or rank(weight[0]) != 2:
+        return
+    sums = editor.succeed(node, "MatMulInteger", left[0], weight[0], left[2], weight_zero_point(editor, name))
+    scale, scales = constant(left[1]), constant(weight[1])
+    if scale is None or scales is None:
+        step = editor.op("Mul", f"{name}_step", left[1], weight[1])
+    else:
+        step = editor.constant(f"{name}_step", np.asarray(scale * scales))
+    floats = editor.op("Cast", f"{name}_cast", sums, to=ir.DataType.FLOAT)
+    editor.replace(node.outputs[0], editor.op("Mul", f"{name}_scale", floats, step))
+
+
+def _fuse_with_result_rounding(editor: Editor, node: ir.Node) -> None:
+    """Ops whose integer kernel rounds its own result."""
+    quantize, first = _rounding_after(node), quantized_activation(node.inputs[0])
+    if quantize is None or first is None:
+        return
+    qparams = quantize.inputs[1:]
+    if is_op(node, "Conv"):
+        weight, bias = _quantized_weight(node.inputs[1], 0), made_by(operand(node, 2), "DequantizeLinear")
+        if weight is None or bias is None:
+            return
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        fused = editor.succeed(node, "QLinearConv", *first, *weight, *qparams, bias.inputs[0], **attributes)
+    elif is_op(node, "GlobalAveragePool"):
+        fused = editor.succeed(node, "QLinearGlobalAveragePool", *first, *qparams, domain=MICROSOFT, channels_last=0)
+    elif second := quantized_activation(node.inputs[1]):
+        fused = editor.succeed(node, "QLinearAdd", *first, *second, *qparams, domain=MICROSOFT)
+    else:
+        return
+    editor.replace(quantize.outputs[0], fused)
+
+
+def _rounding_after(node: ir.Node) -> ir.Node | None:
+    """The 8-bit QuantizeLinear of `node`'s result, looking through an activation that its saturation makes idle."""
+    activation = only_reader(node.outputs[0], "Relu", "Clip")
+    quantize = only_reader((activation or node).outputs[0], "QuantizeLinear")
+    scale, zero_point = (constant(operand(quantize, index)) if quantize else None for index in (1, 2))
+    if scale is None or zero_point is None or scale.ndim or zero_point.dtype not in (np.uint8, np.int8):
+        return None
+    if activation is None:
+        return quantize
+    bounds = [0.0, np.inf] if is_op(activation, "Relu") else [scalar(operand(activation, index)) for index in (1, 2)]
+    if bounds[0] is None or bounds[1] is None:
+        return None
+    low, high = np.rint(np.array(bounds) / scale) + zero_point
+    quantized = np.iinfo(zero_point.dtype)
+    return quantize if low <= quantized.min and high >= quantized.max else None

@@ -1,0 +1,226 @@
+"""ONNX Runtime."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from narrowcast.data.signature import Feeds
+from narrowcast.formats.format import BF16, DYNAMIC_UINT8, F16, UINT8, Format
+from narrowcast.quantization.layer import GRU, LSTM, TRANSPOSED_CONV
+from narrowcast.quantization.recipe import Recipe
+from narrowcast.runtimes.devices import provider_prefix
+from narrowcast.runtimes.engine_cache import EngineCache
+from narrowcast.runtimes.ort.runner import OrtRunner
+from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.target import VNNI, KernelRun, Options, Target
+
+if TYPE_CHECKING:
+    from narrowcast.backends.onnx.pipeline import Pass
+    from narrowcast.backends.onnx.writers.qdq import CalibratedPlan
+
+_INTEGER_OPS = (
+    "QLinear",
+    "MatMulInteger",
+    "ConvInteger",
+    "DynamicQuantizeMatMul",
+    "DynamicQuantizeLSTM",
+    "QGemm",
+    "QAttention",
+    "MatMulNBits",
+)
+_PRODUCTS = re.compile("MatMul|Gemm|Conv|Attention|LSTM|GRU")
+_FLOATS = {"float": "f32", "float16": "f16", "bfloat16": "bf16", "double": "f64"}
+_PROFILED_CALLS = 5
+# Weights in a file of their own are mapped, not parsed. The runtime aligns only those past 1 MiB there.
+_WEIGHTS_APART = {
+    "session.optimized_model_external_initializers_file_name": "weights",
+    "session.optimized_model_external_initializers_min_size_in_bytes": str(2**20 + 1),
+}
+
+
+def _precision(kernel: Mapping[str, Any]) -> str:
+    """From a line of the profile, which gives the types that the kernel was handed after the runtime's own casts."""
+    if kernel["op_name"].startswith(_INTEGER_OPS):
+        return "packed" if kernel["op_name"] == "MatMulNBits" else "int8"
+    types = [name for side in ("input", "output") for port in kernel.get(f"{side}_type_shape", ()) for name in port]
+    return next(
+        (_FLOATS[name] for name in types if name in _FLOATS), types[0].removeprefix("u") if types else "unknown"
+    )
+
+
+class OrtCpu(Target):
+    name = "ort-cpu"
+    module = "onnxruntime"
+    providers: tuple[str, ...] = ("CPUExecutionProvider",)
+
+    def options_without(self, feature: str, options: Options) -> Options | None:
+        # This moves s8 weights to the slower u8 x u8 kernel, which cannot saturate.
+        safe = {**options, "session.x64quantprecision": "1"}
+        return safe if feature == VNNI and self.sums_exactly(safe) else None
+
+    @cached_property
+    def _bf16_kernels(self) -> dict[str, list[tuple[int, int]]]:
+        """The ranges of opsets in which each op has one."""
+        from onnxruntime.capi._pybind_state import get_all_opkernel_def
+
+        found = defaultdict(list)
+        for kernel in get_all_opkernel_def():
+            takes_bf16 = any("tensor(bfloat16)" in types for types in kernel.type_constraints.values())
+            if takes_bf16 and kernel.provider in self.providers and not kernel.domain:
+                found[kernel.op_name].append(kernel.version_range)
+        return dict(found)
+
+    def float_refusal(self, op: str, opset: int, format: Format) -> str | None:
+        # Where an f16 kernel is missing, the runtime adds casts by itself.
+        if format != BF16 or any(first <= opset <= last for first, last in self._bf16_kernels.get(op, ())):
+            return None
+        return f"{self.name} has no bf16 kernel for it"
+
+    def float_note(self, format: Format) -> str:
+        return f"It computes in f32 where it has no {format} kernel, as for most arithmetic on x86." * (
+            format in (F16, BF16)
+        )
+
+    def scaled_note(self, format: Format) -> str:
+        if format.is_integer and format.in_groups:
+            return "Its MatMulNBits kernel, for groups of a multiple of 16, rounds each call's input to int8."
+        return super().scaled_note(format)
+
+    def recipes(self, features: frozenset[str]) -> list[Recipe]:
+        # The runtime's SkipLayerNormalization is slower on a CPU than the Add and the norm that it replaces.
+        options = (("optimization.disable_specified_optimizers", "SkipLayerNormFusion"),)
+        folds = ("repeat_norms", "scale_values_early")
+        fused = (*folds, "fuse_integer_attention", "fuse_attention")
+        static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
+        static = replace(static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV))
+        qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
+        return [
+            static,
+            replace(static, lean=True, note="lean"),
+            replace(static, rewrites=(*folds, "fuse_attention"), note="Q, K, V apart"),
+            replace(static, family="dynamic", activations=DYNAMIC_UINT8),
+            replace(qdq, no_kernel=(LSTM, *static.no_kernel)),
+            Recipe("f32", "float", rewrites=("fuse_attention",), options=options),
+            *replace(qdq, rewrites=(*qdq.rewrites, "fuse_attention")).in_other_formats(lambda format: True),
+        ]
+
+    def passes(self, calibrated: CalibratedPlan) -> list[Pass]:
+        from narrowcast.backends.onnx.passes.attention import fuse_attention, scale_values_early
+        from narrowcast.backends.onnx.passes.gains import fold_gains
+        from narrowcast.backends.onnx.passes.preparation import PREPARATION
+        from narrowcast.backends.onnx.passes.projections import merge_projections
+        from narrowcast.backends.onnx.passes.scales import fold_scales, repeat_norms
+        from narrowcast.backends.onnx.pipeline import Pass
+        from narrowcast.backends.onnx.writers.qdq import quantize_before_pools, round_before_clips, write_qdq
+        from narrowcast.runtimes.ort.matmul_nbits import expand_mx_on_load, pack_weights
+        from narrowcast.runtimes.ort.qattention import fuse_integer_attention
+        from narrowcast.runtimes.ort.qoperator import bias_gemms, fuse_integer_ops
+
+        rounded = calibrated.for_signed(round_before_clips)
+        return [
+            *PREPARATION,
+            Pass("lower_to_qdq", partial(write_qdq, calibrated=calibrated)),
+            *calibrated.chosen(repeat_norms, scale_values_early),
+            *calibrated.for_groups(fold_gains),
+            Pass("fold_smoothing", fold_scales),
+            Pass.of(quantize_before_pools),
+            *calibrated.chosen(merge_projections, fuse_integer_attention, fuse_attention),
+            *calibrated.for_groups(pack_weights, expand_mx_on_load),
+            *(
+                [*rounded, Pass.of(fuse_integer_ops)]
+                if calibrated.plan.form == "qoperator"
+                else [Pass.of(bias_gemms), *rounded]
+            ),
+        ]
+
+    def open(self, path: Path, options: Options, threads: int | None) -> Runner:
+        return OrtRunner(self._session(path, options, threads))
+
+    def cache_refusal(self, options: Options) -> str | None:
+        return None
+
+    def open_cached(self, path: Path, options: Options, threads: int | None, cache: EngineCache) -> Runner:
+        """The engine is the graph as the runtime has optimized it for this CPU."""
+        import onnxruntime
+
+        def build(folder: Path) -> None:
+            self._session(path, {**options, **_WEIGHTS_APART}, 1, optimized_model_filepath=str(folder / "graph.onnx"))
+
+        def load(folder: Path) -> Runner:
+            level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            return OrtRunner(self._session(folder / "graph.onnx", options, threads, graph_optimization_level=level))
+
+        return cache.engine(
+            self.sources(path), [self.name, onnxruntime.get_build_info(), self.version(), dict(options)], build, load
+        )
+
+    def _settings(self, threads: int | None) -> dict[str, object]:
+        """Attributes of SessionOptions."""
+        return {"intra_op_num_threads": threads} if threads else {}
+
+    def _parted(self, options: Options) -> tuple[dict[str, str], list[str | tuple[str, dict[str, str]]]]:
+        """The session's own options, and the providers, each with those that are meant for it."""
+        entries, providers = dict(options), list[str | tuple[str, dict[str, str]]]()
+        for provider in self.providers:
+            prefix = provider_prefix(provider)
+            own = {key.removeprefix(prefix): entries.pop(key) for key in options if key.startswith(prefix)}
+            providers.append((provider, own) if own else provider)
+        return entries, providers
+
+    def _session(self, path: Path, options: Options, threads: int | None, **attributes: object) -> Any:
+        import onnxruntime
+
+        settings, (entries, providers) = onnxruntime.SessionOptions(), self._parted(options)
+        for name, setting in (self._settings(threads) | attributes).items():
+            setattr(settings, name, setting)
+        settings.log_severity_level = 4  # failures arrive as exceptions
+        for key, value in entries.items():
+            settings.add_session_config_entry(key, value)
+        with self._custom_ops(settings.register_custom_ops_library):
+            return onnxruntime.InferenceSession(str(path), settings, providers=providers, enable_fallback=False)
+
+    def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
+        with tempfile.TemporaryDirectory() as folder:
+            prefix = str(Path(folder) / "profile")
+            session = self._session(path, options, threads, enable_profiling=True, profile_file_prefix=prefix)
+            for _ in range(_PROFILED_CALLS):
+                session.run(None, dict(feeds))
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        microseconds: dict[tuple[str, str], list[int]] = defaultdict(list)
+        precisions = {}
+        for event in events:
+            if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+                node = event["name"].removesuffix("_kernel_time")
+                microseconds[node, event["args"]["op_name"]].append(event["dur"])
+                precisions[node] = _precision(event["args"])
+        # A node in a loop runs many times a call, and the time of control flow is that of the nodes inside it.
+        each_call = {key: float(np.median(times)) * len(times) / _PROFILED_CALLS for key, times in microseconds.items()}
+        return [
+            KernelRun(
+                (node,), op, bool(_PRODUCTS.search(op)), op.startswith(_INTEGER_OPS), time / 1000, precisions[node]
+            )
+            for (node, op), time in each_call.items()
+            if op not in ("If", "Loop", "Scan")
+        ]
+
+    def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
+        entries, providers = self._parted(options)
+        return [
+            "import onnxruntime as ort",
+            "options = ort.SessionOptions()",
+            *(f"options.{name} = {setting!r}" for name, setting in self._settings(threads).items()),
+            *(f"options.add_session_config_entry({key!r}, {value!r})" for key, value in entries.items()),
+            *(f"options.register_custom_ops_library({str(library)!r})" for library in self.libraries),
+            f"session = ort.InferenceSession({path!r}, options, providers={providers!r})",
+            "outputs = session.run(None, feeds)",
+        ]

@@ -1,0 +1,70 @@
+"""The one interface to a model that is ready to run."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from narrowcast.data.signature import Feeds
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+
+_IDLE_WAIT_SECONDS = 0.016  # one tick of the coarsest process clock, Windows'
+_MOST_IDLE_WAITS = 20
+
+
+class Runner(ABC):
+    """`runner(feeds)` returns the model's outputs in their order, as arrays that later calls leave alone."""
+
+    @abstractmethod
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]: ...
+
+    @property
+    @abstractmethod
+    def model(self) -> Any:
+        """The framework's own object: an InferenceSession, an OpenVINO CompiledModel or an nn.Module."""
+
+    def close(self) -> None:  # noqa: B027 (a runner in this process has nothing to release)
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _map(self, work: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Value]:
+        """`work`, which calls this Runner, for each item in order. One that has several workers does many at once."""
+        return map(work, items)
+
+    def _time(self, feeds: Feeds, seconds: float) -> list[float]:
+        """How long each call of a burst takes, after a call that warms the caches."""
+        return self._time_calls([feeds], 1, 2, seconds)
+
+    def _time_calls(self, batches: Sequence[Feeds], warmup: int, calls: int, seconds: float) -> list[float]:
+        """The one timer. After `warmup` calls it goes round `batches`, for at least `calls` calls and `seconds`."""
+        for number in range(warmup):
+            self(batches[number % len(batches)])
+        durations: list[float] = []
+        until = time.perf_counter() + seconds
+        while len(durations) < calls or time.perf_counter() < until:
+            feeds = batches[len(durations) % len(batches)]
+            started = time.perf_counter()
+            self(feeds)
+            durations.append(time.perf_counter() - started)
+        _wait_until_idle()
+        return durations
+
+
+def _wait_until_idle() -> None:
+    """A runtime's threads spin for a while after a call, and would slow whichever model is timed next."""
+    for _ in range(_MOST_IDLE_WAITS):
+        used = time.process_time()
+        time.sleep(_IDLE_WAIT_SECONDS)
+        if time.process_time() - used < _IDLE_WAIT_SECONDS / 4:
+            return

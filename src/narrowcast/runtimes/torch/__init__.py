@@ -1,0 +1,1 @@
+"""PyTorch, with Inductor's kernels."""

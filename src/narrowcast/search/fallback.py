@@ -1,0 +1,116 @@
+"""Making a safer plan out of one that lost too much."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.measure.comparison import Comparison
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.planner import Planner
+from narrowcast.quantization.recipe import WIDE_GROUPS, Recipe
+from narrowcast.runtimes.runner import Runner
+from narrowcast.search.sensitivity import (
+    Sensitivity,
+    Unit,
+    costs,
+    count_to_widen,
+    group_layers,
+    measure_sensitivities,
+    rounded_to,
+)
+from narrowcast.search.testbed import Testbed
+
+_MOST_SAMPLES = 32
+_MOST_PROBES = 2  # each is a long input, or a whole stream
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A recipe's full plan, and how many of its units, most harmful for their cost first, are raised."""
+
+    recipe: Recipe
+    whole: Plan
+    widened: int = 0
+    steps: int = 0
+    evidence: tuple[int, ...] = ()
+    """The samples on which to rank them, if not the search's own."""
+
+
+class FallbackPlanner:
+    def __init__(
+        self,
+        testbed: Testbed,
+        planner: Planner,
+        comparison: Comparison,
+        open_runner: Callable[[Path], Runner],
+        affordable_calls: float,
+        by_size: bool,
+    ) -> None:
+        self._testbed, self._planner, self._comparison, self._open = testbed, planner, comparison, open_runner
+        self._affordable_calls, self._by_size = affordable_calls, by_size
+        self._sensitivities: dict[object, dict[tuple[str, ...], float]] = {}
+        self._rankings: dict[Plan, Sensitivity] = {}
+        self._sample_count = 0
+
+    def ranked(self, fallback: Fallback) -> list[Unit]:
+        """Each unit is measured once. The int8 recipes round a layer in much the same way, and share the figure."""
+        plan, search = fallback.whole, self._comparison.samples.search
+        formats = rounded_to(plan)
+        known = self._sensitivities.setdefault(
+            (frozenset(f for f in formats if not f.is_byte_integer), fallback.evidence), {}
+        )
+        quantized = plan.widenable_layers
+        groups = group_layers([layer for layer in self._planner.layers if layer.name in quantized])
+        names = [tuple(layer.name for layer in group) for group in groups]
+        self._sample_count = self._sample_count or int(np.clip(self._affordable_calls / len(names), 1, _MOST_SAMPLES))
+        indices = fallback.evidence[:_MOST_PROBES] or search[: self._sample_count]
+        if missing := [group for group in names if group not in known]:
+            statistics = self._planner.statistics
+            found = measure_sensitivities(
+                self._testbed, plan, statistics, missing, self._comparison, indices, self._open
+            )
+            known |= zip(missing, found, strict=True)
+        self._rankings[plan] = Sensitivity({group: known[group] for group in names}, formats, len(indices))
+        shares = costs(groups, self._planner.observations, self._by_size)
+        units = [Unit(group, known[group], float(share)) for group, share in zip(names, shares, strict=True)]
+        return sorted(units, key=lambda unit: -unit.sensitivity / unit.cost)
+
+    def sensitivity(self, fallback: Fallback | None) -> Sensitivity | None:
+        """What the repairs have already measured of this lineage, or of any if there is none."""
+        for plan, found in self._rankings.items():
+            if fallback is None or plan == fallback.whole:
+                return found
+        return None
+
+    def safer(self, fallback: Fallback, keep: float) -> Fallback | None:
+        """One that should have the share `keep` of this one's loss. None if nothing would be left in integers."""
+        ranked = self.ranked(fallback)
+        widened = count_to_widen(ranked, fallback.widened, keep)
+        if fallback.whole.integer_layers - fallback.whole.widenable_layers:  # pinned layers stay, so all others may go
+            return replace(fallback, widened=widened, steps=fallback.steps + 1) if widened > fallback.widened else None
+        if widened == len(ranked) and fallback.widened < len(ranked) - 1:
+            widened -= 1  # the prediction is rough, so the most harmless unit gets its chance
+        return replace(fallback, widened=widened, steps=fallback.steps + 1) if widened < len(ranked) else None
+
+    def plan(self, fallback: Fallback) -> Plan:
+        plan, ranked = fallback.whole, self.ranked(fallback)
+        total = sum(unit.sensitivity for unit in ranked) or 1.0
+        reasons = {
+            layer: f"raised for the budget: {unit.sensitivity / total:.1%} of the error, about {unit.cost:.1%} of the gain"
+            for unit in ranked[: fallback.widened]
+            for layer in unit.layers
+        }
+        recipe = fallback.recipe
+        if recipe.weights is None or recipe.weights.bits > 4:
+            return plan.widened(reasons, recipe.fallback)
+        # Eight bits take away nearly all of the error of four, for a fraction of what f32 costs.
+        wider = self._planner.plan(recipe.in_format(WIDE_GROUPS), WIDE_GROUPS, self._testbed.clock)
+        choices = tuple(
+            (site, replace(wider.at(*site), reason=reasons[site.layer]) if site.layer in reasons else choice)
+            for site, choice in plan.choices
+        )
+        return replace(plan, choices=choices)

@@ -1,1 +1,0 @@
-"""Runtimes on devices, one file for each runtime."""

@@ -1,0 +1,1 @@
+"""What a model's outputs mean, and so how their loss is measured."""

@@ -1,0 +1,1 @@
+"""Commands beside the quantizer. The core imports none of them."""

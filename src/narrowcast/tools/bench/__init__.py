@@ -1,0 +1,1 @@
+"""Timing models, and comparing two runs."""

@@ -1,0 +1,46 @@
+"""The shape of every tensor, for one micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.analysis.names import fixed_values
+from narrowcast.backends.onnx.analysis.shapes import infer_shapes
+from narrowcast.backends.onnx.editing import Editor
+from narrowcast.backends.onnx.pipeline import tidy
+from narrowcast.data.signature import Feeds
+from narrowcast.runtimes.runner import Runner
+from narrowcast.tools.verify.extract import tensors_of
+
+Sizes = dict[str, tuple[int, ...]]
+
+
+def observe_sizes(model: ir.Model, feeds: Feeds, open_model: Callable[[ir.Model], Runner]) -> Sizes:
+    """Inference gives most. The rest, such as those after a custom op, are read from one run."""
+    model = model.clone()
+    for value in model.graph.inputs:
+        value.shape = ir.Shape(feeds[str(value.name)].shape)
+    facts, fixed, editor = infer_shapes(model), fixed_values(model), Editor(model)
+    sizes: Sizes = {}
+    unknown: dict[str, ir.Value] = {}
+    for name, value in tensors_of(model).items():
+        dims = facts.dims(value)
+        if dims is not None and all(isinstance(size, int) for size in dims):
+            sizes[name] = tuple(map(int, dims))
+        elif isinstance(value.type, ir.TensorType) and value not in fixed:
+            unknown[name] = value
+    if unknown:
+        for value in model.graph.outputs:
+            value.shape = None
+        model.graph.outputs.clear()
+        for name, value in unknown.items():
+            model.graph.outputs.append(tap := editor.op("Shape", f"{name}_shape", value))
+            tap.dtype = ir.DataType.INT64
+        tidy(model)
+        for value in [value for value in model.graph.inputs if not value.uses()]:
+            model.graph.inputs.remove(value)
+        shapes = open_model(model)({str(value.name): feeds[str(value.name)] for value in model.graph.inputs})
+        sizes |= {name: tuple(shape.tolist()) for name, shape in zip(unknown, shapes, strict=True)}
+    return sizes
