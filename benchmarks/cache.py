@@ -33,7 +33,7 @@ def opened(launch: Launch, feeds: Feeds) -> tuple[float, float, list[np.ndarray]
 
 def compare(plain: Launch, feeds: Feeds, rounds: int, seconds: float, folder: Path) -> None:
     cached = replace(plain, cache=EngineCache(folder / "cache"))
-    always_caches = plain.target.reads == "torch"  # so without a cache it is cold
+    always_caches = plain.target.capabilities.reads == "torch"  # so without a cache it is cold
     turns = [("warm", cached)] if always_caches else [("no cache", plain), ("warm", cached)]
     times, answers = defaultdict(list), []
     for state, launch in [("cold", cached), *turns * rounds, (_HASHED, cached)]:
@@ -68,7 +68,7 @@ def main() -> None:
     for target in [find_target("torch-cpu")] if in_torch else find_targets(None):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(folder, "inductor"))  # or cold would be half warm
-            options = {"compiler": "inductor"} if in_torch else target.float_options
+            options = {"compiler": "inductor"} if in_torch else target.capabilities.float_options
             launch = Launch(target, given.model, options, given.threads)
             compare(launch, feeds, given.rounds, given.seconds, Path(folder))
 

@@ -15,14 +15,11 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from narrowcast.api.load import saved_launch
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
 from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.measure.timing import time_interleaved
-from narrowcast.models.model import open_network
 from narrowcast.progress import NO_LIMIT
-from narrowcast.report.summary import host_json
 from narrowcast.report.terminal import console, say, size_text, table
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.runner import Runner

@@ -56,7 +56,7 @@ def compare(arguments, scratch):
     for number, (name, strategy) in enumerate(COMPARED.items()):
         report = compiled(arguments, strategy, folder := scratch / str(number))
         feeds = rows(arguments, report["timed_shapes"], 7)
-        wanted = wanted or target.open(Path(arguments.model), target.float_options, None)(feeds)
+        wanted = wanted or target.runtime.open(Path(arguments.model), target.capabilities.float_options, None)(feeds)
         with narrowcast.load(folder) as runner:
             got = runner.submit(feeds).result() if report["strategy"]["queued"] else runner(feeds)
         print(f"{name:45} normalized error {max(map(tensor_error, wanted, got)):.1e}", flush=True)

@@ -23,12 +23,9 @@ from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import Clock
 from narrowcast.quantization.layer import INPUT
 from narrowcast.quantization.planner import Planner
-from narrowcast.quantization.rules import MethodRules
 from narrowcast.runtimes.registry import find_target, find_targets
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
-from narrowcast.search.candidates import weight_format
-from narrowcast.store.folder import read_report
 
 ROWS, WEIGHTS = 512, 2**24
 WIDTHS = (512, 1024, 2048)  # which one peaks depends on the caches
@@ -48,7 +45,7 @@ class WithOwnFeed(RemoteRunner):
 
 def open_float(file: Path) -> Runner:
     target = find_targets(None)[0]
-    return target.open(file, target.float_options, None)
+    return target.runtime.open(file, target.capabilities.float_options, None)
 
 
 def operations(network: OnnxNetwork, feeds: Feeds) -> float:
@@ -74,7 +71,9 @@ def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Ca
     planner, openers = Planner(network, network.observe([feeds], 1, open_float), rules), {}
     for target in find_targets(None):
         static = [
-            r for r in target.recipes(target.features) if r.activations and not (r.activations.dynamic or r.weights)
+            r
+            for r in target.capabilities.recipes(target.runtime.features)
+            if r.activations and not (r.activations.dynamic or r.weights)
         ]
         for form, recipe in {f"{recipe.family} {recipe.floats}": recipe for recipe in static}.items():
             plan = planner.plan(recipe, weight_format(target))

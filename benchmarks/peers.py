@@ -22,12 +22,13 @@ from narrowcast.data import hub
 from narrowcast.data.samples import SampleReader, Samples
 from narrowcast.data.signature import Feeds
 from narrowcast.errors import brief
+from narrowcast.formats.format import BF16
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import Clock, Progress
+from narrowcast.quantization.plan import VNNI
 from narrowcast.report.terminal import console, say, table
 from narrowcast.runtimes.registry import find_target
-from narrowcast.runtimes.target import BF16, VNNI
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 from narrowcast.tasks.task import LOSS, worst_ratio
 
@@ -41,7 +42,7 @@ FLOAT, OURS = "float", "narrowcast"
 def ort_dynamic(model: Path, feeds: Sequence[Feeds], file: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(model, file, ["MatMul", "Gemm", "Gather"], reduce_range=VNNI not in ORT.features)
+    quantize_dynamic(model, file, ["MatMul", "Gemm", "Gather"], reduce_range=VNNI not in ORT.runtime.features)
 
 
 def ort_static(model: Path, feeds: Sequence[Feeds], file: Path) -> None:
@@ -63,7 +64,7 @@ def ort_static(model: Path, feeds: Sequence[Feeds], file: Path) -> None:
         Reader(),
         op_types_to_quantize=WEIGHTED_OPS,
         per_channel=True,
-        reduce_range=VNNI not in ORT.features,
+        reduce_range=VNNI not in ORT.runtime.features,
         activation_type=quantization.QuantType.QUInt8,
         extra_options={"MatMulConstBOnly": True},
     )

@@ -17,9 +17,9 @@ from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import Feeds
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import NO_LIMIT
+from narrowcast.quantization.plan import VNNI
 from narrowcast.report.terminal import console, say, table
 from narrowcast.runtimes.registry import find_target
-from narrowcast.runtimes.target import VNNI
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 
 ORT, FLOAT = find_target("ort-cpu"), "float"
@@ -46,7 +46,7 @@ def peers(model: Path, feeds: Sequence[Feeds], folder: Path) -> dict[str, Path]:
             Reader(),
             quant_format=form,
             per_channel=True,
-            reduce_range=VNNI not in ORT.features,
+            reduce_range=VNNI not in ORT.runtime.features,
             activation_type=quantization.QuantType.QUInt8,
         )
     return files

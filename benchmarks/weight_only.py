@@ -71,7 +71,7 @@ def main() -> None:
             started, files[name] = time.perf_counter(), Path(scratch) / f"{len(files)}.onnx"
             make(files[name])
             seconds[name] = time.perf_counter() - started
-        openers = {name: partial(ORT.open, file, {}, given.threads) for name, file in files.items()}
+        openers = {name: partial(ORT.runtime.open, file, {}, given.threads) for name, file in files.items()}
         scores = {name: perplexity(opener(), windows) for name, opener in openers.items()}
         timed = time_interleaved(openers, {name: array[:1, :1] for name, array in windows.items()}, seconds=15.0)
         rows = [

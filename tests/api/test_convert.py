@@ -9,14 +9,12 @@ from narrowcast import InputError
 from narrowcast.api.convert import convert
 from narrowcast.formats.format import BF16 as BF16_FORMAT
 from narrowcast.formats.format import INT7_WEIGHTS, Format
+from narrowcast.quantization.dt import parse_types
 from narrowcast.quantization.layer import WEIGHT
-from narrowcast.quantization.pins import Pins, parse_types
+from narrowcast.quantization.plan import VNNI
 from narrowcast.quantization.planner import Planner
 from narrowcast.quantization.recipe import FAMILIES, Recipe
-from narrowcast.quantization.rules import MethodRules
 from narrowcast.runtimes.registry import TARGETS
-from narrowcast.runtimes.target import VNNI
-from narrowcast.search.recipes import respecting
 
 from building import ORT, Calibrated, recipe_of
 from converting import (
@@ -47,7 +45,7 @@ from graphs import (
 
 converted = pytest.fixture(converter)
 FEEDS = mlp_feeds(24)
-needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO is not installed")
+needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO is not installed")
 
 
 def largest_code(model):
@@ -89,7 +87,7 @@ def test_an_e5m2_layers_bias_survives_the_runtimes_rewrites(converted):
     text = "m (float[n, 16] x) => (float[n, 16] y) { a = Gemm(x, w, b)  r = Relu(a)  y = MatMul(r, v) }"
     model = parse(text, w=normal(16, 16, seed=1, scale=0.2), b=np.full(16, 5.0), v=normal(16, 16, seed=2))
     result = converted(model, "fp8_e5m2", [feed := {"x": normal(32, 16)}])
-    assert error_energy(run(result, feed), ORT.open(converted.file, {}, 1)(feed)) < 1e-3
+    assert error_energy(run(result, feed), ORT.runtime.open(converted.file, {}, 1)(feed)) < 1e-3
     assert error_energy(run(model, feed), run(result, feed)) < 0.02
 
 
@@ -117,11 +115,11 @@ def test_convert_io_says_when_it_changes_nothing(converted):
 def test_int8_for_a_target(converted, target):
     converted(convnet(), "int8", convnet_feeds(24), target=target.name)
     feed, options = convnet_feeds(1, seed=5)[0], converted.report["runtimes"][target.name]["runtime_options"]
-    assert 0 < error_energy(run(convnet(), feed), target.open(converted.file, options, 1)(feed)) < 0.01
+    assert 0 < error_energy(run(convnet(), feed), target.runtime.open(converted.file, options, 1)(feed)) < 0.01
 
 
 def test_weights_cannot_saturate_unless_the_format_is_spelled_out(converted):
-    assert largest_code(converted(mlp(), "int8", FEEDS)) == (127 if VNNI in ORT.features else 63)
+    assert largest_code(converted(mlp(), "int8", FEEDS)) == (127 if VNNI in ORT.runtime.features else 63)
     assert largest_code(converted(mlp(), "int8", FEEDS, portable=True)) == 63
     assert converted.report["formats"] == ["int8/channel/7bit", "uint8"]
     assert largest_code(converted(mlp(), "int8/channel", FEEDS, portable=True)) == 127
@@ -278,7 +276,10 @@ def test_a_search_plan_holds_its_pins(tmp_path):
 
 def test_recipes_that_would_override_a_pin_are_ruled_out(tmp_path):
     network = Calibrated(mlp(), FEEDS, tmp_path).network
-    recipes = [(ORT, recipe) for recipe in (*ORT.recipes(frozenset()), Recipe("bf16", "float", floats=BF16_FORMAT))]
+    recipes = [
+        (ORT, recipe)
+        for recipe in (*ORT.capabilities.recipes(frozenset()), Recipe("bf16", "float", floats=BF16_FORMAT))
+    ]
 
     def left(keep_f32=None, **pins):
         return {recipe.family for _, recipe in respecting(Pins.parse(keep_f32, pins), network, recipes)[0]}

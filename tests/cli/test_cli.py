@@ -80,7 +80,9 @@ def test_names_stay_text(cli, tmp_path):
 
 
 def test_targets(cli, target):
-    assert json.loads(cli("targets", "--json")[1])["targets"][target.name]["features"] == sorted(target.features)
+    assert json.loads(cli("targets", "--json")[1])["targets"][target.name]["features"] == sorted(
+        target.runtime.features
+    )
     assert target.name in cli("targets")[1]
 
 

@@ -15,7 +15,7 @@ from narrowcast import InputError
 from narrowcast.compat import benchmark
 from narrowcast.compat.config import BenchmarkConfig
 from narrowcast.measure import cores
-from narrowcast.runtimes.ort.runtime import OrtCpu
+from narrowcast.runtimes.ort.capabilities import OrtCpu
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.runtimes.runner import Runner
 

@@ -21,7 +21,7 @@ from narrowcast.compat import (
 )
 from narrowcast.compat.config import AccuracyCriterion, TuningCriterion
 from narrowcast.compat.data import DataLoader
-from narrowcast.runtimes.ort.providers import OrtDevice
+from narrowcast.runtimes.ort.capabilities import OrtDevice
 from narrowcast.runtimes.registry import TARGETS
 
 from graphs import convnet, encoder, encoder_feeds, error_energy, mlp, normal, ops, saved
@@ -320,7 +320,7 @@ def mock_devices(monkeypatch):
     """Every provider is here, and is really the CPU's. It computes Q/DQ in float, so that nothing saturates."""
 
     def open_on_cpu(self, path, options, threads):
-        return TARGETS["ort-cpu"].open(path, self.options_on_stand_in(options), threads)
+        return TARGETS["ort-cpu"].runtime.open(path, self.options_on_stand_in(options), threads)
 
     monkeypatch.setattr(OrtDevice, "absence", lambda self: None)
     monkeypatch.setattr(OrtDevice, "open", open_on_cpu)

@@ -28,7 +28,7 @@ CPU = TARGETS["torch-cpu"]
 pytestmark = [
     pytest.mark.usefixtures("stopwatch"),
     pytest.mark.workers,
-    pytest.mark.skipif(bool(CPU.absence()), reason="torch-cpu cannot run here"),
+    pytest.mark.skipif(bool(CPU.runtime.absence()), reason="torch-cpu cannot run here"),
 ]
 
 X, GATE = (torch.randn(12, 32, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))

@@ -13,7 +13,6 @@ from narrowcast.data import hub
 from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
-from narrowcast.models.model import open_network
 
 from graphs import normal, parse
 
@@ -147,7 +146,7 @@ def shared_blobs(snapshot, tmp_path):
 @pytest.mark.parametrize("by_name", [True, False])
 def test_weights_in_the_shared_store_load_on_every_runtime(shared_blobs, tmp_path, target, by_name):
     network = open_network(f"hf://a/b@{COMMIT}" if by_name else shared_blobs / "model.onnx", tmp_path)
-    (found,) = target.open(network.runnable, target.float_options, 1)({"x": normal(2, 32)})
+    (found,) = target.runtime.open(network.runnable, target.capabilities.float_options, 1)({"x": normal(2, 32)})
     np.testing.assert_allclose(found, normal(2, 32) @ normal(32, 32), atol=1e-4)
 
 

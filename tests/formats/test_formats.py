@@ -3,8 +3,8 @@ import pytest
 
 from narrowcast import InputError
 from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS, UINT8, Format
-from narrowcast.formats.gptq import ErrorFeedback
 from narrowcast.formats.integer import QParams
+from narrowcast.quantization.methods.gptq import ErrorFeedback
 
 from graphs import normal, parse, run
 

@@ -10,8 +10,8 @@ from narrowcast.measure.budget import Budget
 from narrowcast.measure.estimate import bootstrap
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.runtimes.runner import Runner
-from narrowcast.tasks.metrics import METRICS
-from narrowcast.tasks.task import EXPECTED, LOSS, Gauge, worst_ratio
+from narrowcast.tasks.registry import METRICS
+from narrowcast.tasks.task import EXPECTED, LOSS, worst_ratio
 
 from graphs import normal
 

@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from narrowcast.quantization.calibration_rules import kept_shares
+from narrowcast.quantization.methods.range_estimators import kept_shares
 
 from building import ORT, Calibrated, recipe_of
 from graphs import convnet, convnet_feeds, dense, mlp, mlp_feeds, normal, parse
@@ -25,7 +25,7 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
     def peak(count):
         feeds = ({"x": normal(256, 64, seed=seed)} for seed in range(count))
         tracemalloc.start()
-        network.observe(feeds, count, lambda file: ORT.open(file, {}, 1))
+        network.observe(feeds, count, lambda file: ORT.runtime.open(file, {}, 1))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

@@ -9,7 +9,6 @@ from onnx.numpy_helper import to_array
 from narrowcast import InputError, convert
 from narrowcast.formats.format import Format
 from narrowcast.measure.profile import layers_run_in_float
-from narrowcast.report.summary import relied_on
 
 from building import ORT, Calibrated, recipe_of
 from converting import converter, nodes_of
@@ -89,7 +88,7 @@ def test_mx_inputs_are_simulated_and_say_so(converted, target, dt):
     weight, x = dense(70, 9, 0), normal(6, 70) * np.geomspace(1e-4, 1e4, 6, dtype=np.float32)[:, None]
     x[0, :32] = 0
     model = converted(layer(weight), f"{dt}/dynamic", target=target.name)
-    got, wanted = target.open(converted.file, {}, 1)({"x": x})[0], in_mx(x.T, MX[dt]).T @ in_mx(weight, MX[dt])
+    got, wanted = target.runtime.open(converted.file, {}, 1)({"x": x})[0], in_mx(x.T, MX[dt]).T @ in_mx(weight, MX[dt])
     np.testing.assert_allclose(got / x.std(axis=1)[:, None], wanted / x.std(axis=1)[:, None], atol=1e-5)
     assert converted.report["simulated"] == [f"{dt}/dynamic"]
     assert {entry.key: entry.value for entry in model.metadata_props}["narrowcast.simulated"] == f"{dt}/dynamic"
@@ -103,10 +102,10 @@ def test_each_target_computes_the_stored_weights_on_its_kernel(converted, target
     converted(model, dt, target=target.name)
     options = dict(recipe_of(target, "w4").options)
     exact = options | {name: "0" for name in options if "GROUP_SIZE" in name}
-    np.testing.assert_allclose(target.open(converted.file, exact, 1)(feed)[0], wanted, atol=2e-5)
+    np.testing.assert_allclose(target.runtime.open(converted.file, exact, 1)(feed)[0], wanted, atol=2e-5)
     has_kernel = dt in INTEGERS if target is ORT else not dt.startswith("mxfp8")
     if dt != "int4/g8" or target is ORT:  # OpenVINO's least group depends on the CPU
-        runs = target.profile(converted.file, options, 1, feed)
+        runs = target.runtime.profile(converted.file, options, 1, feed)
         assert layers_run_in_float(runs, ["product_node"], ["product_node"]) == ["product_node"] * (not has_kernel)
     if target is ORT and has_kernel:
         assert [kernel.op for kernel in runs] == ["MatMulNBits"]
@@ -119,7 +118,7 @@ def test_eight_bit_groups_do_not_saturate_on_any_cpu(target, tmp_path, sign):
     weight[::32] *= -1  # the other weights get the largest code of the opposite sign
     calibrated, recipe = Calibrated(layer(weight), [feed], tmp_path), recipe_of(target, "w8")
     plan = calibrated.plan(target, recipe, **PLAIN)
-    runner = target.open(calibrated.build(target, plan), dict(plan.options), 1)
+    runner = target.runtime.open(calibrated.build(target, plan), dict(plan.options), 1)
     for x in (feed["x"], -feed["x"][:1]):
         np.testing.assert_allclose(runner({"x": x})[0], x @ weight, rtol=0.02)
     assert relied_on(plan, calibrated.network.layers()) == []
@@ -133,12 +132,12 @@ def test_two_lookups_share_one_table(converted, target, dt, width):
     model, feed = parse(text, table=normal(400, width)), {"first": np.array([3, -1, 0]), "second": np.int32([[7, 399]])}
     table = stored(converted(model, dt))[0]
     packed = converted(model, dt, target=target.name)
-    for indices, got in zip(feed.values(), target.open(converted.file, {}, 1)(feed), strict=True):
+    for indices, got in zip(feed.values(), target.runtime.open(converted.file, {}, 1)(feed), strict=True):
         np.testing.assert_allclose(got, table[indices], atol=1e-6, strict=True)
     assert converted.report["size_bytes"] < 400 * 64 * (Format.parse(dt).bits + 5) / 8
     assert ops(packed)["GatherBlockQuantized"] == 2 * (target is ORT and dt != "mxfp4")
     with pytest.raises(Exception, match=r"out of data bounds|400 rows"):
-        target.open(converted.file, {}, 1)(feed | {"first": np.array([400])})
+        target.runtime.open(converted.file, {}, 1)(feed | {"first": np.array([400])})
 
 
 def shifted(rows):
@@ -204,17 +203,17 @@ def test_pins_mix_groups_with_other_formats(converted, target):
     converted(model, "int8/g32", data, target=target.name, pins=pins, methods={"clip": False})
     formats = {name: op["format"].removesuffix("/7bit") for name, op in converted.report["ops"].items()}
     assert formats == {"gate_node": "int8/g32", "up_node": "int8/g16", "y_node": "int8/channel"}
-    assert error_energy(run(model, data[0]), target.open(converted.file, {}, 1)(data[0])) < 5e-3
+    assert error_energy(run(model, data[0]), target.runtime.open(converted.file, {}, 1)(data[0])) < 5e-3
 
 
 def test_each_recipe_keeps_a_transformer_close(target, tmp_path):
     model, feed = encoder(), encoder_feeds(1, seed=1)[0]
     calibrated = Calibrated(model, encoder_feeds(32), tmp_path)
     bounds = {"w4": 0.02, "mxfp4": 0.03, "w8": 2e-4, "int16": 2e-4, "mxfp8": 2e-3, "fp8": 3e-3}
-    for recipe in (recipe for recipe in target.recipes(target.features) if recipe.weights):
+    for recipe in (recipe for recipe in target.capabilities.recipes(target.runtime.features) if recipe.weights):
         file = calibrated.build(target, plan := calibrated.plan(target, recipe))
         onnx.checker.check_model(file, full_check=True)
-        got = target.open(file, dict(plan.options), 1)(feed)
+        got = target.runtime.open(file, dict(plan.options), 1)(feed)
         assert 0 < error_energy(run(model, feed), got) < bounds[recipe.family], recipe.family
 
 
@@ -241,7 +240,7 @@ def test_fp8_and_int16_inputs_are_calibrated_and_saturate(converted, target, dt)
     new = np.where(np.abs(x) > 1.5, 100 * x, rounded(x, WIDE[dt], np.abs(x).max()))
     matrix = rounded(weight, np.int8 if dt == "int16" else WIDE[dt], np.abs(weight).max(axis=0))
     wanted = rounded(new, WIDE[dt], np.abs(x).max()) @ matrix + bias
-    np.testing.assert_allclose(target.open(converted.file, {}, 1)({"x": new})[0], wanted, atol=2e-5)
+    np.testing.assert_allclose(target.runtime.open(converted.file, {}, 1)({"x": new})[0], wanted, atol=2e-5)
     assert "multiplies in f32" in converted.report["runtimes"][target.name]["note"]
 
 
@@ -293,5 +292,5 @@ def test_the_runtime_keeps_the_ops_before_a_rounding(converted, dt):
         again = Relu(b)  rows = Reshape(again, shape)  d = MatMul(rows, m) }"""
     model = parse(text, w=normal(4, 4, 1, 1), m=normal(4, 4), zero=0.0, six=6.0, shape=[36, 4])
     quantized = converted(model, dt, [feed := {"x": normal(1, 4, 6, 6)}])
-    for wanted, got in zip(run(quantized, feed), ORT.open(converted.file, {}, 1)(feed), strict=True):
+    for wanted, got in zip(run(quantized, feed), ORT.runtime.open(converted.file, {}, 1)(feed), strict=True):
         assert error_energy([wanted], [got]) < 1e-3

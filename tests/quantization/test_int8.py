@@ -9,10 +9,8 @@ import pytest
 from narrowcast.formats.format import F32, INT8_WEIGHTS
 from narrowcast.quantization.encoding import Encoding
 from narrowcast.quantization.network import SWITCH
-from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.plan import VNNI, Plan
 from narrowcast.quantization.planner import Planner
-from narrowcast.quantization.rules import MethodRules
-from narrowcast.runtimes.target import VNNI
 
 from building import ORT, Calibrated, recipe_of
 from graphs import (
@@ -140,7 +138,7 @@ def test_tiny_weights_do_not_overflow_an_integer_bias(target, tmp_path):
     feed = {"x": normal(1, 8, 4, 4)}
     calibrated = Calibrated(model, [feed], tmp_path)
     file = calibrated.build(target, calibrated.plan(target, recipe_of(target, "qdq"), clip=False))
-    assert error_energy(run(model, feed), target.open(file, {}, 1)(feed)) < 1e-3
+    assert error_energy(run(model, feed), target.runtime.open(file, {}, 1)(feed)) < 1e-3
 
 
 def test_an_embedding_table_shrinks_to_about_a_quarter(tmp_path):
@@ -218,14 +216,14 @@ def test_a_plan_is_hashable_and_survives_json(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "recipe", [r for r in ORT.recipes(frozenset({VNNI})) if r.activations and not r.weights], ids=str
+    "recipe", [r for r in ORT.capabilities.recipes(frozenset({VNNI})) if r.activations and not r.weights], ids=str
 )
 @pytest.mark.parametrize(("build", "feeds"), [(convnet, convnet_feeds), (encoder, encoder_feeds)])
 def test_full_range_weights_are_right_on_the_kernel_that_load_falls_back_to(recipe, build, feeds, tmp_path):
     """Only a CPU without VNNI can fail this: there, an op that the runtime does not move to that kernel saturates."""
     calibrated, feed = Calibrated(build(), feeds(16), tmp_path), feeds(1, seed=1)[0]
     plan = Planner(calibrated.network, calibrated.observations, MethodRules()).plan(recipe, INT8_WEIGHTS)
-    runner = ORT.open(calibrated.build(ORT, plan), ORT.options_without(VNNI, dict(plan.options)), 1)
+    runner = ORT.runtime.open(calibrated.build(ORT, plan), ORT.runtime.options_without(VNNI, dict(plan.options)), 1)
     unfused = calibrated.build(ORT, replace(plan, form="qdq", rewrites=()))
     assert error_energy(run(unfused, feed), runner(feed)) < error_energy(run(build(), feed), run(unfused, feed)) / 2
 

@@ -9,7 +9,6 @@ import pytest
 import narrowcast
 from narrowcast.formats.format import INT7_WEIGHTS
 from narrowcast.quantization.planner import Planner
-from narrowcast.quantization.rules import MethodRules
 
 from building import ORT, Calibrated, recipe_of
 from graphs import (
@@ -33,11 +32,11 @@ QUICK = {"targets": "ort-cpu", "recipes": "qdq", "threads": 1}
 def int8_files(model, feeds, target, folder):
     """The model under each of the target's static int8 recipes, checked and opened."""
     calibrated = Calibrated(model, feeds, folder)
-    for recipe in (r for r in target.recipes(target.features - {"bf16"}) if not r.weights):
+    for recipe in (r for r in target.capabilities.recipes(target.runtime.features - {"bf16"}) if not r.weights):
         if recipe.activations and not recipe.activations.dynamic:
             file = calibrated.build(target, calibrated.plan(target, recipe))
             onnx.checker.check_model(file, full_check=True)
-            yield onnx.load(file), target.open(file, dict(recipe.options), 1)
+            yield onnx.load(file), target.runtime.open(file, dict(recipe.options), 1)
 
 
 def assert_right_in_int8(model, feeds, target, folder, most=2e-3):
@@ -157,13 +156,13 @@ def test_a_transposed_convolution_is_lowered_only_onto_an_integer_kernel(before,
     )
     feeds = images(8, 32)
     calibrated = Calibrated(model, feeds, tmp_path)
-    plan = calibrated.plan(target, target.recipes(frozenset())[0])
+    plan = calibrated.plan(target, target.capabilities.recipes(frozenset())[0])
     file = calibrated.build(target, plan)
     assert bool(plan.integer_layers) == (target is not ORT)
-    assert [kernel.integer for kernel in target.profile(file, {}, 1, feeds[0]) if "onv" in kernel.op] == [
+    assert [kernel.integer for kernel in target.runtime.profile(file, {}, 1, feeds[0]) if "onv" in kernel.op] == [
         target is not ORT
     ]
-    assert error_energy(run(model, feeds[0]), target.open(file, {}, 1)(feeds[0])) < 2e-3
+    assert error_energy(run(model, feeds[0]), target.runtime.open(file, {}, 1)(feeds[0])) < 2e-3
 
 
 def test_the_worst_case_for_pairs_of_products_is_exact(target, tmp_path):
@@ -307,7 +306,7 @@ def test_the_loss_is_that_of_the_saved_file_after_the_runtimes_own_rewrites(stop
     result = narrowcast.optimize(model, feeds, **{**QUICK, "targets": target.name})
     result.save(tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
-    runner = target.open(tmp_path / "model.onnx", report["runtime_options"], 1)
+    runner = target.runtime.open(tmp_path / "model.onnx", report["runtime_options"], 1)
     held_out = [feeds[index] for index in np.random.default_rng(0).permutation(30)[:10]]
     wanted = error_energy([run(model, feed)[0] for feed in held_out], [runner(feed)[0] for feed in held_out])
     assert report["quality"]["loss"]["value"] == pytest.approx(wanted, rel=1e-2)

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from narrowcast.formats.format import Format
-from narrowcast.runtimes.target import BF16
+from narrowcast.formats.format import BF16, Format
 
 from building import ORT, Calibrated
 from converting import converter
@@ -32,8 +31,8 @@ def test_each_recipe(target, tmp_path_factory, graph, in_a_branch, methods):
     calibrated = Calibrated(graph.model(in_a_branch), feeds, tmp_path_factory.mktemp("graph"))
     feed = feeds[0]
     # int8 beside bf16 is two formats at once, and is in the targets' own tests.
-    alone = [recipe for recipe in target.recipes(target.features) if recipe.family == BF16]
-    for recipe in dict.fromkeys([*target.recipes(target.features - {BF16}), *alone]):
+    alone = [recipe for recipe in target.capabilities.recipes(target.runtime.features) if recipe.family == BF16]
+    for recipe in dict.fromkeys([*target.capabilities.recipes(target.runtime.features - {BF16}), *alone]):
         if recipe.note or recipe.weights:  # the first differ in attention alone, and the others have their own test
             continue
         plan = calibrated.plan(target, recipe, clip=False, **dict.fromkeys(("smooth", "centre", "equalize"), methods))
@@ -45,7 +44,7 @@ def test_each_recipe(target, tmp_path_factory, graph, in_a_branch, methods):
             if site.role == "weight" and choice.format.is_integer
         ]
         noise = integer_noise(min(levels)) if levels else float_noise(7 if plan.asks_for_bf16 else 19)
-        assert_within(target.open(file, dict(plan.options), 1), graph, feed, noise)
+        assert_within(target.runtime.open(file, dict(plan.options), 1), graph, feed, noise)
 
 
 def noise_of(format):
@@ -63,7 +62,7 @@ def noise_of(format):
 @settings(SEEDED, max_examples=6)
 @given(data=st.data(), in_a_branch=st.booleans(), standard=st.booleans())
 def test_each_format(converted, target, dt, data, in_a_branch, standard):
-    if target.scaled_refusal(format := Format.parse(dt)):
+    if target.capabilities.scaled_refusal(format := Format.parse(dt)):
         pytest.skip("the runtime would not run it as written")
     graph = data.draw(random_graphs(st.just(False) if format.in_groups else st.booleans()))
     feeds = [{"x": normal(*graph.shape, seed=seed)} for seed in range(2)]
@@ -72,4 +71,4 @@ def test_each_format(converted, target, dt, data, in_a_branch, standard):
     converted(graph.model(in_a_branch), dt, feeds, target=None if standard else target.name)
     assert dt in converted.report["formats"]
     options = converted.report["runtimes"][target.name]["runtime_options"]
-    assert_within(target.open(converted.file, options, 1), graph, feeds[0], noise_of(format))
+    assert_within(target.runtime.open(converted.file, options, 1), graph, feeds[0], noise_of(format))

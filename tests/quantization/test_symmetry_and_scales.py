@@ -32,9 +32,9 @@ def test_both_forms_are_close_to_float_and_on_integer_kernels(build, feeds, tmp_
                 assert (choice.format.granularity == "tensor") == recipe.one_weight_scale
             elif choice.format.is_scaled:
                 assert choice.format == recipe.activations
-        runner = ORT.open(file, dict(plan.options), 1)
+        runner = ORT.runtime.open(file, dict(plan.options), 1)
         assert error_energy(wanted, [runner(feed)[0] for feed in unseen]) < 3e-3, recipe
-        in_float = layers_run_in_float(ORT.profile(file, dict(plan.options), 1, unseen[0]), products, products)
+        in_float = layers_run_in_float(ORT.runtime.profile(file, dict(plan.options), 1, unseen[0]), products, products)
         # On x86 the runtime fuses signed Q/DQ only where one op reads the codes, and a residual reads these too.
         assert set(in_float) <= ({"wide_node"} if (recipe.form, recipe.activations) == ("qdq", INT8) else set())
 

@@ -20,9 +20,8 @@ from narrowcast.errors import TrialError
 from narrowcast.measure.profile import time_by_layer
 from narrowcast.progress import Clock
 from narrowcast.report.plot import lay_out, pareto_front
-from narrowcast.report.repeat import repeat_json
-from narrowcast.runtimes.ort.runtime import OrtCpu
-from narrowcast.runtimes.target import KernelRun
+from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.runtimes.runtime import KernelRun
 
 from graphs import convnet, convnet_feeds, dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
 from places import SAMPLES

@@ -17,7 +17,9 @@ from narrowcast.runtimes.registry import TARGETS, find_targets
 from graphs import convnet, error_energy, mlp, mlp_feeds, normal, run, saved
 from in_process import run_workers_here
 
-needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO has no wheel here")
+needs_openvino = pytest.mark.skipif(
+    bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO has no wheel here"
+)
 CPU = "CPUExecutionProvider"
 
 
@@ -97,7 +99,7 @@ def test_a_session_that_falls_back_is_not_handed_out(monkeypatch, tmp_path):
     real = onnxruntime.InferenceSession
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda path, *_, **__: real(path, providers=[CPU]))
     with pytest.raises(RuntimeError, match=f"could not start DmlExecutionProvider, and fell back to {CPU}"):
-        TARGETS["ort-dml"].open(saved(mlp(), tmp_path / "model.onnx"), {}, 1)
+        TARGETS["ort-dml"].runtime.open(saved(mlp(), tmp_path / "model.onnx"), {}, 1)
 
 
 @pytest.mark.parametrize(
@@ -135,8 +137,8 @@ def test_a_stock_build_of_directml_takes_the_gpu(sessions, monkeypatch, tmp_path
     build_with_directml(monkeypatch, knows_npus=False)
     target = TARGETS["ort-dml"]
     assert target._problem() is None
-    assert {recipe.options for recipe in target.recipes(target.features)} == {()}
-    target.open(saved(mlp(), tmp_path / "model.onnx"), {}, 1)
+    assert {recipe.options for recipe in target.capabilities.recipes(target.runtime.features)} == {()}
+    target.runtime.open(saved(mlp(), tmp_path / "model.onnx"), {}, 1)
     assert sessions[-1].providers == ["DmlExecutionProvider", CPU]
 
 
@@ -144,7 +146,7 @@ def test_tensorrt_is_told_of_f16_only_beside_int8():
     """With neither flag its network is strongly typed, and follows the file."""
     flags = {
         (recipe.family, str(recipe.floats)): {key.rpartition(".")[2] for key, _ in recipe.options if "trt_" in key}
-        for recipe in TARGETS["ort-tensorrt"].recipes(frozenset())
+        for recipe in TARGETS["ort-tensorrt"].capabilities.recipes(frozenset())
     }
     assert flags == {
         ("qdq", "f16"): {"trt_int8_enable", "trt_fp16_enable"},
@@ -165,7 +167,7 @@ def test_an_npu_is_calibrated_on_the_cpu_then_timed_and_loaded_on_the_npu(sessio
     feed = mlp_feeds(1, seed=1)[0]
     names = {"feeds": feed}
     loaded = narrowcast.load(tmp_path / "out")(feed)
-    code = TARGETS["ort-dml"].plain_code(str(tmp_path / "out/model.onnx"), result.report["runtime_options"], 1)
+    code = TARGETS["ort-dml"].runtime.plain_code(str(tmp_path / "out/model.onnx"), result.report["runtime_options"], 1)
     exec("\n".join(code), names)
     np.testing.assert_array_equal(names["outputs"], loaded)
     assert [(each.options.enable_mem_pattern, each.providers) for each in sessions[-2:]] == [(False, npu)] * 2

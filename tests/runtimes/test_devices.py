@@ -11,7 +11,7 @@ import narrowcast
 from narrowcast import InputError
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.runtimes.devices import OPENVINO_DEVICES, ORT_DEVICES
-from narrowcast.runtimes.ort.runtime import OrtCpu
+from narrowcast.runtimes.ort.capabilities import OrtCpu
 from narrowcast.runtimes.registry import TARGETS, find_target
 
 from graphs import convnet, encoder, encoder_feeds, error_energy, mlp, mlp_feeds, normal, ops, parse, run, saved
@@ -20,7 +20,7 @@ ROWS = {row.name: row for row in (*ORT_DEVICES, *OPENVINO_DEVICES)}
 FAMILIES = [
     (name, family)
     for name in ROWS
-    for family in dict.fromkeys(recipe.family for recipe in TARGETS[name].recipes(frozenset()))
+    for family in dict.fromkeys(recipe.family for recipe in TARGETS[name].capabilities.recipes(frozenset()))
     if family != "f32"
 ]
 QUANTIZERS = {"QLinearConv": "Conv", "MatMulInteger": "MatMul", "QLinearAdd": "Add"}
@@ -270,8 +270,8 @@ def test_the_largest_products_do_not_saturate_on_the_stand_in(name, family, tmp_
 def test_a_stand_in_without_vnni_takes_its_safe_path_or_refuses(monkeypatch, tmp_path):
     monkeypatch.setattr(TARGETS["ort-cpu"], "features", frozenset())
     file = saved(mlp(), tmp_path / "model.onnx")
-    options = find_target("ort-dml", cross=True).open(file, {}, 1).model.get_session_options()
+    options = find_target("ort-dml", cross=True).runtime.open(file, {}, 1).model.get_session_options()
     assert options.get_session_config_entry("session.x64quantprecision") == "1"
     monkeypatch.setattr(OrtCpu, "sums_exactly", lambda self, options: False)
     with pytest.raises(RuntimeError, match="cannot stand in"):
-        find_target("ort-dml", cross=True).open(file, {}, 1)
+        find_target("ort-dml", cross=True).runtime.open(file, {}, 1)

@@ -48,7 +48,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def launch(target, cache, tmp_path):
-    return Launch(target, saved(product(), tmp_path / "model.onnx"), target.float_options, 1, cache)
+    return Launch(target, saved(product(), tmp_path / "model.onnx"), target.capabilities.float_options, 1, cache)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_a_cached_engine_gives_the_very_outputs_of_a_fresh_one(dt, target, cache
         saved(model, file)
     else:
         narrowcast.convert(model, dt, file, data=feeds if dt == "int8" else None)
-    fresh = Launch(target, file, target.float_options, 1)
+    fresh = Launch(target, file, target.capabilities.float_options, 1)
     for _ in range(2):
         found = replace(fresh, cache=cache).open()(feeds[0])
         np.testing.assert_array_equal(found[0], fresh.open()(feeds[0])[0], strict=True)
@@ -91,7 +91,7 @@ def test_the_key_is_the_content_and_all_that_shapes_an_engine(launch, builds, tm
     for name, other in (("__version__", "99"), ("_processor", lambda: ["another"])):
         monkeypatch.setattr(engine_cache, name, other)
         launch.open()
-    monkeypatch.setattr(f"{launch.target.module}.__version__", "99")
+    monkeypatch.setattr(f"{launch.target.runtime.module}.__version__", "99")
     launch.open()
     assert len(builds) == len(entries(launch.cache)) == 6
 
@@ -174,7 +174,7 @@ def test_where_it_cannot_serve_it_says_so(launch, tmp_path):
             assert_multiplies(opener())
     with pytest.warns(CacheWarning, match="cannot keep the engines of ort-cuda"):
         assert_multiplies(replace(launch, target=find_target("ort-cuda", cross=True)).open())
-    assert all(TARGETS[name].cache_refusal({}) for name in ("ort-tensorrt", "openvino-gpu", "torch-cpu"))
+    assert all(TARGETS[name].runtime.cache_refusal({}) for name in ("ort-tensorrt", "openvino-gpu", "torch-cpu"))
 
 
 def test_a_broken_model_gets_the_runtimes_own_error(launch):
@@ -228,7 +228,7 @@ def test_by_default_a_torch_program_goes_where_only_its_user_can_reach(has_home,
         "torch._inductor.aot_compile", lambda *_, **__: used.extend([cache_dir(), codecache._HEADER_DIR])
     )
     for _ in range(2):
-        TARGETS["torch-cpu"].open(SAMPLES / "torch-format-1/model.pt2", {"compiler": "inductor"}, 1)
+        TARGETS["torch-cpu"].runtime.open(SAMPLES / "torch-format-1/model.pt2", {"compiler": "inductor"}, 1)
     own = used[0]
     assert (own == tmp_path / "home/narrowcast") == has_home
     assert own.stat().st_mode & 0o777 == 0o700

@@ -8,7 +8,7 @@ from narrowcast.runtimes.registry import TARGETS
 
 from graphs import normal, parse, run, saved
 
-needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO is not installed")
+needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO is not installed")
 
 
 def ramps(**sizes):
@@ -42,7 +42,7 @@ def assert_survives(runner, model, good, bad):
 @pytest.mark.parametrize("case", FAILURES)
 def test_a_failed_call_raises_and_leaves_the_runner_sound(target, case, threads, tmp_path):
     file = saved(FAILURES[case][0], tmp_path / "model.onnx")
-    runner = target.open(file, target.float_options, threads)
+    runner = target.runtime.open(file, target.capabilities.float_options, threads)
     file.unlink()
     assert_survives(runner, *FAILURES[case])
 
@@ -51,7 +51,7 @@ def test_a_failed_call_raises_and_leaves_the_runner_sound(target, case, threads,
 def test_so_does_one_from_the_engine_cache(target, case, tmp_path):
     file = saved(FAILURES[case][0], tmp_path / "model.onnx")
     for _ in ("built", "found"):
-        assert_survives(target.open_cached(file, {}, 1, EngineCache(tmp_path / "cache")), *FAILURES[case])
+        assert_survives(target.runtime.open_cached(file, {}, 1, EngineCache(tmp_path / "cache")), *FAILURES[case])
 
 
 @pytest.mark.parametrize("product", ["MatMul(f, w)", "Gemm<transB = 1>(f, w)"])
@@ -59,20 +59,24 @@ def test_so_does_one_from_the_engine_cache(target, case, tmp_path):
 def test_so_does_one_with_rows_of_another_width_than_the_weights(target, product, width, tmp_path):
     text = f"g (float[N, H, W] a) => (float[N, 16] y) {{ r = Relu(a)  f = Flatten(r)  y = {product} }}"
     model = parse(text, w=normal(16, 16))
-    runner = target.open(saved(model, tmp_path / "model.onnx"), target.float_options, 1)
+    runner = target.runtime.open(saved(model, tmp_path / "model.onnx"), target.capabilities.float_options, 1)
     assert_survives(runner, model, {"a": normal(2, 4, 4)}, {"a": normal(2, 4, width)})
 
 
 @needs_openvino
 def test_so_does_one_where_openvino_chose_a_single_thread_itself(tmp_path):
     file = saved(FAILURES["reshape"][0], tmp_path / "model.onnx")
-    assert_survives(TARGETS["openvino-cpu"].open(file, {"INFERENCE_NUM_THREADS": "1"}, None), *FAILURES["reshape"])
+    assert_survives(
+        TARGETS["openvino-cpu"].runtime.open(file, {"INFERENCE_NUM_THREADS": "1"}, None), *FAILURES["reshape"]
+    )
 
 
 @pytest.mark.parametrize("case", FAILURES)
 def test_the_printed_code_raises(target, case, tmp_path):
     model, good, bad = FAILURES[case]
-    code = "\n".join(target.plain_code(str(saved(model, tmp_path / "model.onnx")), target.float_options, 1))
+    code = "\n".join(
+        target.runtime.plain_code(str(saved(model, tmp_path / "model.onnx")), target.capabilities.float_options, 1)
+    )
 
     def printed(feeds):
         exec(code, names := {"feeds": feeds})

@@ -9,7 +9,6 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.formats.dtypes import from_bytes, to_bytes
 from narrowcast.progress import NO_LIMIT
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
-from narrowcast.tasks.task import Gauge
 
 from building import ORT
 from graphs import normal, parse, saved
@@ -47,19 +46,21 @@ def assert_crosses(runner, array):
 @pytest.mark.parametrize("name", TYPES)
 def test_every_value_crosses_exactly(target, name, tmp_path):
     values = every_normal_value(dtype_of(name))
-    runner = target.open(casts(name, tmp_path), target.float_options, 1)
+    runner = target.runtime.open(casts(name, tmp_path), target.capabilities.float_options, 1)
     for array in (values.reshape(2, -1), values.reshape(2, -1).T, values[:9].reshape(3, 3), values[:0].reshape(0, 2)):
         assert_crosses(runner, array)
 
 
 def test_a_scalar_crosses_to_a_worker(target, tmp_path):
-    with RemoteRunner(Launch(target, casts("bfloat16", tmp_path, ""), target.float_options, 1), NO_LIMIT) as runner:
+    with RemoteRunner(
+        Launch(target, casts("bfloat16", tmp_path, ""), target.capabilities.float_options, 1), NO_LIMIT
+    ) as runner:
         assert_crosses(runner, np.array(-1.5, ml_dtypes.bfloat16))
 
 
 def test_a_sequence_comes_out_beside_a_narrow_output(tmp_path):
     text = "g (float[2] x) => (seq(float[2]) s, bfloat16[2] y) { s = SequenceConstruct(x, x) y = Cast<to = 16>(x) }"
-    sequence, y = ORT.open(saved(parse(text), tmp_path / "m.onnx"), {}, 1)({"x": np.float32([1, 2])})
+    sequence, y = ORT.runtime.open(saved(parse(text), tmp_path / "m.onnx"), {}, 1)({"x": np.float32([1, 2])})
     assert (np.array(sequence).tolist(), y.dtype, y.tolist()) == ([[1, 2], [1, 2]], ml_dtypes.bfloat16, [1, 2])
 
 

@@ -14,10 +14,9 @@ from narrowcast.errors import TrialError
 from narrowcast.formats.format import F32
 from narrowcast.measure.profile import layers_run_in_float
 from narrowcast.progress import Clock
-from narrowcast.quantization.validation import aligned
+from narrowcast.quantization.plan import VNNI
 from narrowcast.runtimes.probe import sums_exactly
 from narrowcast.runtimes.registry import TARGETS
-from narrowcast.runtimes.target import VNNI
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 
 from building import Calibrated, recipe_of
@@ -46,7 +45,7 @@ def target(request):
 
 def lowest_error(target):
     """Of a float model. A device that has no true f32 keeps at least the bits of f16."""
-    return 1e-10 if target.stand_in is None or target.device.true_f32 else 1e-5
+    return 1e-10 if target.capabilities.stand_in is None or target.device.true_f32 else 1e-5
 
 
 def fitted(model, target):
@@ -64,8 +63,14 @@ def needs_free_shapes(target):
 @pytest.fixture(params=["here", "in a worker"])
 def runner(request, target, tmp_path):
     needs_free_shapes(target)
-    launch = Launch(target, saved(parse(SUM_AND_PRODUCT), tmp_path / "model.onnx"), target.float_options, 1)
-    with target.open(launch.file, launch.options, 1) if request.param == "here" else RemoteRunner(launch, Clock()) as r:
+    launch = Launch(
+        target, saved(parse(SUM_AND_PRODUCT), tmp_path / "model.onnx"), target.capabilities.float_options, 1
+    )
+    with (
+        target.runtime.open(launch.file, launch.options, 1)
+        if request.param == "here"
+        else RemoteRunner(launch, Clock()) as r
+    ):
         yield r
 
 
@@ -98,7 +103,9 @@ def test_threads_may_share_a_runner(runner):
 
 def test_a_float_model_runs_at_full_precision(target, tmp_path):
     feed = mlp_feeds(1)[0]
-    runner = target.open(saved(fitted(mlp(), target), tmp_path / "model.onnx"), target.float_options, 1)
+    runner = target.runtime.open(
+        saved(fitted(mlp(), target), tmp_path / "model.onnx"), target.capabilities.float_options, 1
+    )
     assert error_energy(run(mlp(), feed), runner(feed)) < lowest_error(target)
 
 
@@ -110,33 +117,33 @@ def test_every_recipe_is_valid_close_to_float_and_on_integer_kernels(target, bui
     calibrated = Calibrated(model, feeds(96), tmp_path)
     products = {layer.name for layer in calibrated.network.layers() if layer.kind in ("matmul", "conv")}
     wanted = [run(model, feed)[0] for feed in unseen]
-    for recipe in dict.fromkeys(r for r in target.recipes(target.features) if not r.weights):
+    for recipe in dict.fromkeys(r for r in target.capabilities.recipes(target.runtime.features) if not r.weights):
         plan = calibrated.plan(target, recipe)
         if recipe.floats_by_layer:
-            asked = FloatConversion(recipe.floats, {}, None, False, target.float_refusal)
+            asked = FloatConversion(recipe.floats, {}, None, False, target.capabilities.float_refusal)
             plan = aligned(calibrated.network.narrowed(plan, asked, None)[0])
         file = calibrated.build(target, plan)
         built = onnx.load(file)
         onnx.checker.check_model(built)
         assert (built.graph.input, built.graph.output) == (model.graph.input, model.graph.output)
-        runner = target.open(file, dict(plan.options), 1)
+        runner = target.runtime.open(file, dict(plan.options), 1)
         bound = lowest_error(target) if recipe.family == "f32" else 3e-3
         assert error_energy(wanted, [runner(feed)[0] for feed in unseen]) < bound, recipe
         quantized = products & plan.integer_layers
         assert bool(quantized) == (recipe.activations is not None)
-        if not target.names_kernels:
+        if not target.runtime.names_kernels:
             continue
-        runs = target.profile(file, dict(plan.options), 1, unseen[0])
+        runs = target.runtime.profile(file, dict(plan.options), 1, unseen[0])
         assert layers_run_in_float(runs, products, quantized) == [], recipe
 
 
 def test_the_profile_shows_a_layer_that_ran_in_float(target, tmp_path):
-    if not target.names_kernels:
+    if not target.runtime.names_kernels:
         pytest.skip("its profile does not name layers")
     calibrated = Calibrated(mlp(), mlp_feeds(16), tmp_path)
     whole = calibrated.plan(target, recipe_of(target, "qdq"))
     file = calibrated.build(target, whole.widened({"first_node": ""}, F32))
-    runs = target.profile(file, target.float_options, 1, mlp_feeds(1)[0])
+    runs = target.runtime.profile(file, target.capabilities.float_options, 1, mlp_feeds(1)[0])
     assert layers_run_in_float(runs, whole.integer_layers, whole.integer_layers) == ["first_node"]
 
 
@@ -149,9 +156,11 @@ def test_the_largest_products_do_not_saturate(target, tmp_path):
     feed = {"x": np.ones((1, 64, 64), np.float32)}
     calibrated = Calibrated(model, [feed], tmp_path)
     plan = calibrated.plan(target, replace(recipe_of(target, "qdq"), floats=F32), smooth=False, centre=False)
-    assert plan.at("y_node", "weight").format.limits[1] == (127 if VNNI in target.features else 63)
+    assert plan.at("y_node", "weight").format.limits[1] == (127 if VNNI in target.runtime.features else 63)
     np.testing.assert_allclose(
-        target.open(calibrated.build(target, plan), target.integer_options, 1)(feed)[0], 64, rtol=1e-3
+        target.runtime.open(calibrated.build(target, plan), target.capabilities.integer_options, 1)(feed)[0],
+        64,
+        rtol=1e-3,
     )
 
 
@@ -165,7 +174,7 @@ def test_the_probe_tells_exact_sums_from_saturated_ones(tmp_path):
 
 def test_the_printed_code_runs_the_file(target, tmp_path):
     file, names = saved(fitted(mlp(), target), tmp_path / "it's a model.onnx"), {"feeds": mlp_feeds(1)[0]}
-    exec("\n".join(target.plain_code(str(file), target.float_options, 1)), names)
+    exec("\n".join(target.runtime.plain_code(str(file), target.capabilities.float_options, 1)), names)
     assert error_energy(run(file, names["feeds"]), names["outputs"]) < lowest_error(target)
 
 

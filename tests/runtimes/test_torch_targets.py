@@ -13,9 +13,9 @@ import transformers
 
 import narrowcast
 from narrowcast import InputError
-from narrowcast.formats.format import INT8_WEIGHTS
+from narrowcast.formats.format import BF16, INT8_WEIGHTS
+from narrowcast.quantization.plan import VNNI
 from narrowcast.runtimes.registry import TARGETS
-from narrowcast.runtimes.target import BF16, VNNI
 from narrowcast.runtimes.torch import engines as torch_engines
 
 from graphs import mlp, mlp_feeds
@@ -24,18 +24,20 @@ from places import SAMPLES
 
 pytestmark = pytest.mark.usefixtures("stopwatch")
 CPU = TARGETS["torch-cpu"]
-PRESENT = [name for name, target in TARGETS.items() if target.reads == "torch" and not target.absence()]
+PRESENT = [
+    name for name, target in TARGETS.items() if target.capabilities.reads == "torch" and not target.runtime.absence()
+]
 
 
 @pytest.fixture
 def uncompiled(monkeypatch):
     monkeypatch.setattr(torch_engines, "compiled", torch_engines.eager)
-    monkeypatch.setitem(vars(CPU), "features", CPU.features - {BF16})
+    monkeypatch.setitem(vars(CPU), "features", CPU.runtime.features - {BF16})
 
 
 @pytest.fixture
 def with_bf16(monkeypatch, stopwatch, uncompiled):
-    monkeypatch.setitem(vars(CPU), "features", CPU.features | {BF16})
+    monkeypatch.setitem(vars(CPU), "features", CPU.runtime.features | {BF16})
     stopwatch.milliseconds = lambda trial: 10 - sum(choice.format.bits < 32 for _, choice in trial.plan.choices) / 2
 
 
@@ -50,7 +52,7 @@ def search(model, data, folder, recipes="qdq", target="torch-cpu", **settings):
 
 @pytest.mark.parametrize("name", PRESENT)
 def test_compiled_int8_loads_in_a_new_process_and_keeps_the_contract(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(vars(TARGETS[name]), "features", TARGETS[name].features - {BF16})
+    monkeypatch.setitem(vars(TARGETS[name]), "features", TARGETS[name].runtime.features - {BF16})
     model = seeded(Reader)
     report, formats = search(model, sentences(45), tmp_path / "out", target=name)
     assert sorted(file.name for file in (tmp_path / "out").iterdir() if file.stem == "model") == ["model.pt2"]
@@ -87,7 +89,7 @@ torch.save(answer.states.cpu(), "states.pt")"""
 
 
 def test_compiled_convolutions_run_on_integer_kernels_and_the_printed_code_agrees(tmp_path, monkeypatch):
-    monkeypatch.setitem(vars(CPU), "features", CPU.features - {BF16})
+    monkeypatch.setitem(vars(CPU), "features", CPU.runtime.features - {BF16})
     model, images = seeded(Residual), torch.cat(tensors(3, 1, 3, 12, 12, seed=2))
     report, formats = search(model, tensors(45, 1, 3, 12, 12), tmp_path, calibration="minmax")
     assert formats == dict.fromkeys(["stem", "block", "block#2", "along", "linear"], "int8")
@@ -96,7 +98,9 @@ def test_compiled_convolutions_run_on_integer_kernels_and_the_printed_code_agree
     assert 1e-8 < error(model(images), found) < 1e-3
     names = {"tensors": [images]}
     with torch.no_grad():
-        exec("\n".join(CPU.plain_code(str(tmp_path / "model.pt2"), CPU.float_options, None)), names)
+        exec(
+            "\n".join(CPU.runtime.plain_code(str(tmp_path / "model.pt2"), CPU.capabilities.float_options, None)), names
+        )
     assert error(names["outputs"], found) < 1e-5
 
 
@@ -130,7 +134,7 @@ def test_only_the_layer_that_loses_too_much_leaves_bf16(tmp_path, with_bf16):
 def test_only_the_layer_that_loses_too_much_leaves_int8_and_its_plan_replays(tmp_path, uncompiled):
     report, formats = search(touchy(), tensors(60, 1, 32), tmp_path / "first")
     assert formats == {"0": "int8", "2": "f32", "4": "int8"}
-    assert report["cpu_features"] == [VNNI] * (VNNI in CPU.features)
+    assert report["cpu_features"] == [VNNI] * (VNNI in CPU.runtime.features)
     narrowcast.optimize(touchy(), tensors(60, 1, 32), plan=tmp_path / "first").save(tmp_path / "second")
     assert (tmp_path / "first/model.pt2").read_bytes() == (tmp_path / "second/model.pt2").read_bytes()
     with pytest.raises(InputError, match="made for another model"):

@@ -12,8 +12,8 @@ import pytest
 import narrowcast
 from narrowcast.errors import InputError, TrialError, WorkerLost
 from narrowcast.progress import NO_LIMIT
+from narrowcast.quantization.plan import VNNI
 from narrowcast.runtimes.registry import TARGETS
-from narrowcast.runtimes.target import VNNI
 from narrowcast.runtimes.workers.pool import Pool
 
 from clusters import LoopbackCluster, eventually

@@ -11,10 +11,8 @@ import onnx
 import pytest
 
 import narrowcast
-from narrowcast.quantization.validation import settled
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.search.replay import Replay
-from narrowcast.store.plan_file import plan_json
 
 from building import ORT, Calibrated
 from graphs import (
@@ -138,7 +136,9 @@ def test_every_plan_of_the_search_is_valid_and_stays_right_with_sites_in_float(t
     build, feeds = MODELS[name]
     calibrated, feed = Calibrated(build(), feeds(16), tmp_path), feeds(1)[0]
     network, random, wanted = calibrated.network, np.random.default_rng(0), run(build(), feed)
-    for recipe in target.recipes(target.features - {"bf16"}):  # under that option, no site can be f32
+    for recipe in target.capabilities.recipes(
+        target.runtime.features - {"bf16"}
+    ):  # under that option, no site can be f32
         whole = calibrated.plan(target, recipe)
         assert settled(whole, network.layers()) == (whole, [])
         if not whole.integer_layers:
@@ -154,7 +154,7 @@ def test_every_plan_of_the_search_is_valid_and_stays_right_with_sites_in_float(t
                 Replay.read(Path(write(stored)), network, "", ())
             gates["weight"]["format"] = "f32"
         edited = Replay.read(Path(write(stored)), network, "", ()).plan
-        runner = target.open(network.build(edited, calibrated.statistics, target), dict(edited.options), 1)
+        runner = target.runtime.open(network.build(edited, calibrated.statistics, target), dict(edited.options), 1)
         assert error_energy(wanted, runner(feed)) < 0.01
 
 
@@ -233,7 +233,7 @@ def test_a_plan_that_needs_vnni_is_measured_on_the_exact_kernel(plan, monkeypatc
     assert "slower path" in report["warnings"][0]
 
 
-@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO has no wheel here")
+@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO has no wheel here")
 def test_with_no_exact_kernel_such_a_plan_is_built_with_a_warning_and_never_measured(plan, monkeypatch):
     monkeypatch.setattr(TARGETS["openvino-cpu"], "features", frozenset())
     site("weight", format="int8/channel")(plan)

@@ -18,7 +18,7 @@ import pytest
 import narrowcast
 from narrowcast.api.result import Interrupted
 from narrowcast.errors import TrialError
-from narrowcast.runtimes.ort.runtime import OrtCpu
+from narrowcast.runtimes.ort.capabilities import OrtCpu
 from narrowcast.runtimes.workers.remote import KILLED
 from narrowcast.store.journal import Journal
 

@@ -10,7 +10,7 @@ import narrowcast
 from narrowcast.progress import OutOfTime
 from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.registry import TARGETS
-from narrowcast.store.trial import Trial
+from narrowcast.search.trial import Trial
 
 from faulty import CrashesOnIntegerOps, Hangs, RefusesAll
 from graphs import dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
@@ -89,7 +89,7 @@ def test_random_data_says_that_its_accuracy_means_nothing():
         narrowcast.optimize(mlp(), "random", metric="accuracy", **QUICK)
 
 
-@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO has no wheel here")
+@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO has no wheel here")
 def test_a_model_that_onnx_runtime_refuses_is_calibrated_where_it_loads(monkeypatch):
     monkeypatch.setitem(TARGETS, "ort-cpu", RefusesAll())
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="openvino-cpu", recipes="qdq", portable=True).report

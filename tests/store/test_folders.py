@@ -11,7 +11,6 @@ import pytest
 import narrowcast
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.runtimes.registry import TARGETS
-from narrowcast.store.plan_file import read_plan
 
 from graphs import encoder, encoder_feeds, error_energy, mlp, mlp_feeds, run, saved
 from places import SAMPLES
@@ -59,7 +58,7 @@ def test_the_report_names_vnni_just_when_the_weights_need_it(stopwatch, target, 
     result.save(tmp_path)
     tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
     largest = max(np.abs(array).max() for array in tensors if array.dtype == np.int8)
-    assert largest == (127 if "vnni" in target.features and not portable else 63)
+    assert largest == (127 if "vnni" in target.runtime.features and not portable else 63)
     assert ("vnni" in result.report["cpu_features"]) == (largest == 127)
     assert not (portable and result.report["cpu_features"])
 
@@ -72,7 +71,7 @@ def test_without_vnni_onnx_runtime_takes_its_exact_kernel(folder, monkeypatch):
     assert session.get_session_options().get_session_config_entry("session.x64quantprecision") == "1"
 
 
-@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO has no wheel here")
+@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO has no wheel here")
 def test_openvino_refuses_without_vnni_and_runs_f32_without_bf16(folder, monkeypatch):
     monkeypatch.setattr(TARGETS["openvino-cpu"], "features", frozenset())
     bf16 = {"INFERENCE_PRECISION_HINT": "bf16"}

@@ -24,7 +24,7 @@ def converter(tmp_path, monkeypatch):
         return onnx.load(call.file)
 
     run_workers_here(monkeypatch)
-    monkeypatch.setattr("narrowcast.api.convert.find_targets", lambda *_: [TARGETS["ort-cpu"]])
+    monkeypatch.setattr("narrowcast.models.model.cpu_targets", lambda *_: [TARGETS["ort-cpu"]])
     return call
 
 

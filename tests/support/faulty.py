@@ -8,11 +8,13 @@ import time
 from pathlib import Path
 
 from narrowcast.errors import TrialError
+from narrowcast.runtimes.ort.capabilities import OrtCpu
 from narrowcast.runtimes.ort.runner import OrtRunner
-from narrowcast.runtimes.ort.runtime import OrtCpu
+from narrowcast.runtimes.ort.runtime import OrtRuntime
+from narrowcast.runtimes.target import Target
 
 
-class CrashesOnIntegerOps(OrtCpu):
+class CrashesOnIntegerOps(OrtRuntime):
     def open(self, path, options, threads):
         if b"MatMulIntegerToFloat" in path.read_bytes():
             os._exit(139)
@@ -21,21 +23,21 @@ class CrashesOnIntegerOps(OrtCpu):
         return super().open(path, options, threads)
 
 
-class RefusesAll(OrtCpu):
+class RefusesAll(OrtRuntime):
     features = frozenset()
 
     def open(self, path, options, threads):
         raise TrialError("no such op")
 
 
-class Hangs(OrtCpu):
+class Hangs(OrtRuntime):
     def open(self, path, options, threads):
         if b"MatMulIntegerToFloat" in path.read_bytes():
             time.sleep(3600)
         return super().open(path, options, threads)
 
 
-class HangsHoldingTheLock(OrtCpu):
+class HangsHoldingTheLock(OrtRuntime):
     """As a runtime's native code may. It first writes its process id in `hanging.pid`."""
 
     def open(self, path, options, threads):
@@ -46,7 +48,7 @@ class HangsHoldingTheLock(OrtCpu):
         return super().open(path, options, threads)
 
 
-class Misbehaves(OrtCpu):
+class Misbehaves(OrtRuntime):
     """Its process ends on a feed named `crash`. On one named `hang`, it makes the file that this names, and hangs."""
 
     def open(self, path, options, threads):
@@ -63,7 +65,7 @@ class _Misbehaving(OrtRunner):
         return super().__call__(feeds)
 
 
-class Logged(OrtCpu):
+class Logged(OrtRuntime):
     """Each call adds a line to the file that CALL_LOG names. Its features are those that FEATURES names."""
 
     features = frozenset(os.environ.get("FEATURES", "").split())
@@ -81,3 +83,8 @@ class _Logging(OrtRunner):
         with Path(os.environ["CALL_LOG"]).open("a") as log:
             log.write(json.dumps(call | {"to": time.time(), "first": float(feeds["x"].flat[0])}) + "\n")
         return super().__call__(feeds)
+
+
+def on_ort(runtime):
+    """The target ort-cpu, with this class for its runtime."""
+    return Target(capabilities := OrtCpu(), runtime(capabilities))

@@ -9,7 +9,8 @@ import onnxruntime
 
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.passes.cleanup import clean_up
-from narrowcast.backends.onnx.pipeline import Pass, run_passes
+from narrowcast.backends.onnx.pipeline import run_passes
+from narrowcast.quantization.passes import Pass
 
 
 def normal(*shape, seed=None, scale=1.0):

@@ -4,27 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 
+from narrowcast.backends.onnx.io.files import files_digest
 from narrowcast.data.samples import Sample, Samples
 from narrowcast.data.signature import Feeds
 from narrowcast.measure.cores import CAN_PIN
-from narrowcast.report.summary import host_json
+from narrowcast.report.summary import describe_host
 from narrowcast.runtimes.target import Target
-
-
-def files_digest(files: Iterable[Path]) -> str:
-    """Of their content, in order. For one file, that is its SHA-256."""
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
-    return digest.hexdigest()
 
 
 def _arrays_digest(bundles: Iterable[Iterable[np.ndarray | None]]) -> str:
@@ -46,17 +36,17 @@ def samples_digest(samples: Samples) -> str:
 
 
 def job_identity(
-    model_digest: str, samples: Samples, timed: Feeds, targets: Sequence[Target], settings: Mapping[str, object]
+    model_digest: str, data_digest: str, timed: Feeds, targets: Sequence[Target], settings: Mapping[str, object]
 ) -> dict[str, Any]:
     """Candidates are known by their content, so what only shapes them, or only judges a figure, is no part of this."""
     process = psutil.Process()
     return {
         "model": model_digest,
-        "data": samples_digest(samples),
+        "data": data_digest,
         "timed": _arrays_digest([timed.values()]),
         "targets": [target.name for target in targets],
-        "op_libraries": [files_digest([library]) for library in targets[0].libraries],
-        "host": host_json(targets),
+        "op_libraries": [files_digest([library]) for library in targets[0].runtime.libraries],
+        "host": describe_host(targets).model_dump(),
         "usable_cpus": len(process.cpu_affinity() or ()) if CAN_PIN else None,
         **settings,
     }

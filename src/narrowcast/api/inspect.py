@@ -10,14 +10,16 @@ from typing import Any
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, TrialError
-from narrowcast.models.model import open_network
-from narrowcast.report.summary import host_json
+from narrowcast.models.model import open_model
+from narrowcast.report.summary import describe_host
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import TARGETS
+from narrowcast.search.recipes import list_recipes
 
 
 def inspect(model: str) -> dict[str, Any]:
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows keeps a file that is mapped
-        return _contents(open_network(model, Path(scratch)), model)
+        return _contents(open_model(model, Context(Path(scratch))).network, model)
 
 
 def _contents(network: OnnxNetwork, model: str) -> dict[str, Any]:
@@ -32,7 +34,12 @@ def _contents(network: OnnxNetwork, model: str) -> dict[str, Any]:
         "outputs": [_spec_json(spec) for spec in network.outputs],
         "ops": dict(Counter(network.op_types).most_common()),
         "layers": [
-            {"name": layer.name, "kind": layer.kind, "weights": layer.weights, "activations": dict(layer.activations)}
+            {
+                "name": layer.name,
+                "kind": layer.type.name,
+                "weights": layer.weights,
+                "activations": dict(layer.activations),
+            }
             for layer in layers
         ],
         "nodes": [
@@ -47,12 +54,12 @@ def _spec_json(spec: TensorSpec) -> dict[str, Any]:
 
 
 def targets() -> dict[str, Any]:
-    host = host_json([target for target in TARGETS.values() if not target.absence()])
+    host = describe_host([target for target in TARGETS.values() if not target.runtime.absence()])
     for name, target in TARGETS.items():
-        if reason := target.absence():
-            host["targets"][name] = {"available": False, "reason": reason}
+        if reason := target.runtime.absence():
+            host.targets[name] = {"available": False, "reason": reason}
         else:
-            families = dict.fromkeys(recipe.family for recipe in target.recipes(target.features))
-            host["targets"][name] |= {"available": True, "recipes": list(families)}
-        host["targets"][name]["stand_in"] = target.stand_in
-    return host
+            families = dict.fromkeys(recipe.family for recipe in list_recipes(target, portable=False))
+            host.targets[name] |= {"available": True, "recipes": list(families)}
+        host.targets[name]["stand_in"] = target.capabilities.stand_in
+    return host.model_dump()

@@ -6,39 +6,37 @@ import io
 import os
 import weakref
 from pathlib import Path
-from typing import Any
 
 from narrowcast.report.page import render_page
 from narrowcast.report.terminal import console, show_report
-from narrowcast.store.folder import check_destination, write_folder
+from narrowcast.store.folder import PAGE, PLAN, REPORT, check_destination, write_folder
+from narrowcast.store.plan_file import PlanFile
+from narrowcast.store.report import Report
 from narrowcast.store.scratch import Scratch
+from narrowcast.versioned import json_text
 
 
 class Result:
     """The chosen model and the evidence for it. Made by `optimize`."""
 
     def __init__(
-        self,
-        report: dict[str, Any],
-        plan: dict[str, Any],
-        files: list[Path],
-        sources: list[Path],
-        scratch: Scratch,
+        self, report: Report, plan: PlanFile, files: list[Path], sources: list[Path], scratch: Scratch
     ) -> None:
-        self.report = report
+        self.report = report.model_dump(exclude=None if report.trace else {"trace"})
         """The content of report.json."""
-        self._plan, self._files, self._sources = plan, files, sources
+        self._report, self._plan, self._files, self._sources = report, plan, files, sources
         # The model waits in this folder, which lasts as long as the result does.
         self._discard = weakref.finalize(self, scratch.remove)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model, plan.json and the reports. An earlier result there is replaced, and nothing else is."""
         check_destination(Path(folder), self._sources)
-        write_folder(Path(folder), self._files, self._plan, self.report, render_page(self.report))
+        texts = {PLAN: self._plan.to_text(), REPORT: json_text(self.report), PAGE: render_page(self._report)}
+        write_folder(Path(folder), self._files, texts)
 
     def __str__(self) -> str:
         text = io.StringIO()
-        show_report(console(file=text, width=120), self.report)
+        show_report(console(file=text, width=120), self._report)
         return text.getvalue()
 
 

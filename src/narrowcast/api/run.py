@@ -10,7 +10,7 @@ from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
-from narrowcast.api.load import load, saved_origin, saved_preparation, saved_signature
+from narrowcast.api.load import load
 from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.arrays import as_array, storable, write_npz
@@ -18,12 +18,13 @@ from narrowcast.data.samples import Sample
 from narrowcast.data.signature import Feeds
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, WorkerLost, brief
-from narrowcast.models.artifact import sample_reader
+from narrowcast.models.artifact import open_artifact
+from narrowcast.models.model import sample_reader
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.runtimes.runner import Runner
-from narrowcast.store.folder import read_report, staged
+from narrowcast.store.folder import staged
 from narrowcast.store.outputs import check_output
-from narrowcast.tools.deploy.runner import DeployedRunner
 
 _MARK = b"The outputs of narrowcast run"
 
@@ -38,21 +39,19 @@ def run(
     cluster: str | None = None,
 ) -> tuple[int, list[str]]:
     """Write the outputs to an .npz file, and return the number of feeds and the notes on the data."""
-    read_report(folder)
+    artifact = open_artifact(folder)
     has_content = check_output(destination, [data])
     if Path(data).is_dir() and destination.resolve().is_relative_to(Path(data).resolve()):
         raise InputError(f"{destination} is inside the data's folder, where it could pass for a sample. Give another.")
     with ExitStack() as stack:
-        runner = load(folder, threads, op_libraries=op_libraries, cluster=cluster)
-        if isinstance(runner, DeployedRunner):
-            stack.enter_context(runner)
-        takes, gives = saved_signature(folder)
+        runner = stack.enter_context(load(folder, threads, op_libraries=op_libraries, cluster=cluster))
+        takes, gives = artifact.signature()
         result, names = RunnableGraph(takes, gives, lambda: nullcontext(runner)), [spec.name for spec in gives]
         if has_content and not _holds_outputs(destination, names):
             raise InputError(f"{destination} exists and holds no earlier outputs. Give a new .npz file for them.")
         (stage := stack.enter_context(staged(destination.absolute().parent))).mkdir()
-        origin, earlier = saved_origin(folder), saved_preparation(folder)
-        reader = sample_reader(data, result, origin, options, stage, op_libraries, capped=False, earlier=earlier)
+        context, earlier = Context(stage, op_libraries), artifact.preparation
+        reader = sample_reader(data, result, artifact.origin, options, context, capped=False, earlier=earlier)
         spools, count = {name: Spool[np.ndarray](stage / str(index)) for index, name in enumerate(names)}, 0
         for sample, arrays in _answers(runner, reader, data):
             # Each step would repeat the whole cache.
@@ -65,7 +64,7 @@ def run(
         with ZipFile(stage / "outputs.npz", "a") as archive:
             archive.comment = _MARK
         (stage / "outputs.npz").replace(destination)
-    return count, reader.notes + ["The KV cache was not written."] * (len(spools) < len(set(names)))
+    return count, reader.notes + (["The KV cache was not written."] if len(spools) < len(set(names)) else [])
 
 
 def _holds_outputs(file: Path, names: Collection[str]) -> bool:
@@ -89,7 +88,7 @@ def _answers(runner: Runner, samples: Iterable[Sample], data: str) -> Iterator[t
                 yield feeds
 
     try:
-        for outputs in runner.stream(steps()) if isinstance(runner, DeployedRunner) else map(runner, steps()):
+        for outputs in runner.stream(steps()):
             yield unanswered.popleft()[1], outputs
     except Exception as error:  # the runtimes share no base class for their errors
         if isinstance(error, InputError) or not unanswered:

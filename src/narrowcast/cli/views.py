@@ -11,6 +11,7 @@ from rich.console import Console
 from narrowcast.report.terminal import console, say, show_passes, show_report, size_text, table
 from narrowcast.runtimes.registry import find_target
 from narrowcast.store.folder import PAGE
+from narrowcast.store.report import Report
 
 
 def output_console() -> Console:
@@ -18,14 +19,14 @@ def output_console() -> Console:
     return console() if console().is_terminal else console(width=200)
 
 
-def show_result(report: Mapping[str, Any], folder: Path, op_libraries: Sequence[Path]) -> None:
+def show_result(report: Report, folder: Path, op_libraries: Sequence[Path]) -> None:
     out = output_console()
-    if trace := report.get("trace"):
+    if trace := report.trace:
         say(out, f"The passes of {trace['trial']} on {trace['target']}:", "bold")
         show_passes(out, trace["passes"])
     show_report(out, report)
-    plain = find_target(report["target"], op_libraries, cross := bool(report.get("cross"))).plain_code(
-        str(folder / report["file"]), report["runtime_options"], report["threads"]
+    plain = find_target(report.target, op_libraries, cross := bool(report.cross)).runtime.plain_code(
+        str(folder / report.file), report.runtime_options, report.threads
     )
     libraries = f", op_libraries={list(map(str, op_libraries))!r}" if op_libraries else ""
     ours = ["import narrowcast", f"run = narrowcast.load({str(folder)!r}{libraries})", "outputs = run(feeds)"]

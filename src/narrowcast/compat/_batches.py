@@ -77,7 +77,9 @@ def _rows(inputs: Any) -> int:
 
 
 def _takes_one_row(source: Source) -> bool:
-    return source.target.shapes == "batch of 1" or {spec.fixed(0) for spec in source.inputs if spec.shape} == {1}
+    return source.target.capabilities.shapes == "batch of 1" or {
+        spec.fixed(0) for spec in source.inputs if spec.shape
+    } == {1}
 
 
 def _lacks_batch_axis(inputs: Any, source: Source) -> bool:

@@ -1,4 +1,4 @@
-"""What an old config asks of single layers, as the exceptions of a Policy."""
+"""What an old config asks of single layers, as Rules."""
 
 from __future__ import annotations
 
@@ -12,13 +12,22 @@ from narrowcast.compat._recipes import AROUND, FIRST, LAST, UNROUNDED
 from narrowcast.formats.format import F32, INT8, UINT8, Format
 from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.recipe import WIDE_GROUPS, Recipe
+from narrowcast.quantization.rules import Rule, Rules
 
 _Shaped = tuple[Recipe, Mapping[tuple[str, str], str]]
 """A layer's recipe, and why each setting that it does not follow is passed over."""
 
 
+@dataclass(frozen=True)
+class ConfigRules(Rules):
+    config: LayerConfig | None = None
+
+    def for_layers(self, layers: Sequence[Layer], recipe: Recipe) -> Mapping[str, Rule]:
+        return self.config.rules_for(layers, recipe) if self.config else {}
+
+
 @dataclass
-class LayerExceptions:
+class LayerConfig:
     rules: OpRules
     recipes: Mapping[str, Any]
     source_types: Mapping[str, str]
@@ -26,7 +35,7 @@ class LayerExceptions:
     _matched: set[str] | None = None
     _passed_over: dict[str, str] = field(default_factory=dict)
 
-    def __call__(self, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Recipe | str]:
+    def rules_for(self, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Rule]:
         self._matched = self._matched or set()
         exceptions: dict[str, Recipe | str] = {}
         for layer in layers:
@@ -36,15 +45,19 @@ class LayerExceptions:
             own = self._following(rules, recipe) if rules else recipe
             if isinstance(own, Recipe) and own.form == "qdq" and types & set(self.recipes.get(UNROUNDED, ())):
                 own = replace(own, rounds_last_conv=False)
-            if recipe.weights and layer.kind == "embedding":
+            if recipe.weights and layer.type.takes_groups and not layer.type.multiplies:
                 own = "weight_only quantizes matmuls alone"
             if own != recipe:
                 exceptions[layer.name] = own
-        return exceptions | self._ends_in_float(layers)
+        exceptions |= self._ends_in_float(layers)
+        return {
+            name: Rule(flag=own) if isinstance(own, str) else Rule(own.weights or INT8, recipe=own)
+            for name, own in exceptions.items()
+        }
 
     def _ends_in_float(self, layers: Sequence[Layer]) -> dict[str, str]:
         names = [layer.name for layer in layers]
-        products = [layer.name for layer in layers if layer.kind in ("matmul", "conv")]
+        products = [layer.name for layer in layers if layer.type.linear]
         # The old interface counted attention's matmuls, and no ConvTranspose. An end by either count stays in float.
         counted = [name for name in names if self.source_types.get(name) in ("Conv", "MatMul", "Gemm")] or products
         around = [*names[: names.index(counted[0])], *names[names.index(counted[-1]) + 1 :]] if counted else []

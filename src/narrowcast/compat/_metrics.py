@@ -14,7 +14,8 @@ from narrowcast.compat._values import require_whole
 from narrowcast.data.signature import as_numpy
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.tasks import metrics
-from narrowcast.tasks.metrics import METRICS
+from narrowcast.tasks.classification import top_k
+from narrowcast.tasks.registry import METRICS
 
 _METHODS = ("update", "reset", "result")
 
@@ -109,7 +110,7 @@ def _rows(preds: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def _topk(k: int = 1) -> BuiltIn:
     require_whole("k", k, 1)
-    return BuiltIn(replace(METRICS["accuracy"], tally=metrics.top_k(k)), _rows)
+    return BuiltIn(replace(METRICS["accuracy"], tally=top_k(k)), _rows)
 
 
 def _f1(counts: np.ndarray) -> float:

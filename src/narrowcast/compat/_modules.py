@@ -9,7 +9,7 @@ from typing import Any
 
 from narrowcast.api.load import load
 from narrowcast.backends.torch.calls import Calls
-from narrowcast.store.folder import read_report
+from narrowcast.models.artifact import open_artifact
 
 LABEL_COUNT = "num_items_in_batch"
 """A Trainer adds this to its calls. A model that is not given it counts the labels itself."""
@@ -19,7 +19,7 @@ FOLDERS: weakref.WeakKeyDictionary[Any, tuple[Path, object]] = weakref.WeakKeyDi
 
 
 def loaded(folder: Path, config: object, keeper: object = None) -> Any:
-    module = standing_in(load(folder).model, folder / read_report(folder)["file"], config)
+    module = standing_in(load(folder).model, open_artifact(folder).file, config)
     FOLDERS[module] = folder, keeper
     return module
 

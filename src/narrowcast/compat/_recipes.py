@@ -8,8 +8,9 @@ from typing import Any
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._values import listed, require_kind
 from narrowcast.errors import require_one_of
-from narrowcast.quantization.plan import CORRECT_BIAS, SMOOTH
-from narrowcast.quantization.rules import MethodRules
+from narrowcast.quantization.methods.bias_correction import BiasCorrection
+from narrowcast.quantization.methods.settings import MethodSettings
+from narrowcast.quantization.methods.smoothing import SmoothQuant
 
 FIRST, LAST = "first_conv_or_matmul_quantization", "last_conv_or_matmul_quantization"
 AROUND = "pre_post_process_quantization"
@@ -51,20 +52,20 @@ def check_recipes(recipes: Mapping[str, Any] | None) -> None:
     for key in smoothing:
         require_one_of("key of smooth_quant_args", key, ["alpha", *_IDLE_SMOOTHING])
     for alpha in listed(smoothing.get("alpha")):
-        MethodRules.parse("auto", {SMOOTH: alpha})
+        MethodSettings.parse("auto", {SmoothQuant.name: alpha})
 
 
 def recipe_methods(recipes: Mapping[str, Any]) -> dict[str, bool | float]:
     """A method that `recipes` does not mention is left to the search."""
     methods: dict[str, bool | float] = {}
-    for key, method in (("smooth_quant", SMOOTH), ("fast_bias_correction", CORRECT_BIAS)):
+    for key, method in (("smooth_quant", SmoothQuant.name), ("fast_bias_correction", BiasCorrection.name)):
         if key in recipes:
             methods[method] = recipes[key]
     idle, smoothing = [key for key in recipes if key in _IDLE], recipes.get("smooth_quant_args", {})
-    if methods.get(SMOOTH):
+    if methods.get(SmoothQuant.name):
         idle += [key for key in smoothing if key != "alpha"]
         if len(alphas := listed(smoothing.get("alpha"))) == 1 and alphas != ["auto"]:
-            methods[SMOOTH] = float(alphas[0])
+            methods[SmoothQuant.name] = float(alphas[0])
     elif smoothing:
         no_effect("smooth_quant_args", "smooth_quant is not True")
     for key in idle:

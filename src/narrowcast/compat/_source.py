@@ -21,7 +21,8 @@ from narrowcast.compat._values import listed
 from narrowcast.compat.config import BenchmarkConfig, MixedPrecisionConfig, PostTrainingQuantConfig
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
-from narrowcast.models.model import open_network
+from narrowcast.models.model import open_model
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.target import Target
 from narrowcast.store.scratch import Scratch
 
@@ -69,7 +70,7 @@ def opened(model: Any, conf: PostTrainingQuantConfig | MixedPrecisionConfig | Be
 
 def _onnx_source(framework: str, target: Target, model: Any, scratch: Path) -> Source:
     """The network is let go, as the search opens its own."""
-    network = open_network(model, scratch)
+    network = open_model(model, Context(scratch)).network
     types = {op.name: op.op for op in network.ops}
     return Source(
         framework,

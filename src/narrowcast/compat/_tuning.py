@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from narrowcast.api.result import Result
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._batches import as_item, leading, recorded, without_answers
 from narrowcast.compat._evaluation import GivesAnswers, ScriptError, ScriptEvaluator
-from narrowcast.compat._layers import LayerExceptions
+from narrowcast.compat._layers import ConfigRules, LayerConfig
 from narrowcast.compat._notices import no_effect, tell, warn
 from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._settings import workdir
@@ -23,11 +23,13 @@ from narrowcast.data.generated import generate_feeds
 from narrowcast.data.readers.objects import ANSWERS
 from narrowcast.errors import InputError
 from narrowcast.formats.format import Format
-from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.methods.settings import MethodSettings
 from narrowcast.quantization.recipe import Recipe
+from narrowcast.quantization.rules import parse_pins
 from narrowcast.report.terminal import ms_text
-from narrowcast.search.candidates import usable_features
 from narrowcast.search.policy import Policy
+from narrowcast.search.recipes import list_recipes
+from narrowcast.store.report import Report
 
 Config = PostTrainingQuantConfig | MixedPrecisionConfig
 
@@ -41,8 +43,7 @@ class Wish:
     """What is to be lowered, and how."""
 
     families: Sequence[str]
-    exceptions: LayerExceptions
-    adapt: Callable[[Recipe], Recipe | None] = lambda recipe: recipe
+    layers: LayerConfig
     methods: Mapping[str, bool | float] = field(default_factory=dict)
     calibration: str = "auto"
     portable: bool = False
@@ -51,8 +52,7 @@ class Wish:
 
 def on_offer(source: Source, conf: Config, portable: bool = False) -> list[Recipe]:
     excluded = list(map(Format.parse, listed(conf.excluded_precisions)))
-    recipes = source.target.recipes(usable_features(source.target, portable))
-    return [recipe for recipe in recipes if recipe.floats not in excluded]
+    return [recipe for recipe in list_recipes(source.target, portable) if recipe.floats not in excluded]
 
 
 def evaluation_samples(source: Source, evaluator: ScriptEvaluator | None, count: int) -> Iterable[Any] | None:
@@ -78,22 +78,17 @@ def tune(
 ) -> QuantizedModel | None:
     _warn_of_idle_settings(source, conf, evaluator)
     tuning, offered = conf.tuning_criterion, on_offer(source, conf, wish.portable)
-    excluded = list(map(Format.parse, listed(conf.excluded_precisions)))
-
-    def adapt(recipe: Recipe) -> Recipe | None:
-        if recipe.floats in excluded:
-            return None
-        # The script opens the file with no options, so it is timed with none.
-        return wish.adapt(replace(recipe, options=()) if source.target.name == "ort-cpu" else recipe)
-
+    rules = ConfigRules(
+        parse_pins(wish.keep_f32, None), MethodSettings.parse(wish.calibration, wish.methods), wish.layers
+    )
     policy = Policy(
         must_quantize=True,
         takes_first=not (evaluator and tuning.timeout),
         most_scored=tuning.max_trials,
         at_face_value=True,
         any_loss=evaluator is None,
-        adapt=adapt,
-        exceptions=wish.exceptions,
+        excluded_floats=list(map(Format.parse, listed(conf.excluded_precisions))),
+        runtime_options=source.target.name != "ort-cpu",  # the script opens the file with none
     )
     settings: dict[str, Any] = _criteria(conf.accuracy_criterion, tuning, evaluator) if evaluator else {}
     search: Callable[..., Result] = partial(
@@ -110,6 +105,7 @@ def tune(
         keep_f32=wish.keep_f32,
         progress=True,
         _policy=policy,
+        _rules=rules,
         **settings,
     )
     try:
@@ -119,9 +115,9 @@ def tune(
             result = search(without_answers(item, [spec.name for spec in source.inputs]) for item in data)
     except ScriptError as carrier:
         raise carrier.error from carrier.error.__cause__  # the carrier is no part of its story
-    wish.exceptions.warn()
-    quantized = bool(Plan.from_json(result._plan).formats)
-    for line in _account(result.report, quantized, evaluator is not None):
+    wish.layers.warn()
+    quantized = bool(result._plan.plan.formats)
+    for line in _account(result._report, quantized, evaluator is not None):
         tell(line)
     return QuantizedModel(result, source.framework, source.config, source.files) if quantized else None
 
@@ -177,21 +173,21 @@ def _warn_of_idle_settings(source: Source, conf: Config, evaluator: ScriptEvalua
             no_effect(what, why)
 
 
-def _account(report: Mapping[str, Any], quantized: bool, evaluated: bool) -> Iterable[str]:
-    quality, miss = report["quality"], report["nearest_miss"]
+def _account(report: Report, quantized: bool, evaluated: bool) -> Iterable[str]:
+    quality, miss = report.quality, report.nearest_miss
     if not quantized:
-        yield f"{report['verdict'].partition(', so the result is')[0].rstrip('.')}, so fit returns None."
-        if miss and miss["score"] is not None:
-            scores = f"{miss['score']:.6g} against {quality['float_score']:.6g}"
-            yield f"The nearest was {miss['name']}, which scores {scores}."
+        yield f"{report.verdict.partition(', so the result is')[0].rstrip('.')}, so fit returns None."
+        if miss and miss.score is not None:
+            scores = f"{miss.score:.6g} against {quality.float_score:.6g}"
+            yield f"The nearest was {miss.name}, which scores {scores}."
     else:
-        yield report["verdict"]
+        yield report.verdict
         if evaluated:
-            yield f"It scores {quality['score']:.6g}, and the float model {quality['float_score']:.6g}."
+            yield f"It scores {quality.score:.6g}, and the float model {quality.float_score:.6g}."
         else:
             yield "Its accuracy was not evaluated."
-        if (own := report["latency_ms"]) and (original := report["float_latency_ms"]):
-            yield f"A batch takes {ms_text(own['value'])} ms, and {ms_text(original['value'])} ms in float."
-    if 0 < (used := quality["samples"]["calibration"]) < (read := quality["samples"]["search"]):
+        if (own := report.latency_ms) and (original := report.float_latency_ms):
+            yield f"A batch takes {ms_text(own.value)} ms, and {ms_text(original.value)} ms in float."
+    if 0 < (used := quality.samples["calibration"]) < (read := quality.samples["search"]):
         yield f"Calibration used {used} of the {read} batches that were read."
-    yield from report["warnings"]
+    yield from report.warnings

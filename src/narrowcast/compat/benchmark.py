@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import islice, tee
 from typing import Any
 
-from narrowcast.api.load import saved_launch
 from narrowcast.backends.torch.calls import Calls
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._batches import labelled_feeds, leading
@@ -24,7 +23,9 @@ from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import F32
 from narrowcast.measure.cores import CAN_PIN, confined, share_out
 from narrowcast.measure.reservation import moved_to_free
-from narrowcast.models.model import open_source
+from narrowcast.models.artifact import open_artifact
+from narrowcast.models.model import Examples, open_model
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.tools.bench.instances import time_instances
 
@@ -70,18 +71,18 @@ def fit(
 def _launch(source: Source, loader: Any, threads: int) -> tuple[Launch, Iterator[Feeds]]:
     target, saved = source.target, FOLDERS.get(source.model) if source.framework == PYTORCH else None
     if source.framework != PYTORCH:
-        options = target.file_options(F32, "QuantizeLinear" in source.op_types.values())
+        options = target.capabilities.file_options(F32, "QuantizeLinear" in source.op_types.values())
         launch = Launch(target, source.model, options, threads)
     elif saved:
-        launch = saved_launch(saved[0], threads, ())
+        launch = open_artifact(saved[0]).launch(threads)
         if launch.target.name != target.name:
             raise InputError(f"The model was lowered for {launch.target.name}, and the config names {target.name}.")
     else:
         # A worker gets the module's export, since its class may be in the script.
         loader, first = tee(loader) if isinstance(loader, Iterator) else (loader, loader)
         examples = list(leading(first, "b_dataloader", source, _EXAMPLES))
-        network = open_source(source.model, [target], examples, None, {}, source.scratch).network
-        launch = Launch(target, network.runnable, target.float_options, threads)
+        network = open_model(source.model, Context(source.scratch), "torch", Examples(examples)).network
+        launch = Launch(target, network.runnable, target.capabilities.float_options, threads)
     if source.framework == PYTORCH:
         source = replace(source, inputs=[port.spec for port in Calls.read(launch.file).inputs])
     return launch, (feeds for feeds, _ in labelled_feeds(loader, "b_dataloader", source))

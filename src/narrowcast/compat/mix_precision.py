@@ -7,7 +7,7 @@ from typing import Any
 
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._evaluation import ScriptEvaluator
-from narrowcast.compat._layers import LayerExceptions
+from narrowcast.compat._layers import LayerConfig
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import OpRules
 from narrowcast.compat._result import QuantizedModel
@@ -38,7 +38,7 @@ def fit(
     for name in kwargs:
         no_effect(name, "fit has no such argument")
     with opened(model, conf) as source:
-        exceptions = LayerExceptions(OpRules.parse(conf.op_type_dict, conf.op_name_dict), {}, source.op_types)
+        exceptions = LayerConfig(OpRules.parse(conf.op_type_dict, conf.op_name_dict), {}, source.op_types)
         wish = Wish(_families(source, conf), exceptions, keep_f32=exceptions.ops_in_f32())
         evaluator = ScriptEvaluator.of(source, eval_func, eval_dataloader, eval_metric)
         samples = evaluation_samples(source, evaluator, _SAMPLES) or stand_ins(source, conf)

@@ -9,7 +9,7 @@ from typing import Any
 from narrowcast.compat._backends import PYTORCH
 from narrowcast.compat._batches import leading, recorded
 from narrowcast.compat._evaluation import ScriptEvaluator
-from narrowcast.compat._layers import LayerExceptions, group_format
+from narrowcast.compat._layers import LayerConfig, group_format
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import ACTIVATION, WEIGHT, OpRules
 from narrowcast.compat._recipes import UNROUNDED, given_recipes, recipe_methods
@@ -19,11 +19,12 @@ from narrowcast.compat._tuning import Wish, evaluation_samples, on_offer, stand_
 from narrowcast.compat._values import checked_config, listed
 from narrowcast.compat.config import PostTrainingQuantConfig
 from narrowcast.errors import InputError
-from narrowcast.quantization.plan import AWQ, CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH
+from narrowcast.quantization.methods.awq import Awq
+from narrowcast.quantization.methods.gptq import Gptq
+from narrowcast.quantization.methods.registry import METHODS
 
 __all__ = ["fit"]
 
-_LEARNED = (AWQ, CENTRE, CLIP, CORRECT_BIAS, EQUALIZE, GPTQ, SMOOTH)
 _FORMS = {"QOperator": "qoperator", "QDQ": "qdq"}  # the first that a target has is the default
 
 
@@ -75,15 +76,15 @@ def _wish(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> W
     if not has_samples:
         if demanded := [name for name, setting in methods.items() if setting is not False]:
             raise InputError(f"The method {demanded[0]} works from samples. Give a calib_dataloader.")
-        methods, calibration = dict.fromkeys(_LEARNED, False), "auto"
-    exceptions = LayerExceptions(rules, recipes, source.op_types)
+        methods, calibration = {name: False for name, method in METHODS.items() if method.settable}, "auto"
+    exceptions = LayerConfig(rules, recipes, source.op_types)
     wish = Wish(_families(source, conf, has_samples), exceptions, methods=methods, calibration=calibration)
     if conf.approach != "weight_only":
         return replace(wish, portable=bool(conf.reduce_range))
     # The rules that would match any MatMul set the recipe, which the layers that no rule names follow too.
     general = [rule for rule in rules if rule.matches({""}, {"MatMul"})]
     format = group_format({key: value for rule in general for key, value in rule.settings.items()})
-    return replace(wish, families=[f"w{format.bits}"], adapt=lambda recipe: recipe.in_format(format))
+    return replace(wish, families=[f"w{format.bits}"])
 
 
 def _families(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> list[str]:
@@ -109,7 +110,7 @@ def _families(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) 
 
 def _rounding_methods(rules: OpRules) -> dict[str, bool | float]:
     algorithm = _one_for_all(rules.values(WEIGHT, "algorithm") - {"minmax"}, "weight")
-    return {GPTQ: algorithm == "GPTQ", AWQ: algorithm == "AWQ"} if algorithm else {}
+    return {Gptq.name: algorithm == "GPTQ", Awq.name: algorithm == "AWQ"} if algorithm else {}
 
 
 def _one_for_all(algorithms: set[str], part: str) -> str | None:
@@ -121,7 +122,7 @@ def _one_for_all(algorithms: set[str], part: str) -> str | None:
 def _warn_of_idle_settings(source: Source, conf: PostTrainingQuantConfig, wish: Wish) -> None:
     form = "QDQ" if wish.families[0] == "qdq" or source.framework == PYTORCH else "QOperator"
     unrounded = set(given_recipes(conf.recipes).get(UNROUNDED, ())) - {"MatMul", "Gemm", "Linear"}
-    may_saturate = source.target.on_cpu and conf.approach != "weight_only"
+    may_saturate = source.target.capabilities.on_cpu and conf.approach != "weight_only"
     for what, idle, why in (
         ("domain", conf.domain != "auto", "the layers are found from the graph"),
         ("diagnosis", conf.diagnosis, "`narrowcast verify` shows where two models part"),

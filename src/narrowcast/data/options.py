@@ -30,3 +30,9 @@ class DataOptions(TypedDict, total=False):
     std: float | Sequence[float] | str | None
     layout: str | None
     channel_order: str | None
+
+
+def check_keywords(function: str, options: DataOptions) -> None:
+    """A mistyped keyword lands among the data's options, which nothing reads unless there is data."""
+    if unknown := options.keys() - DataOptions.__annotations__.keys():
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown.pop()!r}")

@@ -178,3 +178,7 @@ DYNAMIC_UINT8 = Format.parse("uint8/dynamic")
 INT8_WEIGHTS = Format.parse("int8/channel")
 # Without VNNI, x86 kernels add each pair of u8 x s8 products in int16. 2 * 255 * 63 fits; 2 * 255 * 127 does not.
 INT7_WEIGHTS = Format.parse("int8/channel/7bit")
+
+WIDE_INPUTS = (Format.parse("int16"), Format.parse("uint16"))
+
+FP8_INPUTS = (Format.parse("fp8_e4m3"), Format.parse("fp8_e5m2"))

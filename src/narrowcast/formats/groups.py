@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from narrowcast.formats.format import Format
-from narrowcast.formats.gptq import ErrorFeedback
 from narrowcast.formats.integer import SMALLEST_SCALE, round_to_format
 
 # The least that is a normal f32, which runtimes do not flush to zero.
@@ -18,14 +17,13 @@ LEAST_MX_EXPONENT = -126
 _PIECE_ELEMENTS = 2**16
 
 
+Rounder = Callable[[np.ndarray, Callable[[int, np.ndarray], np.ndarray]], np.ndarray]
+"""Rounds weights [inputs, outputs], given a function that rounds the row of an index to nearest."""
+
+
 def mx_headroom(format: Format) -> int:
     """The exponent of the element type's largest value."""
     return math.frexp(format.float_type.largest)[1] - 1
-
-
-def clip_shares(format: Format) -> tuple[float, ...]:
-    """What a search tries as the share of a group's range to keep. An MX scale can only double."""
-    return (1.0, 2.0) if format.is_mx else (1.0, 1.12, 1.06, 1.03, 0.97, 0.94, 0.9, 0.85, 0.8)
 
 
 @dataclass(frozen=True)
@@ -43,23 +41,27 @@ class GroupQParams:
     ) -> GroupQParams:
         """For weights [inputs, outputs]. Each group takes the share whose error, weighed by input, is least."""
         size = format.group_size(len(matrix))
-        groups = _grouped(matrix, size)
-        weights = _grouped(np.ones((len(matrix), 1), np.float32) if importance is None else importance[:, None], size)
+        groups = split_groups(matrix, size)
+        weights = split_groups(
+            np.ones((len(matrix), 1), np.float32) if importance is None else importance[:, None], size
+        )
         scale, zero_point = np.empty((2, len(groups), matrix.shape[1]), np.float32)
         step = max(_PIECE_ELEMENTS // groups[0].size, 1)
         for piece in (slice(start, start + step) for start in range(0, len(groups), step)):
             scale[piece], zero_point[piece] = _best(format, groups[piece], shares, weights[piece])
         return cls(format, size, scale, zero_point)
 
-    def quantized(self, matrix: np.ndarray, feedback: ErrorFeedback | None = None) -> np.ndarray:
+    def quantize(self, matrix: np.ndarray, rounder: Rounder | None = None) -> np.ndarray:
         """As f32."""
-        if feedback:
-            matrix = feedback.round(matrix, self._rounded_row)
-        quantized = _quantize(self.format, _grouped(matrix, self.size), self.scale[:, None], self.zero_point[:, None])
+        if rounder:
+            matrix = rounder(matrix, self._rounded_row)
+        quantized = _quantize(
+            self.format, split_groups(matrix, self.size), self.scale[:, None], self.zero_point[:, None]
+        )
         return quantized.reshape(-1, matrix.shape[1])[: len(matrix)]
 
-    def values(self, quantized: np.ndarray) -> np.ndarray:
-        groups = (_grouped(quantized, self.size) - self.zero_point[:, None]) * self.scale[:, None]
+    def dequantize(self, quantized: np.ndarray) -> np.ndarray:
+        groups = (split_groups(quantized, self.size) - self.zero_point[:, None]) * self.scale[:, None]
         return np.asarray(groups.reshape(-1, quantized.shape[1])[: len(quantized)])
 
     def _rounded_row(self, row: int, wanted: np.ndarray) -> np.ndarray:
@@ -67,7 +69,7 @@ class GroupQParams:
         return np.asarray((_quantize(self.format, wanted, scale, zero_point) - zero_point) * scale)
 
 
-def _grouped(matrix: np.ndarray, size: int) -> np.ndarray:
+def split_groups(matrix: np.ndarray, size: int) -> np.ndarray:
     """[groups, size, outputs]. Zeros fill the last group, and every grid holds zero."""
     if missing := -len(matrix) % size:
         matrix = np.pad(matrix, ((0, missing), (0, 0)))

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from narrowcast.data.readers.arrays import as_array
 from narrowcast.data.samples import Samples
 from narrowcast.data.signature import Run, TensorSpec, kind_of
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, TrialError
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
+from narrowcast.tasks.language_modelling import Cache, LanguageModelling
 from narrowcast.tasks.metrics import Metric
-from narrowcast.tasks.near_misses import log_probabilities
-from narrowcast.tasks.task import STATE, Gauge, outline
+from narrowcast.tasks.registry import TASKS, fit_task
+from narrowcast.tasks.task import Task
 
 _EXAMPLES = 8
 # A language model's logits run to tens of megabytes a sample. Past this, only some of their positions are compared.
@@ -33,7 +34,7 @@ class SampleResult:
     """One sample, through one model."""
 
     terms: np.ndarray
-    """The gauges' terms, with the parts of all outputs side by side. A decoder's come twice: for its prompt step,
+    """The tasks' terms, with the parts of all outputs side by side. A decoder's come twice: for its prompt step,
     and summed over its decode steps. Each must be in budget, so neither hides the other."""
     tallies: np.ndarray | None
     """The named metric's counts for the float model and for this one."""
@@ -58,13 +59,18 @@ class Comparison:
         self._open_float, self._kinds, self._metric, self._progress = open_float, kinds, metric, progress
         self._spread_float = spread_float or open_float
         if decoder := samples.decoder:
-            self._kinds = {outputs[decoder.logits].name: "tokens", **dict.fromkeys(decoder.state, STATE), **kinds}
+            self._kinds = {
+                outputs[decoder.logits].name: LanguageModelling.name,
+                **dict.fromkeys(decoder.state, Cache.name),
+                **kinds,
+            }
         self._phases = 2 if decoder and decoder.takes_prompts else 1
         self._spool: Spool[tuple[list[list[np.ndarray]], np.ndarray | None]] = Spool(file)
         self._places: dict[int, int] = {}
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         """Of each sample's outputs when it is run alone, to which those from a padded batch are trimmed."""
-        self.gauges: list[Gauge] = []
+        self.tasks: list[Task] = []
+        """For each output. A decoder's come twice."""
 
     def prepare(self, indices: Sequence[int]) -> None:
         """Run the float model on those of these samples that it has not seen."""
@@ -98,40 +104,45 @@ class Comparison:
             )
         return steps, tally
 
-    def fit_gauges(self) -> None:
+    def fit_tasks(self) -> None:
         """Settle how each output is compared, from the float model's first few."""
         indices = self.samples.search[:_EXAMPLES]
         self.prepare(indices)
         stored = [self._spool[self._places[index]][0] for index in indices]
-        self.gauges = [
-            Gauge.fitting(spec, [steps[phase][place] for steps in stored], self._kinds.get(spec.name))
+        self.tasks = [
+            fit_task(spec, [steps[phase][place] for steps in stored], self._kinds.get(spec.name))
             for phase in range(self._phases)
             for place, spec in enumerate(self.outputs)
         ]
         # A channel of a state matters by what it does to the other outputs, which a stream of calls shows.
         is_state = [spec.name in self.samples.state.values() for spec in self.outputs] * self._phases
         if not all(is_state):
-            pairs = zip(self.gauges, is_state, strict=True)
-            self.gauges = [replace(gauge, channels=()) if fed_back else gauge for gauge, fed_back in pairs]
+            pairs = zip(self.tasks, is_state, strict=True)
+            self.tasks = [task.without_channels() if fed_back else task for task, fed_back in pairs]
 
     @property
-    def part_kinds(self) -> np.ndarray:
-        return np.array([kind for gauge in self.gauges for kind in gauge.part_kinds])
+    def is_channel(self) -> np.ndarray:
+        """For each part of every output."""
+        return np.array([index >= task.parts for task in self.tasks for index in range(task.parts + task.channels)])
+
+    @property
+    def is_answer(self) -> np.ndarray:
+        return np.asarray(self._by_part([task.picks_answers for task in self.tasks]) & ~self.is_channel)
 
     @property
     def part_outputs(self) -> np.ndarray:
         """The place of the output that each part is of."""
-        places = np.arange(len(self.gauges)) % len(self.outputs)
-        return np.repeat(places, [len(gauge.part_kinds) for gauge in self.gauges])
+        return self._by_part(np.arange(len(self.tasks)) % len(self.outputs))
+
+    def _by_part(self, by_task: ArrayLike) -> np.ndarray:
+        return np.repeat(by_task, [task.parts + task.channels for task in self.tasks])
 
     def confidence(self, indices: Sequence[int]) -> float:
         """The float model's mean probability of its own answers, in its first output of classes."""
         self.prepare(indices)
-        place = next(place for place, gauge in enumerate(self.gauges) if gauge.kind == "classes")
+        place = next(place for place, task in enumerate(self.tasks) if task.picks_answers)
         outputs = (self._spool[self._places[index]][0][0][place % len(self.outputs)] for index in indices)
-        with np.errstate(all="ignore"):
-            scores = (log_probabilities(x.astype(np.float64), self.gauges[place].probabilities) for x in outputs)
-            best = np.exp(np.concatenate([rows.max(axis=-1, initial=-np.inf).ravel() for rows in scores]))
+        best = np.concatenate([self.tasks[place].confidence(output) for output in outputs])
         return float(np.nanmean(best)) if np.isfinite(best).any() else 1.0
 
     def batches(self, indices: Sequence[int]) -> list[list[int]]:
@@ -161,9 +172,9 @@ class Comparison:
         references, float_tally = self._spool[self._places[index]]
         phases, count = [], len(self.outputs)
         for number, (wanted, outputs) in enumerate(zip(references, steps, strict=True)):
-            gauges = self.gauges[-count:] if number else self.gauges[:count]
-            pairs = zip(gauges, wanted, outputs, strict=True)
-            phases.append(np.concatenate([gauge.terms(reference, output) for gauge, reference, output in pairs], 1))
+            tasks = self.tasks[-count:] if number else self.tasks[:count]
+            pairs = zip(tasks, wanted, outputs, strict=True)
+            phases.append(np.concatenate([task.terms(reference, output) for task, reference, output in pairs], 1))
         terms = np.concatenate([*phases[: self._phases - 1], sum(phases[self._phases - 1 :])], axis=1)
         if self._metric is None or float_tally is None or tally is None:
             return SampleResult(terms, None, None)
@@ -185,18 +196,13 @@ class Comparison:
         steps = []
         for answer in calls:
             outputs = [
-                outline(output) if self._kinds.get(spec.name) == STATE else scores_last(as_array(output))
+                TASKS.get(self._kinds.get(spec.name, ""), Task).keep(output)
                 for spec, output in zip(self.outputs, answer, strict=True)
             ]
             steps.append(_thinned(outputs, index))
         if self._metric is None or (label := self.samples[index].label) is None:
             return steps, None
         return steps, self._metric.tally(outputs[0], label)
-
-
-def scores_last(output: np.ndarray) -> np.ndarray:
-    """A classifier that ends in a convolution gives [batch, classes, 1, 1]."""
-    return output[:, :, 0, 0] if output.ndim == 4 and output.shape[2:] == (1, 1) else output
 
 
 def _thinned(outputs: list[np.ndarray], index: int) -> list[np.ndarray]:

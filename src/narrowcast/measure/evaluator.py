@@ -20,7 +20,7 @@ from narrowcast.measure.in_batch import InBatch
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tasks.metrics import Metric
-from narrowcast.tasks.task import CHANNEL, EXPECTED, LOSS, OUTPUT_ERROR, worst_ratio
+from narrowcast.tasks.task import EXPECTED, LOSS, OUTPUT_ERROR, worst_ratio
 
 Evaluate = Callable[[Runner], float]
 
@@ -119,7 +119,7 @@ class Evaluator:
         """On the search's samples. It stops as soon as the interval lies clearly on one side of the budget."""
         stage, search = f"Measuring {candidate.name}", self._samples.search
         if self.evaluate:
-            count = _ESTIMATE_SAMPLES if "classes" in self.comparison.part_kinds else _QUICK_SAMPLES
+            count = _ESTIMATE_SAMPLES if self.comparison.is_answer.any() else _QUICK_SAMPLES
             quality = self._by_evaluator(candidate, self._read(candidate, search[:count], stage), is_final=False)
             return self._with_risks(candidate, quality, search)
         indices, results, amount = search[:_MOST_SAMPLES], list[SampleResult](), self.budget.amount
@@ -177,7 +177,7 @@ class Evaluator:
                 return self._evaluated(InBatch(runner, stacker) if stacker else runner, candidate.name)
 
         score = candidate.score([self.baseline, is_final, *([stacker.rows] if stacker else [])], measure)
-        distance, classes = self._distance(results, LOSS), self.comparison.part_kinds == "classes"
+        distance, classes = self._distance(results, LOSS), self.comparison.is_answer
         loss = self.budget.loss(score, self.baseline, self._higher_is_better)
         # A share of the right answers says nothing of an absolute budget on an unknown scale.
         can_estimate = classes.any() and self.budget.relative
@@ -221,14 +221,15 @@ class Evaluator:
 
     def _distance(self, results: list[SampleResult], measure: int, parts: np.ndarray | None = None) -> Estimate:
         """Of the worst of `parts`, or of all."""
-        terms, kinds = np.stack([result.terms[measure] for result in results]), self.comparison.part_kinds
+        terms = np.stack([result.terms[measure] for result in results])
+        is_answer, is_channel = self.comparison.is_answer, self.comparison.is_channel
         if parts is not None:
-            terms, kinds = terms[:, parts], kinds[parts]
+            terms, is_answer, is_channel = terms[:, parts], is_answer[parts], is_channel[parts]
         # One changed answer costs about half of a sample's share.
-        answers = terms[:, kinds == "classes", 1].sum(axis=0)
+        answers = terms[:, is_answer, 1].sum(axis=0)
         unseen = 0.5 / max(answers.min(), len(terms)) if answers.size and measure == LOSS else 0.0
         # There may be thousands of channels, and their allowance is already their room for noise.
-        channels, whole = terms[:, kinds == CHANNEL], terms[:, kinds != CHANNEL]
+        channels, whole = terms[:, is_channel], terms[:, ~is_channel]
         least = worst_ratio(channels) if channels.size else 0.0
         estimate = bootstrap(whole, lambda rows: max(worst_ratio(rows), least), unseen)
         interval = estimate.interval and (max(estimate.interval[0], 0.0), estimate.interval[1])
@@ -265,7 +266,7 @@ class Evaluator:
 
     def _on_fresh(self, expected: Estimate, candidate: Candidate, results: list[SampleResult]) -> Estimate:
         """With the loss from rare values, and a wider interval where the answers are so few that none may be close."""
-        expected, classes = expected.times(1 + candidate.unseen_share), self.comparison.part_kinds == "classes"
+        expected, classes = expected.times(1 + candidate.unseen_share), self.comparison.is_answer
         if expected.interval is None or not classes.any():
             return expected
         answers = max(sum(result.terms[LOSS][classes, 1].min() for result in results), len(results))
@@ -301,8 +302,7 @@ class Evaluator:
         self, quality: Quality, usual: list[SampleResult], probed: list[SampleResult], margin: float
     ) -> float:
         """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
-        kinds = self.comparison.part_kinds
-        probed = _without_closest_call(probed, kinds == "classes")
+        whole, probed = ~self.comparison.is_channel, _without_closest_call(probed, self.comparison.is_answer)
         distance, first = _worst(probed, EXPECTED), self.comparison.part_outputs == 0
         if not math.isfinite(distance) or not (self.evaluate or self._metric):
             return margin * distance
@@ -311,10 +311,10 @@ class Evaluator:
             return _worst(probed, OUTPUT_ERROR, parts) / max(_worst(usual, OUTPUT_ERROR, parts), 1e-30)
 
         if self.evaluate:
-            return min(self._in_budget_terms(distance), self.budget.amount * growth(kinds != CHANNEL) / _SAME_DISTANCE)
+            return min(self._in_budget_terms(distance), self.budget.amount * growth(whole) / _SAME_DISTANCE)
         assert quality.expected is not None
         others = self._in_budget_terms(_worst(probed, EXPECTED, ~first))
-        return max(quality.expected.value * growth(first & (kinds != CHANNEL)), others)
+        return max(quality.expected.value * growth(first & whole), others)
 
     def _in_budget_terms(self, share: float) -> float:
         """An absolute budget is held against that share of the float model's score."""

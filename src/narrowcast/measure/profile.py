@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from narrowcast.runtimes.target import KernelRun
+from narrowcast.runtimes.runtime import KernelRun
 
 _LAST_SUFFIX = re.compile(r"[_/][^_/]*$")
 

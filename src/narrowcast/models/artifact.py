@@ -1,78 +1,98 @@
-"""The one way in which a command reads its data. A decoder's steps need the model to be run as well."""
+"""A saved folder: its files, and how they are run on this machine."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+import importlib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import ClassVar, cast
 
-from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.backends.torch.calls import Calls
 from narrowcast.data import hub
-from narrowcast.data.drivers.decoder import Decoder
-from narrowcast.data.drivers.decoding import Decoding, RunnableGraph
-from narrowcast.data.options import DataOptions, Preparation
-from narrowcast.data.samples import Data, Generated, SampleReader
-from narrowcast.errors import InputError, TrialError
-from narrowcast.models.model import open_network
-from narrowcast.progress import NO_LIMIT
-from narrowcast.runtimes.registry import OpLibraries, find_targets
+from narrowcast.data.options import Preparation
+from narrowcast.data.signature import TensorSpec
+from narrowcast.errors import InputError
+from narrowcast.formats.format import Format
+from narrowcast.runtimes.engine_cache import EngineCache
+from narrowcast.runtimes.registry import OpLibraries, find_target
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import Target
-from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
+from narrowcast.runtimes.workers.remote import Launch
+from narrowcast.store.folder import DEPLOYMENT, REPORT, read_json_file
+from narrowcast.store.report import SavedModel
 
-if TYPE_CHECKING:
-    from narrowcast.backends.torch.network import TorchNetwork
-
-
-def cpu_targets(network: OnnxNetwork | TorchNetwork, op_libraries: OpLibraries) -> list[Target]:
-    """Those that run this kind of network here, whatever device the result is for."""
-    return find_targets(None if isinstance(network, OnnxNetwork) else "torch-cpu", op_libraries)
-
-
-def in_worker(
-    network: OnnxNetwork | TorchNetwork, op_libraries: OpLibraries, threads: int | None = None
-) -> RunnableGraph:
-    """The float model, on the first target that loads it. Nothing is started until it is needed."""
-
-    def running() -> Runner:
-        failures = []
-        for target in cpu_targets(network, op_libraries):
-            try:
-                return RemoteRunner(Launch(target, network.runnable, target.float_options, threads), NO_LIMIT)
-            except TrialError as error:
-                failures.append(f"{target.name}: {error}")
-        raise InputError(f"No target can load {network.source}. {' '.join(failures)} Check it with onnx.checker.")
-
-    return RunnableGraph(network.inputs, network.outputs, running)
+# By the name of the report's `file`. A kind is imported only for a folder of its own, so the core needs no tool.
+_KINDS = {
+    "model.pt2": "narrowcast.models.artifact:TorchArtifact",
+    DEPLOYMENT: "narrowcast.tools.deploy.artifact:CompiledArtifact",
+}
+Signature = tuple[list[TensorSpec], list[TensorSpec]]
 
 
-def check_keywords(function: str, options: DataOptions) -> None:
-    """A mistyped keyword lands among the data's options, which nothing reads unless there is data."""
-    if unknown := options.keys() - DataOptions.__annotations__.keys():
-        raise TypeError(f"{function}() got an unexpected keyword argument {unknown.pop()!r}")
+def is_saved(name: str) -> bool:
+    return Path(name).is_dir() and not hub.is_pretrained(name, or_beside_onnx=False)
 
 
-def sample_reader(
-    data: Data | Generated,
-    model: RunnableGraph,
-    name: str | None,
-    options: DataOptions,
-    scratch: Path,
-    op_libraries: OpLibraries,
-    *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    capped: bool = True,
-    earlier: Preparation | None = None,
-) -> SampleReader:
-    """`name` is the user's name for the model, beside which the rest of its export may lie."""
-    decoder = Decoder.of(model.inputs, model.outputs)
-    decoding = Decoding(decoder, model, partial(_beside, name, scratch, op_libraries), capped) if decoder else None
-    return SampleReader(data, model.inputs, options, name, shapes=shapes, decoding=decoding, earlier=earlier)
+def open_artifact(folder: Path) -> Artifact:
+    stored = read_json_file(folder / REPORT, SavedModel.FIX)
+    file = stored.get("file") if isinstance(stored, dict) else None
+    module, _, name = _KINDS.get(str(file), f"{__name__}:Artifact").partition(":")
+    kind: type[Artifact] = getattr(importlib.import_module(module), name)
+    return kind(folder, kind.schema.parse(stored, folder / REPORT))
 
 
-def _beside(name: str | None, scratch: Path, op_libraries: OpLibraries, file: str) -> RunnableGraph | None:
-    if name is None or (found := hub.sibling(name, file)) is None:
-        return None
-    (scratch / file).mkdir(parents=True)
-    return in_worker(open_network(found, scratch / file), op_libraries)
+@dataclass(frozen=True)
+class Artifact:
+    """A result that is one ONNX graph."""
+
+    folder: Path
+    saved: SavedModel
+    schema: ClassVar[type[SavedModel]] = SavedModel
+    command: ClassVar[str] = "optimize"
+    """The one that writes it."""
+    holds: ClassVar[str | None] = None
+    """What it is, if it is anything but one ONNX graph, and so runs on its own target alone."""
+
+    @property
+    def file(self) -> Path:
+        return self.folder / self.saved.file
+
+    @property
+    def origin(self) -> str:
+        """The name beside which its tokenizer or preprocessor may lie."""
+        name = self.saved.model or ""
+        return name if name.startswith(hub.SCHEME) else str(self.file)
+
+    @property
+    def preparation(self) -> Preparation | None:
+        return cast(Preparation | None, self.saved.preparation)
+
+    def signature(self) -> Signature:
+        from narrowcast.backends.onnx.network import OnnxNetwork  # `load` has no need of the graph libraries
+
+        network = OnnxNetwork(self.file, self.folder)
+        return network.inputs, network.outputs
+
+    def formats(self) -> set[Format]:
+        """The narrow ones, where no one graph shows them."""
+        return set()
+
+    def launch(self, threads: int | None = None, op_libraries: OpLibraries = ()) -> Launch:
+        """How it runs on this CPU."""
+        target, needed = find_target(self.saved.target, op_libraries), self.saved.cpu_features
+        if not self.file.is_file():
+            raise InputError(
+                f"{self.file} is missing. Copy the whole folder, or run `narrowcast {self.command}` again."
+            )
+        options = target.options_here(self.file, needed, self.saved.runtime_options)
+        return Launch(target, self.file, options, threads or self.saved.threads, EngineCache.named())
+
+    def open_on(self, cluster: str, threads: int | None, op_libraries: OpLibraries) -> Runner:
+        raise InputError(f"A cluster runs a compiled folder. Make one with `narrowcast compile {self.folder}`.")
+
+
+class TorchArtifact(Artifact):
+    holds = "a PyTorch program"
+
+    def signature(self) -> Signature:
+        calls = Calls.read(self.file)
+        return [port.spec for port in calls.inputs], [port.spec for port in calls.outputs]

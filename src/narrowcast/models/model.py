@@ -1,32 +1,42 @@
-"""Opening the model that a user names."""
+"""The model that a user names: its graphs, and how samples drive them."""
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
-from narrowcast.api.identity import files_digest
 from narrowcast.backends.onnx.io.external import external_locations, gather_files
 from narrowcast.backends.onnx.io.files import write_model
 from narrowcast.backends.onnx.network import OnnxNetwork
-from narrowcast.backends.torch.loading import captured, exported, is_module
+from narrowcast.backends.torch.loading import as_network, capture_module, export_onnx, is_module
 from narrowcast.data import hub
-from narrowcast.data.options import DataOptions
-from narrowcast.data.samples import Data
+from narrowcast.data.drivers.decoder import Decoder
+from narrowcast.data.drivers.decoding import Decoding, RunnableGraph
+from narrowcast.data.options import DataOptions, Preparation
+from narrowcast.data.probes import Prober
+from narrowcast.data.samples import Data, Generated, SampleReader, Samples
 from narrowcast.errors import InputError
+from narrowcast.quantization.calibration import Calibration
+from narrowcast.quantization.network import Network
+from narrowcast.runtimes.context import Context
+from narrowcast.runtimes.registry import cpu_targets
+from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.target import Target
 
-if TYPE_CHECKING:
-    from narrowcast.backends.torch.network import TorchNetwork
+_MOST_SAMPLES = 256
+
+Graph = TypeVar("Graph", bound=Network)
 
 
 class Module(Protocol):
@@ -35,21 +45,83 @@ class Module(Protocol):
     def named_modules(self) -> Any: ...
 
 
-Model = str | os.PathLike[str] | onnx.ModelProto | Module
+ModelSource = str | os.PathLike[str] | onnx.ModelProto | Module
 
 
-def model_name(model: Model) -> str | None:
-    return os.fspath(model) if isinstance(model, str | os.PathLike) else None
+@dataclass
+class Examples:
+    """What a PyTorch module can be called with, to be exported."""
+
+    data: Data | None = None
+    """Some can be read only once, so opening the model puts an equal in its place."""
+    inputs: object = None
+    options: DataOptions = field(default_factory=DataOptions)
 
 
-def open_network(model: Model, scratch: Path) -> OnnxNetwork:
-    """`scratch` is an existing folder that lasts as long as the network is used."""
-    if (name := model_name(model)) is not None and hub.is_pretrained(name, or_beside_onnx=False):
-        return OnnxNetwork(exported(captured(name, name, None, None, {})[0], scratch), scratch)
-    return _open_onnx(model, scratch)
+@dataclass(frozen=True)
+class Model(Generic[Graph]):
+    network: Graph
+    """The graph that is quantized."""
+    name: str | None
+    """The user's name for it, beside which its tokenizer and its other graphs may lie."""
+    context: Context
+    cpu_targets: Sequence[Target]
+    """Those that run it here, whatever device a result is for."""
+    notes: Sequence[str] = ()
+
+    def open_file(self, file: Path) -> Runner:
+        """Its own file, or one that was made from it, in float on the first target that loads it."""
+        launches = [self.context.float_launch(target, file) for target in self.cpu_targets]
+        return self.context.open_first(launches, self.name or "the model")[1]
+
+    @property
+    def in_float(self) -> RunnableGraph:
+        """Nothing is started until it is needed."""
+        return RunnableGraph(self.network.inputs, self.network.outputs, lambda: self.open_file(self.network.runnable))
+
+    def reader(self, data: Data | Generated, options: DataOptions, **settings: Any) -> SampleReader:
+        return sample_reader(data, self.in_float, self.name, options, self.context, **settings)
+
+    def calibration(self, samples: Samples, reader: SampleReader) -> Calibration:
+        """For a job with no search. Longer inputs are added, so that the ranges hold for those too."""
+        with ExitStack() as runners:
+            Prober(samples, self.in_float, math.inf, runners).add_lengths(reader)
+        return Calibration(samples, self.open_file, self.context.progress, _MOST_SAMPLES, len(samples))
 
 
-def _open_onnx(model: Model, scratch: Path) -> OnnxNetwork:
+def model_name(source: ModelSource) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def open_model(
+    source: ModelSource, context: Context, reads: str = "onnx", examples: Examples | None = None
+) -> Model[Any]:
+    """As a Network of the backend that a target `reads`. A module is taken only with `examples`."""
+    name, in_torch, notes = model_name(source), reads == "torch", list[str]()
+    network: Network
+    if (examples and is_module(source)) or (name is not None and hub.is_pretrained(name, or_beside_onnx=in_torch)):
+        given = examples or Examples()
+        module, given.data = capture_module(source, name, given.data, given.inputs, given.options)
+        network = (
+            as_network(module, context.scratch)
+            if in_torch
+            else OnnxNetwork(export_onnx(module, context.scratch), context.scratch)
+        )
+        notes += module.notes
+        if not in_torch and (hint := hub.offline_hint(name)):
+            notes.append(f"No ONNX file of {name} was found, so its PyTorch weights were exported.{hint}")
+    elif in_torch:
+        raise InputError(
+            "A torch target takes an nn.Module, or a Hugging Face model's name or folder. For ONNX, use ort-cpu."
+        )
+    elif examples and examples.inputs is not None:
+        raise InputError("example_inputs is for an nn.Module, and this model is not one. Leave it out.")
+    else:
+        network = _open_onnx(source, context.scratch)
+    return Model(network, name, context, cpu_targets(reads, context.op_libraries), notes)
+
+
+def _open_onnx(model: ModelSource, scratch: Path) -> OnnxNetwork:
     if (name := model_name(model)) is not None:
         file = hub.model_file(name)
         network = OnnxNetwork(file, scratch, partial(hub.fetch_beside, name) if name.startswith(hub.SCHEME) else None)
@@ -73,41 +145,23 @@ def _open_onnx(model: Model, scratch: Path) -> OnnxNetwork:
     return OnnxNetwork(file, scratch)
 
 
-@dataclass(frozen=True)
-class Source:
-    """A model that is ready for a search."""
+def sample_reader(
+    data: Data | Generated,
+    graph: RunnableGraph,
+    name: str | None,
+    options: DataOptions,
+    context: Context,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    capped: bool = True,
+    earlier: Preparation | None = None,
+) -> SampleReader:
+    """The one way in which a command reads its data. A decoder's steps need its graphs to be run as well."""
 
-    network: OnnxNetwork | TorchNetwork
-    sha256: str
-    data: Data | None
-    """In place of the data that was given, which may have been read from."""
-    notes: list[str]
+    def other_graph(file: str) -> RunnableGraph | None:
+        found = hub.sibling(name, file) if name else None
+        return open_model(found, context.inside(file)).in_float if found else None
 
-
-def open_source(
-    model: Model, targets: Sequence[Target], data: Data | None, example: object, options: DataOptions, scratch: Path
-) -> Source:
-    if other := next((target for target in targets if target.reads != targets[0].reads), None):
-        raise InputError(f"{targets[0].name} and {other.name} run different kinds of file. Run one search for each.")
-    name, in_torch, notes = model_name(model), targets[0].reads == "torch", list[str]()
-    if is_module(model) or (name is not None and hub.is_pretrained(name, or_beside_onnx=in_torch)):
-        module, data = captured(model, name, data, example, options)
-        if in_torch:
-            from narrowcast.backends.torch.network import TorchNetwork
-
-            in_place = TorchNetwork(module, scratch)
-            return Source(in_place, in_place.sha256, data, module.notes)
-        network, notes = OnnxNetwork(exported(module, scratch), scratch), module.notes
-        if hint := hub.offline_hint(name):
-            notes = [*notes, f"No ONNX file of {name} was found, so its PyTorch weights were exported.{hint}"]
-    elif in_torch:
-        raise InputError(
-            f"{targets[0].name} takes an nn.Module, or a Hugging Face model's name or folder. For ONNX, use ort-cpu."
-        )
-    elif example is not None:
-        raise InputError("example_inputs is for an nn.Module, and this model is not one. Leave it out.")
-    else:
-        network = _open_onnx(model, scratch)
-    return Source(
-        network, files_digest([network.source, *sorted(set(network.source_files) - {network.source})]), data, notes
-    )
+    decoder = Decoder.of(graph.inputs, graph.outputs)
+    decoding = Decoding(decoder, graph, other_graph, capped) if decoder else None
+    return SampleReader(data, graph.inputs, options, name, shapes=shapes, decoding=decoding, earlier=earlier)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from narrowcast.errors import InputError
+from narrowcast.formats.format import Format
 
 Types = str | tuple[tuple[str, str], ...]
 """One type for the whole graph, or a name and a type for each tensor. The command says what they may be."""
@@ -33,3 +34,16 @@ def require_one_style(values: Iterable[str]) -> None:
             f"--dt is specified twice with different styles: {styles[False]!r} is for the whole graph, and "
             f"{styles[True]!r} for single tensors. Keep to one style."
         )
+
+
+def parse_types(text: str) -> Format | dict[str, Format]:
+    """The value of `--dt`: one format for the whole graph, or `NAME:FORMAT+NAME:FORMAT`. A name may hold colons."""
+    if not isinstance(text, str):
+        raise InputError(f"The type is a {type(text).__name__}. Give text, such as 'bf16' or 'NAME:int8+NAME:f32'.")
+    if isinstance(types := split_types(text), str):
+        return Format.parse(types)
+    named: dict[str, Format] = {}
+    for name, format in types:
+        if named.setdefault(name, Format.parse(format)) != Format.parse(format):
+            raise InputError(f"--dt {text} gives {name!r} two types. Keep one.")
+    return named

@@ -8,13 +8,9 @@ import numpy as np
 
 from narrowcast.formats.format import UINT8
 from narrowcast.formats.integer import QParams
-from narrowcast.quantization.plan import CENTRE, CLIP, EQUALIZE, ROW_SCALE, SMOOTH, Choice
+from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.statistics import TensorStatistics
 
-# A channel that was quiet in calibration may not stay so. None is taken as narrower than this share of the median.
-_QUIET_CHANNEL = 0.25
-# The sampled rows can miss a rare one that matters, such as a first token's. So a channel's extreme counts this often.
-_EXTREME_SHARE = 1 / 1024
 LEAST_ROW_SCALE = 1e-12
 """For a row of zeros."""
 
@@ -29,25 +25,24 @@ class Encoding:
     by_row: bool = False
     """Each row is first divided by its largest magnitude, so `grid` ends at 1 and nothing is ever clipped."""
 
+    is_shifted: bool = False
+    is_divided: bool = False
+
     @classmethod
-    def of(cls, choice: Choice, statistics: TensorStatistics) -> Encoding:
-        low, high = statistics.low, statistics.high
-        if not choice.format.is_scaled:  # the layer's weights alone are lowered, and nothing rounds to this grid
+    def of(cls, choice: Choice, seen: TensorStatistics) -> Encoding:
+        if not choice.format.is_scaled:  # the layer's weights alone are quantized, and nothing reads these qparams
             choice = Choice(UINT8)
-        shift = low / 2 + high / 2 if choice.method(CENTRE) else np.zeros_like(low)
-        low, high = low - shift, high - shift
-        divisor = np.ones_like(low)
-        if smoothing := choice.method(SMOOTH, EQUALIZE):
-            exponent = smoothing.values[0]
-            divisor = _floored(np.maximum(-low, high)) ** exponent / _floored(statistics.weight_reach) ** (1 - exponent)
-        if choice.method(ROW_SCALE):
-            return cls(
-                shift, divisor, QParams.covering(choice.format, -1.0 if low.min() < 0 else 0.0, 1.0), by_row=True
-            )
-        clip = choice.method(CLIP)
-        below, above = clip.values if clip else (1.0, 1.0)
-        qparams = QParams.covering(choice.format, below * (low / divisor).min(), above * (high / divisor).max())
-        return cls(shift, divisor, qparams)
+        shifts = [shift for method, _ in choice.methods if (shift := method.shift(seen)) is not None]
+        shift = sum(shifts, np.zeros_like(seen.low))
+        low, high = seen.low - shift, seen.high - shift
+        divided = input_divisor(choice, seen, np.maximum(-low, high))
+        divisor = np.ones_like(low) if divided is None else divided
+        if by_row := any(method.scales_rows for method, _ in choice.methods):
+            ends = -1.0 if low.min() < 0 else 0.0, 1.0
+        else:
+            below, above = next(filter(None, (method.kept_range(values) for method, values in choice.methods)), (1, 1))
+            ends = below * (low / divisor).min(), above * (high / divisor).max()
+        return cls(shift, divisor, QParams.covering(choice.format, *ends), by_row, bool(shifts), divided is not None)
 
     def transformed(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray((rows - self.shift) / self.divisor)
@@ -59,20 +54,10 @@ class Encoding:
         return np.asarray(self.qparams.rounded(transformed / scales) * scales)
 
 
-def input_energy(statistics: TensorStatistics, centred: bool) -> np.ndarray:
-    """What an error in a weight costs, for each input channel. A corrected bias takes care of the mean."""
-    mean = statistics.mean.astype(np.float64)
-    extreme = np.maximum(statistics.high - mean, mean - statistics.low)
-    energy = np.square(statistics.deviation, dtype=np.float64) + _EXTREME_SHARE * extreme**2
-    return np.asarray(energy if centred else energy + mean**2)
-
-
-def awq_divisor(exponent: float, statistics: TensorStatistics) -> np.ndarray:
-    """The weights of the busiest inputs grow by this, and so are rounded more finely. The inputs shrink to match."""
-    sizes = _floored(np.sqrt(input_energy(statistics, centred=True)))
-    return np.asarray((sizes / np.median(sizes)) ** exponent, np.float32)
-
-
-def _floored(absmax: np.ndarray) -> np.ndarray:
-    live = absmax[absmax > 0]
-    return np.maximum(absmax, _QUIET_CHANNEL * np.median(live)) if live.size else np.ones_like(absmax)
+def input_divisor(choice: Choice, seen: TensorStatistics, absmax: np.ndarray | None = None) -> np.ndarray | None:
+    """What the methods of `choice` divide each input channel by, if any does."""
+    absmax = np.maximum(-seen.low, seen.high) if absmax is None else absmax
+    found = [
+        divisor for method, values in choice.methods if (divisor := method.divisor(values, seen, absmax)) is not None
+    ]
+    return np.prod(found, axis=0) if found else None

@@ -6,14 +6,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from narrowcast.backends.onnx.network import OnnxNetwork
-from narrowcast.backends.onnx.passes.static import Shapes
 from narrowcast.data.samples import Samples
 from narrowcast.data.signature import Feeds, TensorSpec
 from narrowcast.errors import InputError, TrialError
-from narrowcast.quantization.network import Network
+from narrowcast.quantization.capabilities import Capabilities
+from narrowcast.quantization.network import Network, Shapes
 from narrowcast.quantization.plan import Plan
-from narrowcast.runtimes.target import Target
 
 # A saved plan holds them among its rewrites, as in fix_shape:input_ids=1x128.
 _REWRITE = re.compile(r"fix_shape:(.+)=([1-9]\d{0,8}(?:x[1-9]\d{0,8})*)")
@@ -22,7 +20,7 @@ _RULES = {"batch of 1": "takes a batch of exactly 1", "static": "takes one fixed
 
 def fit_shapes(
     network: Network,
-    targets: Sequence[Target],
+    targets: Sequence[Capabilities],
     samples: Samples | None,
     timed: Feeds | None = None,
     saved: Shapes | None = None,
@@ -30,7 +28,7 @@ def fit_shapes(
     """Fix what the target needs fixed. The result's file, and the float model beside it, then have those shapes."""
     if not (target := next((target for target in targets if target.shapes != "free"), None)):
         return
-    assert isinstance(network, OnnxNetwork)
+
     rule = f"{target.name} {_RULES[target.shapes]}"
     if targets[1:]:
         raise InputError(f"{rule}, which would bind the other targets too. Give it alone.")
@@ -53,14 +51,14 @@ def fit_shapes(
         raise InputError(f"{rule}, and the model cannot be given it: {error} Export it with that shape.") from error
 
 
-def with_shapes(plan: Plan, network: Network, target: Target) -> Plan:
+def with_shapes(plan: Plan, network: Network, target: Capabilities) -> Plan:
     """Static shapes come from the data, so a plan that is replayed without any must hold them."""
     fixed = [spec for spec in network.inputs if spec.shape and target.shapes == "static"]
     rewrites = (f"fix_shape:{spec.name}={'x'.join(map(str, spec.shape or ()))}" for spec in fixed)
     return replace(plan, rewrites=(*plan.rewrites, *rewrites))
 
 
-def without_shapes(plan: Plan, target: Target) -> tuple[Plan, Shapes]:
+def without_shapes(plan: Plan, target: Capabilities) -> tuple[Plan, Shapes]:
     found = {text: match for text in plan.rewrites if target.shapes == "static" and (match := _REWRITE.fullmatch(text))}
     shapes = {match[1]: tuple(map(int, match[2].split("x"))) for match in found.values()}
     return replace(plan, rewrites=tuple(text for text in plan.rewrites if text not in found)), shapes

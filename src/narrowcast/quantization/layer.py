@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-LayerKind = Literal["matmul", "conv", "recurrent", "embedding", "scoring", "mixing", "glue"]
-"""`scoring` and `mixing` are attention's two products. `glue` joins or pools the results of convolutions."""
+if TYPE_CHECKING:
+    from narrowcast.quantization.layer_types.layer_type import LayerType
+
 
 INPUT, WEIGHT, OUTPUT = "input", "weight", "output"
 COMPUTE, STORAGE, BOUNDARY = "compute", "storage", "boundary"
@@ -37,7 +38,7 @@ class Layer:
     name: str
     """The node's name in the user's model."""
     op: str
-    kind: LayerKind
+    type: LayerType
     activations: Mapping[str, str]
     """The tensor at each role except `weight`."""
     weights: int = 0

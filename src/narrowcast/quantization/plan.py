@@ -2,48 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from narrowcast.formats.format import BF16, F16, F32, Format
-from narrowcast.quantization.layer import BOUNDARY, COMPUTE, STORAGE, WEIGHT, Site
+from narrowcast.formats.format import BF16, F16, F32, WIDE_INPUTS, Format
+from narrowcast.quantization.layer import BOUNDARY, COMPUTE, INPUT, OUTPUT, STORAGE, WEIGHT, Layer, Site
+from narrowcast.quantization.methods.method import Methods
 
 Form = Literal["original", "float", "qdq", "qoperator"]
 """`original` is the user's file, untouched. `float` has been through the passes, with no site in integers."""
 
-SMOOTH, EQUALIZE, CENTRE, CLIP = "smooth", "equalize", "centre", "clip"
-AWQ, GPTQ, CORRECT_BIAS = "awq", "gptq", "correct_bias"
-ROW_SCALE = "row_scale"
 
-
-@dataclass(frozen=True)
-class Method:
-    """A way to lose less at a site, written `centre`, `smooth=0.7` or `clip=0.8:1`."""
-
-    name: str
-    values: tuple[float, ...] = ()
-
-    @classmethod
-    def parse(cls, text: str) -> Method:
-        name, _, values = text.partition("=")
-        return cls(name, tuple(float(value) for value in values.split(":")) if values else ())
-
-    def __str__(self) -> str:
-        return f"{self.name}={':'.join(map(repr, self.values))}" if self.values else self.name
+VNNI, BF16_KERNELS = "vnni", "bf16"
+"""The features of a CPU that a plan can rely on. With the first, u8 x s8 products are summed without saturating."""
 
 
 @dataclass(frozen=True)
 class Choice:
     format: Format
-    methods: tuple[Method, ...] = ()
+    methods: Methods = ()
     reason: str = field(default="", compare=False)
     pinned: bool = field(default=False, compare=False)
-    """The user chose the format, so no repair may change it."""
+    """The user chose the format, so the search may not widen it."""
 
-    def method(self, *names: str) -> Method | None:
-        return next((method for method in self.methods if method.name in names), None)
+    @property
+    def scales_rows(self) -> bool:
+        return any(method.scales_rows for method, _ in self.methods)
 
 
 @dataclass(frozen=True)
@@ -91,6 +77,10 @@ class Plan:
         return next((format for format in (BF16, F16) if format.element in dict(self.options).values()), F32)
 
     @property
+    def has_groups(self) -> bool:
+        return any(choice.format.in_groups for _, choice in self.choices)
+
+    @property
     def asks_for_bf16(self) -> bool:
         """A runtime's option narrows every op, even in a model that has no layer to name."""
         return self.runtime_floats == BF16
@@ -100,7 +90,7 @@ class Plan:
         """Some range is taken from the whole batch."""
         return any(choice.format.dynamic and not choice.format.in_groups for _, choice in self.choices)
 
-    def widened(self, reasons: Mapping[str, str], format: Format) -> Plan:
+    def widen(self, reasons: Mapping[str, str], format: Format) -> Plan:
         """This plan with every site of the layers in `reasons` in a float format."""
         wider = {layer: Choice(format, reason=reason) for layer, reason in reasons.items()}
         return replace(self, choices=tuple((site, wider.get(site.layer, choice)) for site, choice in self.choices))
@@ -115,11 +105,17 @@ class Plan:
             }
         return {"form": self.form, "rewrites": list(self.rewrites), "options": dict(self.options), "layers": layers}
 
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Plan:
-        choices = tuple(
-            (Site(layer, role), Choice(Format.parse(c["format"]), tuple(map(Method.parse, c["methods"])), c["reason"]))
-            for layer, roles in stored["layers"].items()
-            for role, c in roles.items()
-        )
-        return cls(stored["form"], tuple(stored["rewrites"]), tuple(stored["options"].items()), choices)
+
+def cpu_features(plan: Plan, layers: Sequence[Layer]) -> list[str]:
+    """Those without which this plan would not compute what was measured."""
+    looked_up = {layer.name for layer in layers if not layer.type.multiplies}
+    features = {BF16_KERNELS} if plan.asks_for_bf16 else set()
+    for site, choice in plan.choices:
+        right_operand = site.role not in (INPUT, OUTPUT) and site.layer not in looked_up
+        # Kernels for weights in groups sum exactly, and no kernel multiplies 16-bit inputs in integers.
+        right_operand &= not choice.format.in_groups and plan.at(site.layer, INPUT).format not in WIDE_INPUTS
+        if choice.format == BF16:
+            features.add(BF16_KERNELS)
+        elif right_operand and choice.format.element == "int8" and not choice.format.used_bits:
+            features.add(VNNI)
+    return sorted(features)

@@ -3,135 +3,82 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from narrowcast.errors import InputError
-from narrowcast.formats.format import F32, INT8, INT8_WEIGHTS, UINT8, Format
+from narrowcast.formats.format import F32, UINT8, Format
 from narrowcast.progress import NO_LIMIT, Clock
-from narrowcast.quantization.error_model import ErrorModel, Errors, choose_group_methods, choose_methods
-from narrowcast.quantization.layer import INPUT, OUTPUT, TRANSPOSED_CONV, UNBOUNDED, WEIGHT, Layer, Site
+from narrowcast.quantization.error_model import ErrorModel, Errors
+from narrowcast.quantization.layer import INPUT, OUTPUT, UNBOUNDED, WEIGHT, Layer, Site
+from narrowcast.quantization.methods.method import Method, Methods
+from narrowcast.quantization.methods.registry import METHODS
 from narrowcast.quantization.network import Network
-from narrowcast.quantization.pins import NO_PINS, Pins
-from narrowcast.quantization.plan import (
-    CENTRE,
-    CLIP,
-    CORRECT_BIAS,
-    EQUALIZE,
-    GPTQ,
-    ROW_SCALE,
-    SMOOTH,
-    Choice,
-    Method,
-    Plan,
-)
+from narrowcast.quantization.pins import Claim
+from narrowcast.quantization.plan import Choice, Plan
 from narrowcast.quantization.recipe import Recipe, operands
-from narrowcast.quantization.rules import MethodRules
+from narrowcast.quantization.rules import Rule, Rules
+from narrowcast.quantization.site_search import SiteSearch
 from narrowcast.quantization.statistics import Observation
-from narrowcast.search.policy import Exceptions, no_exceptions
 
-_PRODUCTS = ("matmul", "conv")
-_HEAVY_TAIL = 0.24
-_WIDEST_JOIN = 8  # the smaller input keeps five of its eight bits
-
-
-def _without_kernel(layer: Layer, recipe: Recipe) -> str | None:
-    return next((trait for trait in layer.traits if trait in recipe.no_kernel), None)
-
-
-def _static(recipe: Recipe) -> Format:
-    """For the tensors whose range is calibrated whatever the layers' inputs are. A kernel's two ends share a type."""
-    return INT8 if recipe.activations == INT8 else UINT8
-
-
-def _unrounded(recipe: Recipe) -> Choice:
-    """The input of a layer whose weights are in groups."""
-    if recipe.activations and recipe.activations.is_simulated:
-        return Choice(recipe.activations, reason="the recipe")
-    return Choice(recipe.floats, reason="the weights alone are lowered")
+_BY_ERROR = "the recipe; methods by the least error in the layer's result"
 
 
 class Planner:
-    def __init__(
-        self,
-        network: Network,
-        observations: Mapping[str, Observation],
-        rules: MethodRules,
-        by_size: bool = False,
-        pins: Pins = NO_PINS,
-        excluded: Callable[[Layer], str | None] = lambda layer: None,
-        exceptions: Exceptions = no_exceptions,
-    ) -> None:
-        """`excluded` says why a layer stays in float unless it is pinned. No recipe may conflict with `pins`."""
-        self._claims, self._excluded = network.claims(pins), excluded
-        self._network, self.observations, self._rules = network, observations, rules
-        self._by_size, self._exceptions = by_size, exceptions
+    def __init__(self, network: Network, observations: Mapping[str, Observation], rules: Rules, for_size: bool) -> None:
+        self._network, self._claims = network, network.claims(rules)
+        self.observations, self.rules, self.for_size = observations, rules, for_size
         self.layers = network.layers()
         self.statistics = {tensor: seen.statistics for tensor, seen in observations.items()}
-        self._readers: dict[str, list[Layer]] = defaultdict(list)
+        self.readers: dict[str, list[Layer]] = defaultdict(list)
         for layer in self.layers:
             for role in layer.input_roles:
-                self._readers[layer.activations[role]].append(layer)
-        self._bounds = {layer.activations[OUTPUT]: layer.bounds for layer in self.layers if OUTPUT in layer.activations}
-        self._chosen: dict[tuple[str, Format, Format, str | None, bool], Choice] = {}
-        self._known_errors: dict[tuple[str, Choice, Format], Errors] = {}
-        self._grouped: dict[tuple[str, Format], Choice] = {}
-        self._unscalable: set[str] = set()
-        """In the plan being made, the results of convolutions that cannot take in a scale for each channel."""
+                self.readers[layer.activations[role]].append(layer)
+        self.bounds = {layer.activations[OUTPUT]: layer.bounds for layer in self.layers if OUTPUT in layer.activations}
+        self.unscalable: set[str | None] = set()
+        """In the plan being made, the results of layers whose weights cannot take in a scale for each channel."""
+        self._chosen: dict[Hashable, Methods] = {}
+        self._errors: dict[tuple[str, Choice, Format], Errors] = {}
+        self.error_model = lru_cache(maxsize=1)(self._error_model)  # each is as large as its layers' weights
 
     def plan(self, recipe: Recipe, weight_format: Format, clock: Clock = NO_LIMIT) -> Plan:
-        choices, exceptions = dict[Site, Choice](), self._exceptions(self.layers, recipe)
-        self._unscalable = {
-            layer.activations[OUTPUT]
-            for layer in self.layers
-            if layer.kind == "conv" and isinstance(own := exceptions.get(layer.name, recipe), Recipe)
-            if own.one_weight_scale
+        """No rule may conflict with `recipe`."""
+        choices, rules = dict[Site, Choice](), self.rules.for_layers(self.layers, recipe)
+        recipes = {name: rule.recipe for name, rule in rules.items() if rule.recipe}
+        self.unscalable = {
+            layer.activations.get(OUTPUT) for layer in self.layers if recipes.get(layer.name, recipe).one_weight_scale
         }
         for layer in self.layers:
             clock.check()
-            claims, own = self._claims.get(layer.name), exceptions.get(layer.name, recipe)
-            if claims and claims[-1].format == F32 and recipe.floats_by_layer:
-                own = str(claims[-1].pin)
-            if isinstance(own, str):
-                choices |= dict.fromkeys(layer.sites, Choice(recipe.fallback, reason=own))
+            rule, claims = rules.get(layer.name), self._claims.get(layer.name, ())
+            deciding = claims[-1].rule if claims else rule
+            if deciding and deciding.format == F32 and (recipe.floats_by_layer or not claims):
+                choices |= dict.fromkeys(layer.sites, Choice(recipe.fallback, reason=str(deciding)))
                 continue
-            formats = self._pinned(layer, own, weight_format)
-            reason = self._why_float(layer, formats[0])
-            for site in layer.sites:
-                quantized = None if reason else self._quantized(layer, site.role, *formats)
-                choices[site] = quantized or Choice(recipe.floats, reason=reason or "no lowered layer reads it")
-                if claims and quantized and quantized.format.is_scaled:
-                    choices[site] = replace(quantized, reason=str(claims[-1].pin), pinned=True)
+            site = SiteSearch(self, layer, INPUT, recipes.get(layer.name, recipe), weight_format)
+            site = _follow_rules(site, rule, claims)
+            reason = self._why_float(site, claims[-1] if claims else None)
+            for name, role in layer.sites:
+                choice = None if reason else _choose(replace(site, role=role))
+                if claims and choice and choice.format.is_scaled:
+                    choice = replace(choice, reason=str(deciding), pinned=True)
+                choices[Site(name, role)] = choice or Choice(
+                    recipe.floats, reason=reason or "no quantized layer reads it"
+                )
         return Plan(recipe.form, recipe.rewrites, recipe.options, tuple(choices.items()))
 
-    def _pinned(self, layer: Layer, recipe: Recipe, weight_format: Format) -> tuple[Recipe, Format]:
-        """A bare int8 leaves the details to the recipe and the host, unless --dt gives it to an activation."""
-        if recipe.one_weight_scale:
-            weight_format = replace(weight_format, granularity="tensor")
-        for claim in self._claims.get(layer.name, ()):
-            if operands(claim.format):
-                recipe = recipe.in_format(claim.format)
-                continue
-            if recipe.weights:
-                recipe = replace(recipe, activations=UINT8, weights=None)
-            if claim.format.granularity == "channel":
-                weight_format = claim.format
-            elif claim.format.is_scaled and claim.part == "input" and claim.pin.flag == "--dt":
-                recipe = replace(recipe, activations=claim.format)
-        return recipe, recipe.weights or weight_format
-
-    def _why_float(self, layer: Layer, recipe: Recipe) -> str | None:
-        if layer.name not in self._claims:
-            return self._excluded(layer) or self._obstacle(layer, recipe, self._by_size) or self._unwise(layer, recipe)
-        claim = self._claims[layer.name][-1]
+    def _why_float(self, site: SiteSearch, claim: Claim | None) -> str | None:
+        layer = site.layer
+        if claim is None:
+            return self._obstacle(layer, site.recipe, self.for_size) or layer.type.why_float(site)
         if not claim.format.is_scaled:
-            return str(claim.pin)
-        if (obstacle := self._obstacle(layer, recipe, for_size=True)) and claim.exact:
+            return str(claim.rule)
+        if (obstacle := self._obstacle(layer, site.recipe, for_size=True)) and claim.exact:
             raise InputError(
-                f"{claim.pin} cannot be applied to the {layer.op} {layer.name!r}: {obstacle}. f32 would work."
+                f"{claim.rule} cannot be applied to the {layer.op} {layer.name!r}: {obstacle}. f32 would work."
             )
         return obstacle
 
@@ -140,139 +87,106 @@ class Planner:
             return "the recipe has no integers"
         if not recipe.takes(layer.op):
             return f"the device takes no {layer.op} in int8, in this form"
-        if recipe.weights:
-            takers = ("matmul", "embedding") if recipe.weights.in_groups else ("matmul", "embedding", "conv")
-            if layer.kind not in takers or layer.traits:
-                only = "MatMuls and tables" if recipe.weights.in_groups else "MatMuls and plain convolutions"
-                return f"only {only} take {recipe.weights if recipe.weights.in_groups else recipe.activations}"
-            if recipe.weights.in_groups and not self.observations:
-                return None  # there is no data, and rounding to the nearest code needs none
+        if recipe.weights and recipe.weights.in_groups:
+            if not layer.type.takes_groups or layer.traits:
+                return f"only MatMuls and tables take {recipe.weights}"
+            if not self.observations:
+                return None  # there is no data, and rounding to nearest needs none
+        elif recipe.weights and (not layer.type.takes_wide_formats or layer.traits):
+            return f"only MatMuls and plain convolutions take {recipe.activations}"
         if unusable := [tensor for tensor in layer.activations.values() if tensor not in self.observations]:
             return f"{unusable[0]} held inf or NaN, was empty, or was never reached in calibration"
-        if (trait := _without_kernel(layer, recipe)) and not (for_size and recipe.expands_weights):
-            return f"the runtime has no int8 kernel for {trait} in this form"
-        return None
+        return None if for_size and recipe.expands_weights else _lacks_kernel(layer, recipe)
 
-    def _unwise(self, layer: Layer, recipe: Recipe) -> str | None:
-        assert recipe.activations is not None
-        if layer.op == "Concat" and self._differ_in_size(layer):
-            return "its inputs differ too much in size to share a scale"
-        if recipe.activations.dynamic and layer.kind in ("conv", "glue"):
-            return "dynamic int8 convolutions are slower than float ones"
-        if layer.kind in ("scoring", "mixing") and not recipe.attention:
-            return "the recipe leaves attention in float"
-        return None
-
-    def _differ_in_size(self, layer: Layer) -> bool:
-        inputs = [self.statistics[layer.activations[role]] for role in layer.input_roles]
-        absmaxes = [max(seen.high.max(), -seen.low.min()) for seen in inputs]
-        return any(0 < _WIDEST_JOIN * absmax < max(absmaxes) for absmax in absmaxes)
-
-    def _quantized(self, layer: Layer, role: str, recipe: Recipe, weight_format: Format) -> Choice | None:
-        assert recipe.activations is not None
-        pinned = layer.name in self._claims
-        if weight_format.in_groups and (layer.kind != "embedding" or self._by_size or pinned):
-            return self._in_groups(layer, weight_format) if role == WEIGHT else _unrounded(recipe)
-        if layer.kind == "embedding":
-            spelled = [claim.format for claim in self._claims.get(layer.name, ()) if claim.format.used_bits]
-            table = (spelled or [INT8_WEIGHTS])[-1]
-            table = replace(table, granularity="tensor" if recipe.one_weight_scale else "channel")
-            return Choice(table, reason="a table is only looked up, so it cannot saturate")
-        if role == WEIGHT:
-            # Both rest on the statistics of all that the weights read, which a state or a stride's gaps would upset.
-            names = () if layer.traits else (GPTQ, CORRECT_BIAS)
-            return Choice(
-                weight_format, tuple(Method(name) for name in names if self._rules.allows(name)), "the recipe"
-            )
-        if trait := _without_kernel(layer, recipe):
-            return Choice(recipe.floats, reason=f"the runtime has no int8 kernel for {trait} in this form")
-        if layer.kind == "recurrent":
-            return Choice(recipe.recurrent or recipe.activations, reason="the recipe")
-        tensor = layer.activations[role]
-        if recipe.weights:  # these formats have range to spare, and no kernel that rounds its own result
-            return self._activation(tensor, recipe.activations, weight_format, None) if role == INPUT else None
-        if layer.op == TRANSPOSED_CONV and role == INPUT and self.statistics[tensor].low.min() < 0:
-            return Choice(INT8, reason="this kernel takes no zero point")
-        if layer.kind == "mixing" and role == INPUT:
-            headroom = Method(CLIP, (1.0, 1 / float(self.statistics[tensor].high.max())))
-            return Choice(_static(recipe), (headroom,), "a shorter input than any sample can raise a probability to 1")
-        if layer.kind in ("scoring", "mixing"):
-            # The second operand plays the weights' part in the kernel, so it must not saturate either.
-            return Choice(INT8 if role == INPUT else replace(weight_format, granularity="tensor"), reason="the recipe")
-        if layer.weights and role == INPUT:
-            return self._input(layer, recipe, weight_format)
-        is_read = any(recipe.takes(reader.op) for reader in self._readers[tensor])
-        if role == OUTPUT and not recipe.rounds_last_conv and not is_read:
-            return None
-        return self._activation(tensor, _static(recipe), weight_format, None)
-
-    def _in_groups(self, layer: Layer, format: Format) -> Choice:
-        if layer.kind == "embedding":
-            methods = choose_group_methods(format, None, [], self._rules, searching=bool(self.observations))
-            return Choice(format, methods, "the recipe")
-        if (key := (layer.activations[INPUT], format)) not in self._grouped:
-            readers = [reader.name for reader in self._readers[key[0]] if reader.kind == "matmul"]
-            weights, seen = [self._network.weights_by_input(name) for name in readers], self.statistics.get(key[0])
-            methods = choose_group_methods(format, seen, weights, self._rules, searching=seen is not None)
-            self._grouped[key] = Choice(format, methods, "the recipe; methods by the least error in the layer's result")
-        return self._grouped[key]
-
-    def _scaling(self, tensor: str, recipe: Recipe) -> str | None:
-        readers = [reader for reader in self._readers[tensor] if reader.kind in _PRODUCTS]
-        folds = all(reader.scales_fold for reader in readers)
-        if all(reader.kind == "matmul" for reader in readers):
-            demanded = self._rules.demands(SMOOTH) or self._rules.demands(CENTRE)
-            return SMOOTH if folds or demanded or not recipe.lean else None
-        # A Mul before a convolution would break the chain of integer kernels.
-        return EQUALIZE if folds and tensor not in self._unscalable else None
-
-    def _input(self, layer: Layer, recipe: Recipe, weight_format: Format) -> Choice:
-        """Of a layer with int8 weights."""
-        assert recipe.activations is not None
-        tensor, format = layer.activations[INPUT], recipe.activations
-        choose = partial(self._activation, tensor, weight_format=weight_format, scaling=self._scaling(tensor, recipe))
-        static = choose(UINT8 if format.dynamic else format)
-        own_range = self._rules.calibration == "auto" and CLIP not in self._rules.settings
-        may_scale_rows = layer.kind == "matmul" and not layer.traits and recipe.row_scales != "never" and own_range
-        if may_scale_rows and (recipe.row_scales == "always" or self._is_heavy(tensor, static, weight_format)):
-            # A range for the whole batch has no tail to fear either, and costs no op.
-            static = choose(UINT8 if format.dynamic else format, by_row=True)
-        if format.dynamic:  # the same methods, less the range
-            methods = tuple(method for method in static.methods if method.name not in (CLIP, ROW_SCALE))
-            return replace(static, format=format, methods=methods)
-        return static
-
-    def _is_heavy(self, tensor: str, static: Choice, weight_format: Format) -> bool:
-        return self._errors(tensor, static, weight_format).tail_index > _HEAVY_TAIL
-
-    def _activation(
-        self, tensor: str, format: Format, weight_format: Format, scaling: str | None, by_row: bool = False
-    ) -> Choice:
-        key = (tensor, format, weight_format, scaling, by_row)
+    def choose_methods(self, site: SiteSearch, format: Format) -> Choice:
+        """Once for each tensor, so that the layers which read it agree. A dynamic format gets a static one's methods."""
+        layer, role, is_dynamic = site.layer, site.role, format.dynamic and not format.in_groups
+        site = replace(site, format=UINT8 if is_dynamic else format)
+        fitting = [method for method in METHODS.values() if method.fits(layer, role, site.format)]
+        if site.tensor not in self.observations:
+            fitting = [method for method in fitting if not method.needs_statistics]
+        if not self._may_add_ops(site, [method for method in fitting if method.adds_op]):
+            fitting = [method for method in fitting if not method.adds_op]
+        site = replace(site, tried=tuple(method for method in fitting if method.is_tried(site)))
+        row_scales = any(method.scales_rows for method in site.tried) and site.recipe.row_scales
+        key = (site.tensor, role == WEIGHT, site.format, site.weight_format, site.tried, row_scales)
         if key not in self._chosen:
-            error = self._error_model(tensor, weight_format)
-            bounds = self._bounds.get(tensor, UNBOUNDED)
-            choice = choose_methods(self.observations[tensor], error, format, scaling, self._rules, by_row, bounds)
-            self._known_errors[tensor, choice, weight_format] = error.parts(choice)
-            self._chosen[key] = replace(choice, reason="the recipe; methods by the least error in the layer's result")
-        return self._chosen[key]
+            self._chosen[key] = reduce(lambda chosen, method: method.choose(site, chosen), site.tried, Methods())
+            if role != WEIGHT and site.tried:  # while its error model is at hand
+                self._errors_of(site.tensor, Choice(site.format, self._chosen[key]), site.weight_format)
+        methods = tuple(applied for applied in self._chosen[key] if applied.method.fits(layer, role, format))
+        by_error = role != WEIGHT or (format.in_groups and layer.type.linear)
+        return Choice(format, methods, _BY_ERROR if by_error else "the recipe")
+
+    def _may_add_ops(self, site: SiteSearch, methods: Sequence[Method]) -> bool:
+        if not site.transforms_input or not all(layer.type.rowwise for layer in self.linear_readers(site.tensor)):
+            return False
+        return site.scales_fold or not site.recipe.lean or any(map(site.settings.demands, methods))
+
+    def linear_readers(self, tensor: str) -> list[Layer]:
+        return [layer for layer in self.readers[tensor] if layer.type.linear]
+
+    def input_weights(self, tensor: str) -> list[np.ndarray]:
+        return [self._network.weights_by_input(layer.name) for layer in self.linear_readers(tensor)]
 
     def _error_model(self, tensor: str, weight_format: Format) -> ErrorModel:
-        products = [reader.name for reader in self._readers[tensor] if reader.kind in _PRODUCTS]
-        weights = list(map(self._network.weights_by_input, products))
-        return ErrorModel(self.observations[tensor], weights, weight_format, self._bounds.get(tensor, UNBOUNDED))
+        bounds = self.bounds.get(tensor, UNBOUNDED)
+        return ErrorModel(self.observations[tensor], self.input_weights(tensor), weight_format, bounds)
 
-    def _errors(self, tensor: str, choice: Choice, weight_format: Format) -> Errors:
-        if (key := (tensor, choice, weight_format)) not in self._known_errors:
-            self._known_errors[key] = self._error_model(tensor, weight_format).parts(choice)
-        return self._known_errors[key]
+    def _errors_of(self, tensor: str, choice: Choice, weight_format: Format) -> Errors:
+        if (key := (tensor, choice, weight_format)) not in self._errors:
+            self._errors[key] = self.error_model(tensor, weight_format).parts(choice)
+        return self._errors[key]
 
     def unseen_share(self, plan: Plan) -> float:
         """The loss to expect from values beyond the samples, as a share of the loss on values like theirs."""
         shares = []
         for layer in self.layers:
             choice, weights = plan.at(layer.name, INPUT), plan.at(layer.name, WEIGHT).format
-            if layer.kind in _PRODUCTS and choice.format.is_integer and layer.activations[INPUT] in self.observations:
-                errors = self._errors(layer.activations[INPUT], choice, weights)
+            has_weights = layer.weights and layer.type.multiplies and layer.type.clips
+            if has_weights and choice.format.is_integer and layer.activations[INPUT] in self.observations:
+                errors = self._errors_of(layer.activations[INPUT], choice, weights)
                 shares.append(errors.beyond / errors.within if errors.within else 0.0)
         return float(np.mean(shares)) if shares else 0.0
+
+
+def _follow_rules(site: SiteSearch, rule: Rule | None, claims: Sequence[Claim]) -> SiteSearch:
+    """A bare int8 leaves the details to the recipe and the target, unless --dt gives it to an activation."""
+    recipe, weight_format = site.recipe, site.weight_format
+    if recipe.one_weight_scale:
+        weight_format = replace(weight_format, granularity="tensor")
+    if rule and rule.format and rule.format.granularity == "channel":
+        weight_format = rule.format
+    for claim in claims:
+        if operands(claim.format):
+            recipe = recipe.in_format(claim.format)
+            continue
+        if recipe.weights:
+            recipe = replace(recipe, activations=UINT8, weights=None)
+        if claim.format.granularity == "channel":
+            weight_format = claim.format
+        elif claim.format.is_scaled and claim.part == "input" and claim.rule.flag == "--dt":
+            recipe = replace(recipe, activations=claim.format)
+    pinned = [claim.format for claim in claims]
+    return replace(site, recipe=recipe, weight_format=recipe.weights or weight_format, pinned=pinned)
+
+
+def _choose(site: SiteSearch) -> Choice | None:
+    recipe, layer = site.recipe, site.layer
+    assert recipe.activations is not None
+    if site.role == WEIGHT:
+        return layer.type.choose_weights(site)
+    if site.weight_format.in_groups and recipe.activations.is_simulated:
+        return Choice(recipe.activations, reason="the recipe")
+    if site.weight_format.in_groups:
+        return Choice(recipe.floats, reason="the weights alone are quantized")
+    if reason := _lacks_kernel(layer, recipe):
+        return Choice(recipe.floats, reason=reason)
+    if recipe.weights:  # no kernel for these formats rounds its own result
+        return site.with_methods(recipe.activations) if site.role == INPUT else None
+    return layer.type.choose_activation(site)
+
+
+def _lacks_kernel(layer: Layer, recipe: Recipe) -> str | None:
+    trait = next((trait for trait in layer.traits if trait in recipe.no_kernel), None)
+    return trait and f"the runtime has no int8 kernel for {trait} in this form"

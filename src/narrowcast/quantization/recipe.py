@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from narrowcast.formats.format import F32, INT8_WEIGHTS, Format
+from narrowcast.formats.format import F32, FP8_INPUTS, INT8_WEIGHTS, WIDE_INPUTS, Format
 from narrowcast.quantization.plan import Form
 
 Occasion = Literal["always", "few rows", "size", "request"]
@@ -23,8 +23,6 @@ _FORMATS: dict[str, tuple[Format, Occasion]] = {
     "int16": (Format.parse("int16"), "request"),
 }
 FAMILIES = ("qdq", "qoperator", "dynamic", *_FORMATS, "bf16", "f16", "f32")
-WIDE_INPUTS = (Format.parse("int16"), Format.parse("uint16"))
-FP8_INPUTS = (Format.parse("fp8_e4m3"), Format.parse("fp8_e5m2"))
 
 
 def operands(format: Format) -> tuple[Format, Format] | None:
@@ -87,6 +85,10 @@ class Recipe:
 
     def takes(self, op: str) -> bool:
         return self.ops is None or op in self.ops
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.activations is not None and self.activations.dynamic
 
     @property
     def fallback(self) -> Format:

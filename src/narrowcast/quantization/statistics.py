@@ -9,6 +9,8 @@ import numpy as np
 
 _COMPONENTS = 64
 _BLOCKS = 32
+# The sampled rows can miss a rare one that matters, such as a first token's. So a channel's extreme counts this often.
+_EXTREME_SHARE = 1 / 1024
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,13 @@ class TensorStatistics:
     """[k, channels]. The correlation matrix is taken as componentsᵀ components, with ones on its diagonal."""
     weight_reach: np.ndarray
     """How large the weights that read each channel are, beside the largest of their output channel."""
+
+    def energy(self, centred: bool) -> np.ndarray:
+        """What an error in a weight costs, for each input channel. A corrected bias takes care of the mean."""
+        mean = self.mean.astype(np.float64)
+        extreme = np.maximum(self.high - mean, mean - self.low)
+        energy = np.square(self.deviation, dtype=np.float64) + _EXTREME_SHARE * extreme**2
+        return np.asarray(energy if centred else energy + mean**2)
 
 
 Statistics = Mapping[str, TensorStatistics]

@@ -1,63 +1,26 @@
-"""What the lowering can write at each site, and a user's plan checked against that."""
+"""A user's plan, checked against what its layers, its methods and its target can take."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from narrowcast.errors import InputError
-from narrowcast.formats.format import BF16, DYNAMIC_UINT8, F32, INT7_WEIGHTS, INT8, INT8_WEIGHTS, UINT8, Format
-from narrowcast.quantization.layer import COMPUTE, INPUT, OUTPUT, STORAGE, TRANSPOSED_CONV, WEIGHT, Layer, Site
-from narrowcast.quantization.plan import (
-    AWQ,
-    CENTRE,
-    CLIP,
-    CORRECT_BIAS,
-    EQUALIZE,
-    GPTQ,
-    ROW_SCALE,
-    SMOOTH,
-    Choice,
-    Method,
-    Plan,
+from narrowcast.errors import InputError, require_one_of
+from narrowcast.formats.format import (
+    BF16,
+    F32,
+    Format,
 )
-from narrowcast.quantization.recipe import FP8_INPUTS, WIDE_INPUTS, operands
-
-_SIGNED = (INT8, Format.parse("int8/7bit"))
-_WEIGHTS = (INT8_WEIGHTS, INT7_WEIGHTS, *_SIGNED)
-_FP8_WEIGHTS = tuple(replace(format, granularity="channel") for format in FP8_INPUTS)
-_OTHER_INPUTS = (*WIDE_INPUTS, *FP8_INPUTS)
-_ROUNDED: tuple[tuple[Format, ...], tuple[str, ...]] = ((UINT8, INT8), (CLIP,))
-
-# By kind and role: the integer formats, and their methods. Only weights can undo a scale or a shift of their input,
-# and a convolution's padding would not be shifted.
-_WRITABLE: dict[tuple[str, str], tuple[tuple[Format, ...], tuple[str, ...]]] = {
-    ("matmul", INPUT): ((UINT8, INT8, DYNAMIC_UINT8, *_OTHER_INPUTS), (SMOOTH, CENTRE, CLIP, ROW_SCALE)),
-    ("matmul", WEIGHT): ((*_WEIGHTS, *_FP8_WEIGHTS), (GPTQ, CORRECT_BIAS)),
-    ("conv", INPUT): ((UINT8, INT8, *_OTHER_INPUTS), (EQUALIZE, CLIP)),
-    ("conv", WEIGHT): ((*_WEIGHTS, *_FP8_WEIGHTS), (GPTQ, CORRECT_BIAS)),
-    ("conv", OUTPUT): _ROUNDED,
-    ("recurrent", INPUT): ((UINT8, INT8, DYNAMIC_UINT8), ()),
-    ("recurrent", WEIGHT): (_WEIGHTS, ()),
-    ("embedding", WEIGHT): (_WEIGHTS, ()),
-    ("scoring", INPUT): (_SIGNED[:1], (CLIP,)),
-    ("scoring", f"{INPUT}1"): (_SIGNED, (CLIP,)),
-    ("mixing", INPUT): _ROUNDED,
-    ("mixing", f"{INPUT}1"): (_SIGNED, (CLIP,)),
-}
-# The kinds of layer whose weights can be in groups, and their methods.
-_IN_GROUPS = {"matmul": (AWQ, CLIP, GPTQ, CORRECT_BIAS), "embedding": (CLIP,)}
+from narrowcast.quantization.capabilities import ALL_FEATURES, Capabilities
+from narrowcast.quantization.layer import COMPUTE, INPUT, STORAGE, WEIGHT, Layer, Site
+from narrowcast.quantization.methods.registry import METHODS
+from narrowcast.quantization.network import Network
+from narrowcast.quantization.plan import Choice, Plan
+from narrowcast.quantization.recipe import operands
+from narrowcast.quantization.statistics import Statistics
 
 
-def writable(layer: Layer, role: str) -> tuple[tuple[Format, ...], tuple[str, ...]]:
-    """The scaled formats that this site can take, other than groups, and the methods that may go with them."""
-    if layer.op == TRANSPOSED_CONV and role != OUTPUT:  # a stride's gaps upset the statistics that its weights read
-        return ((UINT8, INT8), (CLIP,)) if role == INPUT else (_WEIGHTS, ())
-    return _ROUNDED if layer.kind == "glue" else _WRITABLE.get((layer.kind, role), ((), ()))
-
-
-def settled(
+def complete_plan(
     plan: Plan, layers: Sequence[Layer], in_file: Collection[Format] = (), ops: Collection[str] = ()
 ) -> tuple[Plan, list[str]]:
     """`plan` with a choice at every site, which the lowering will write rightly, and notes on what that changed.
@@ -91,10 +54,10 @@ def settled(
             for site, c in own.items()
         }
     notes = [f"{change}: {some(names)}." for change, names in changed.items()]
-    return aligned(replace(plan, choices=tuple((choices | by_op).items()))), notes
+    return align_floats(replace(plan, choices=tuple((choices | by_op).items()))), notes
 
 
-def aligned(plan: Plan) -> Plan:
+def align_floats(plan: Plan) -> Plan:
     """Where a plan gives ops their float types, a layer's sites and its op agree: f32 at any of them holds for all."""
     integers, typed = plan.integer_layers, {site.layer for site, _ in plan.choices if site.role == COMPUTE}
     if not typed:
@@ -133,11 +96,9 @@ def _check_site(site: Site, choice: Choice, layers: dict[str, Layer], plan: Plan
     if site not in layer.sites:
         roles = ", ".join(role for _, role in layer.sites)
         raise InputError(f"The layer {site.layer!r} has no role {site.role!r}. Choose from: {roles}.")
-    where, (formats, methods) = f"The {site.role} of {site.layer!r}", writable(layer, site.role)
-    takes_groups = site.role == WEIGHT and layer.kind in _IN_GROUPS
-    if takes_groups and operands(choice.format) == (F32, choice.format):
-        methods = _IN_GROUPS[layer.kind]
-    elif choice.format not in (allowed := (*unscaled, *formats)):
+    where, allowed = f"The {site.role} of {site.layer!r}", (*unscaled, *layer.type.formats(site.role))
+    takes_groups = site.role == WEIGHT and layer.type.takes_groups
+    if choice.format not in allowed and not (takes_groups and operands(choice.format) == (F32, choice.format)):
         hint = " bf16 is an option of the runtime, for the whole model." if choice.format == BF16 else ""
         names = ", ".join([*map(str, allowed), *["or groups such as int4/g32"] * takes_groups])
         raise InputError(f"{where} cannot be {choice.format}.{hint} Choose from: {names}.")
@@ -150,27 +111,60 @@ def _check_site(site: Site, choice: Choice, layers: dict[str, Layer], plan: Plan
             raise InputError(f"{where} is in groups, which takes an input in float, not {read_as}. Make that f32.")
         if read_as.is_integer != choice.format.is_integer:
             raise InputError(f"{where} is {choice.format} and its input {read_as}. Make both integers, or both fp8.")
-    usable = [name for name in methods if name not in (CLIP, ROW_SCALE) or not choice.format.dynamic]
-    if choice.method(ROW_SCALE) and (choice.method(CLIP) or not plan.at(site.layer, WEIGHT).format.is_byte_integer):
-        raise InputError(f"{where} has a scale for each row, which takes int8 weights and no clip. Remove one.")
-    for method in choice.methods:
-        if method.name not in usable:
-            fix = f"Choose from: {', '.join(usable)}." if usable else "It takes none."
+    usable = [method for method in METHODS.values() if method.fits(layer, site.role, choice.format)]
+    for applied in choice.methods:
+        if (method := applied.method) not in usable:
+            fix = f"Choose from: {', '.join(map(str, usable))}." if usable else "It takes none."
             raise InputError(f"{where}, in {choice.format}, cannot take the method {method.name!r}. {fix}")
-        if choice.method(method.name) is not method:
-            raise InputError(f"{where} has the method {method.name} twice. Keep one.")
-        if wanted := _wanted_instead(method, choice.format):
-            raise InputError(f"{where} cannot take {method}. Write {wanted}.")
+        if sum(other.method is method for other in choice.methods) > 1:
+            raise InputError(f"{where} has the method {method} twice. Keep one.")
+        if objection := method.objection(applied.values, choice, plan.at(site.layer, WEIGHT).format):
+            raise InputError(f"{where} cannot take {applied}. {objection}.")
 
 
-def _wanted_instead(method: Method, format: Format) -> str | None:
-    values = method.values
-    if method.name in (SMOOTH, EQUALIZE, AWQ):
-        return None if len(values) == 1 and 0 <= values[0] <= 1 else f"an exponent from 0 to 1, as in {method.name}=0.5"
-    if method.name == CLIP and format.in_groups:
-        usable = len(values) <= 1 and all(0.01 <= share <= 4 for share in values)
-        return None if usable else "clip alone, for a search in each group, or the share kept, as in clip=0.9"
-    if method.name == CLIP:
-        usable = len(values) == 2 and all(0 < share < math.inf for share in values)
-        return None if usable else "the shares kept of the low end and the high end, as in clip=0.8:1"
-    return f"{method.name} alone" if values else None
+def check_layers(plan: Plan, layers: Sequence[Layer], target: Capabilities) -> None:
+    """A target's own recipes pass. A user's edits and rules may not."""
+    integers = plan.integer_layers
+    for layer in layers:
+        if plan.at(layer.name, INPUT).scales_rows and not target.takes_row_scales:
+            raise InputError(
+                f"{target.name} takes no scale for each row, which {layer.name!r} has. Remove that method."
+            )
+        if layer.name in integers and (reason := target.layer_refusal(layer, plan)):
+            raise InputError(
+                f"The layer {layer.name!r} cannot be quantized so: {reason}. Change that, or keep it in f32."
+            )
+
+
+def check_for_target(plan: Plan, target: Capabilities) -> None:
+    recipes = target.recipes(ALL_FEATURES)
+    require_one_of(f"form for {target.name}", plan.form, ["original", *dict.fromkeys(r.form for r in recipes)])
+    rewrites = dict.fromkeys(name for recipe in recipes for name in recipe.rewrites)
+    for name in plan.rewrites:
+        require_one_of(f"rewrite for {target.name}", name, rewrites)
+    if reason := next(filter(None, map(target.scaled_refusal, plan.formats)), None):
+        raise InputError(f"{reason}. Change those sites to a format that it takes, or to f32.")
+    if plan.form == "original" and plan.rewrites:
+        raise InputError("The form original leaves the model as it is. Remove the rewrites, or make the form float.")
+
+
+def check_statistics(plan: Plan, statistics: Statistics, network: Network) -> None:
+    for layer in network.layers():
+        for role, tensor in layer.activations.items():
+            weighted = role == INPUT and layer.type.linear
+            choice = plan.at(layer.name, WEIGHT if weighted else role)
+            needed = not choice.format.in_groups or any(method.needs_statistics for method, _ in choice.methods)
+            if not choice.format.is_scaled or not (needed or tensor in statistics):
+                continue
+            where = f"The {role} of {layer.name!r}"
+            if tensor not in statistics:
+                raise InputError(
+                    f"{where} needs the statistics of {tensor!r}, which the plan lacks. "
+                    "Set that layer to f32, or start from the plan of an int8 result for this model."
+                )
+            stored = len(statistics[tensor].low)
+            if weighted and (channels := len(network.weights_by_input(layer.name))) != stored:
+                raise InputError(
+                    f"{where} has {channels} channels, and its statistics have {stored}. "
+                    "Give the model that the plan was made for."
+                )

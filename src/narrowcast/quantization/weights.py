@@ -1,16 +1,17 @@
-"""A layer's float weights and bias, turned into integer codes."""
+"""Quantizing a layer's weights, and changing its bias to match."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from narrowcast.backends.onnx.weights import Weight
-from narrowcast.formats.gptq import ErrorFeedback
+from narrowcast.formats.groups import GroupQParams, Rounder
 from narrowcast.formats.integer import QParams, cast_to_format, round_to_format
-from narrowcast.quantization.encoding import Encoding
-from narrowcast.quantization.plan import CORRECT_BIAS, GPTQ, Choice
+from narrowcast.quantization.encoding import Encoding, input_divisor
+from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.statistics import TensorStatistics
 
 # Half of int32, which leaves the other half for the sum of products.
@@ -63,44 +64,87 @@ class WeightTensor:
         return [slice(start, start + width) for start in range(0, outputs, width)]
 
 
-def swap_channels(weight: np.ndarray, groups: int) -> np.ndarray:
-    """A ConvTranspose's [inputs, outputs of one group, ...] as a Conv's [outputs, inputs of one group, ...]."""
-    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    return by_group.reshape(-1, *by_group.shape[2:])
+class QuantizedWeights(NamedTuple):
+    values: np.ndarray
+    scale: np.ndarray
+    """One for all, one for each output channel or, in groups, laid out as `values` are."""
+    bias: np.ndarray = np.zeros(0)
+    """In float, for the input as it is encoded."""
+    group_size: int = 0
+    zero_point: np.ndarray | None = None
+    """Only groups may have one."""
 
 
-def quantize_table(table: np.ndarray, choice: Choice) -> Weight:
+def quantize_table(table: np.ndarray, choice: Choice) -> QuantizedWeights:
+    format = choice.format
+    if format.in_groups:
+        values, scale, bias, size, zero_point = quantize_groups(table.T, None, choice, None)
+        return QuantizedWeights(values.T, scale.T, bias, size, None if zero_point is None else zero_point.T)
     quantized, scale = np.empty(table.shape, np.int8), np.empty(len(table), np.float32)
-    whole = QParams.covering(choice.format, table.min(), table.max()) if choice.format.granularity == "tensor" else None
+    whole = QParams.covering(format, table.min(), table.max()) if format.granularity == "tensor" else None
     for rows in WeightTensor.of(table.T, None).slabs():
         part = table[rows]
-        qparams = whole or QParams.covering(
-            choice.format, part.min(axis=1, keepdims=True), part.max(axis=1, keepdims=True)
-        )
+        qparams = whole or QParams.covering(format, part.min(axis=1, keepdims=True), part.max(axis=1, keepdims=True))
         quantized[rows], scale[rows] = qparams.quantize(part), qparams.scale.ravel()
-    return Weight(quantized, 0, whole.scale if whole else scale)
+    return QuantizedWeights(quantized, whole.scale if whole else scale)
 
 
-def quantize_layer(
-    kernel: WeightTensor, bias: np.ndarray | None, choice: Choice, encoding: Encoding, seen: TensorStatistics
-) -> tuple[Weight, np.ndarray]:
-    """The codes, laid out as the kernel is, and the float bias that goes with them once the input is encoded."""
-    channels, _, outputs = kernel.values.shape
+def quantize_groups(
+    matrix: np.ndarray, bias: np.ndarray | None, choice: Choice, seen: TensorStatistics | None
+) -> QuantizedWeights:
+    """For weights [inputs, outputs]. Without statistics, every input counts alike."""
+    format, (inputs, outputs) = choice.format, matrix.shape
+    new_bias = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
+    divisor, importance, rounder = np.ones(inputs, np.float32), None, None
+    if seen is not None:
+        divisor = divisor if (divided := input_divisor(choice, seen)) is None else divided
+        importance = seen.energy(centred=_corrects_bias(choice)) / divisor**2
+        shared = np.vstack([seen.components * seen.deviation, *([] if _corrects_bias(choice) else [seen.mean])])
+        rounder = _rounder(choice, importance, (shared / divisor).T)
+        importance = (importance / max(importance.max(), np.finfo(np.float64).tiny)).astype(np.float32)
+    quantized, scales, zero_points = [], [], []
+    for slab in WeightTensor.of(matrix, None).slabs():
+        weights = np.multiply(matrix[:, slab], divisor[:, None], order="C")
+        qparams = GroupQParams.fit(format, weights)
+        for method, values in choice.methods:
+            qparams = method.fit_groups(values, qparams, weights, importance)
+        rounded = qparams.quantize(weights, rounder)
+        if seen is not None and _corrects_bias(choice):
+            new_bias[slab] += np.einsum("k,kn->n", seen.mean / divisor, weights - qparams.dequantize(rounded))
+        quantized.append(cast_to_format(format, rounded))
+        scales.append(qparams.scale)
+        zero_points.append(qparams.zero_point)
+    scale = np.hstack(scales).astype(ml_dtypes.float8_e8m0fnu if format.is_mx else np.float32)
+    zero_point = None if format.symmetric else cast_to_format(format, np.hstack(zero_points))
+    return QuantizedWeights(np.hstack(quantized), scale, new_bias, format.group_size(inputs), zero_point)
+
+
+def _corrects_bias(choice: Choice) -> bool:
+    return any(method.corrects_bias for method, _ in choice.methods)
+
+
+def _rounder(choice: Choice, variance: np.ndarray, factors: np.ndarray) -> Rounder | None:
+    return next(filter(None, (method.rounder(variance, factors) for method, _ in choice.methods)), None)
+
+
+def quantize_channels(
+    weights: WeightTensor, bias: np.ndarray | None, choice: Choice, encoding: Encoding, seen: TensorStatistics
+) -> QuantizedWeights:
+    """With a scale for each output channel, or one for all."""
+    channels, _, outputs = weights.values.shape
     new_bias = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
     if encoding.shift.any():
-        new_bias += _through(kernel.spread(encoding.shift), kernel.values)
-    divisor, mean = kernel.spread(encoding.divisor), kernel.spread(encoding.transformed(seen.mean))
-    feedback = None
-    if choice.method(GPTQ) and kernel.groups == 1:
-        deviation = seen.deviation / encoding.divisor
-        feedback = ErrorFeedback(deviation**2, (seen.components * deviation).T)
+        new_bias += _through(weights.spread(encoding.shift), weights.values)
+    divisor, mean = weights.spread(encoding.divisor), weights.spread(encoding.transformed(seen.mean))
+    deviation = seen.deviation / encoding.divisor
+    rounder = _rounder(choice, deviation**2, (seen.components * deviation).T) if weights.groups == 1 else None
 
     format, limits = choice.format, choice.format.limits
-    quantized, scale = np.empty(kernel.values.shape, cast_to_format(format, 0).dtype), np.empty(outputs, np.float32)
+    quantized, scale = np.empty(weights.values.shape, cast_to_format(format, 0).dtype), np.empty(outputs, np.float32)
 
     def scaled(slab: slice) -> tuple[np.ndarray, np.ndarray]:
         """The weights, and how far each output channel's grid must reach."""
-        values = np.multiply(kernel.values[:, :, slab], divisor, order="C")
+        values = np.multiply(weights.values[:, :, slab], divisor, order="C")
         absmax = np.maximum(values.max(axis=(0, 1)), -values.min(axis=(0, 1)))
         # Kernels may add the bias in int32, in steps of the two scales' product: tiny weights must not overflow it.
         least_scale = np.abs(new_bias[slab]) / (encoding.qparams.scale * _LARGEST_BIAS)
@@ -108,26 +152,21 @@ def quantize_layer(
             absmax = np.maximum(absmax, least_scale * limits[1])
         return values, absmax
 
-    shared = max(scaled(slab)[1].max() for slab in kernel.slabs()) if format.granularity == "tensor" else None
-    for slab in kernel.slabs():
+    shared = max(scaled(slab)[1].max() for slab in weights.slabs()) if format.granularity == "tensor" else None
+    for slab in weights.slabs():
         values, absmax = scaled(slab)
         absmax = absmax if shared is None else np.full_like(absmax, shared)
         qparams = QParams.covering(format, -absmax, absmax)
-        if feedback is None:
+        if rounder is None:
             quantized[:, :, slab] = qparams.quantize(values)
         else:
             steps = (values / qparams.scale).reshape(channels, -1)
-            steps = feedback.round(steps, lambda _, wanted: round_to_format(format, wanted, limits))
+            steps = rounder(steps, lambda _, wanted: round_to_format(format, wanted, limits))
             quantized[:, :, slab] = steps.reshape(values.shape)
         scale[slab] = qparams.scale
-        if choice.method(CORRECT_BIAS):
+        if _corrects_bias(choice):
             new_bias[slab] += _through(mean, values - quantized[:, :, slab].astype(np.float32) * qparams.scale)
-    return Weight(quantized, 2, scale if shared is None else np.asarray(scale[0])), new_bias
-
-
-def integer_bias(bias: np.ndarray, step: np.ndarray) -> Weight:
-    """`step` is the product of the input's and the weights' scales."""
-    return Weight(np.rint(bias.astype(np.float64) / step).astype(np.int32), 0, np.asarray(step))
+    return QuantizedWeights(quantized, scale if shared is None else np.asarray(scale[0]), new_bias)
 
 
 def _through(per_input: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -69,7 +69,8 @@ def conversion_json(
 
 
 def _note(target: Target, plan: Plan) -> str:
-    notes = [*map(target.float_note, plan.narrow_floats), *map(target.scaled_note, filter(operands, plan.formats))]
+    runtime = target.runtime
+    notes = [*map(runtime.float_note, plan.narrow_floats), *map(runtime.scaled_note, filter(operands, plan.formats))]
     return " ".join(filter(None, dict.fromkeys(notes)))
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from narrowcast.data.drivers.decoder import TOKENS
 from narrowcast.data.samples import Samples
 from narrowcast.data.signature import Feeds
 from narrowcast.measure.evaluator import Quality
+from narrowcast.store.report import Coverage, finite
 
 
-def coverage_json(samples: Samples, final: Quality | None, timed: Feeds) -> dict[str, Any]:
+def describe_coverage(samples: Samples, final: Quality | None, timed: Feeds) -> Coverage:
     """`timed` is empty if nothing was. The original model has no `final` check, and needs none."""
     shapes = {name: {"from": least, "to": list(greatest)} for name, (least, greatest) in samples.shapes.items()}
     for name in samples.stacker.batched if samples.stacker else ():
@@ -29,14 +29,10 @@ def coverage_json(samples: Samples, final: Quality | None, timed: Feeds) -> dict
         sentences.append(f"The loss was checked with {main} {span}{stream}.")
     if main and main in timed:
         sentences.append(f"The speed was measured with {main} at {_shape_text(timed[main].shape)}.")
-    risks = final.risks if final else ()
-    return {
-        "shapes": shapes,
-        "state": dict(samples.state),
-        "steps": samples.steps,
-        "checks": [{"where": r.where, "loss": r.loss if math.isfinite(r.loss) else None} for r in risks],
-        "text": " ".join(sentences),
-    }
+    checks = [{"where": risk.where, "loss": finite(risk.loss)} for risk in (final.risks if final else ())]
+    return Coverage(
+        shapes=shapes, state=dict(samples.state), steps=samples.steps, checks=checks, text=" ".join(sentences)
+    )
 
 
 def _shape_text(shape: Sequence[int]) -> str:

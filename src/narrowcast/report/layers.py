@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from narrowcast.formats.format import F32, Format
@@ -12,14 +13,15 @@ from narrowcast.quantization.layer import COMPUTE, INPUT, WEIGHT
 from narrowcast.quantization.plan import Choice, Plan
 from narrowcast.search.outcome import Outcome
 from narrowcast.search.sensitivity import Sensitivity
+from narrowcast.store.report import LayerRecord
 
 AS_GIVEN = "as given"
 """The format of a layer in a model that came with 16-bit floats in it, and is kept."""
 
 
-def layers_json(
+def describe_layers(
     outcome: Outcome, times: Mapping[str, LayerTime], on_float_kernels: Collection[str], has_halves: bool
-) -> list[dict[str, Any]]:
+) -> list[LayerRecord]:
     plan, sensitivities, slow = outcome.winner.plan, _sensitivities(outcome.sensitivity), set(on_float_kernels)
     by_layer: dict[str, dict[str, Choice]] = defaultdict(dict)
     for site, choice in plan.choices:
@@ -29,18 +31,18 @@ def layers_json(
         choices, time = by_layer[layer.name], times.get(layer.name)
         format, reason = _fate(choices, plan)
         rows.append(
-            {
-                "name": layer.name,
-                "op": layer.op,
-                "weights": layer.weights,
-                "format": AS_GIVEN if has_halves and plan.form == "original" and format == "f32" else format,
-                "formats": {role: str(choice.format) for role, choice in choices.items()},
-                "methods": list(dict.fromkeys(str(m) for choice in choices.values() for m in choice.methods)),
-                "float_reason": reason,
-                "on_float_kernel": layer.name in slow,
-                "sensitivity": sensitivities.get(layer.name),
-                "time": time and {"share": time.share, "kernel": time.kernel, "layers": time.layers},
-            }
+            LayerRecord(
+                name=layer.name,
+                op=layer.op,
+                weights=layer.weights,
+                format=AS_GIVEN if has_halves and plan.form == "original" and format == "f32" else format,
+                formats={role: str(choice.format) for role, choice in choices.items()},
+                methods=list(dict.fromkeys(str(m) for choice in choices.values() for m in choice.methods)),
+                float_reason=reason,
+                on_float_kernel=layer.name in slow,
+                sensitivity=sensitivities.get(layer.name),
+                time=asdict(time) if time else None,
+            )
         )
     return rows
 
@@ -62,7 +64,7 @@ def _type_name(format: Format) -> str:
     return format.element.replace("uint", "int")
 
 
-def sensitivity_json(sensitivity: Sensitivity | None) -> dict[str, Any] | None:
+def describe_sensitivity(sensitivity: Sensitivity | None) -> dict[str, Any] | None:
     if sensitivity is None:
         return None
     return {"formats": list(dict.fromkeys(map(_type_name, sensitivity.formats))), "samples": sensitivity.samples}
@@ -72,7 +74,7 @@ def _sensitivities(sensitivity: Sensitivity | None) -> dict[str, dict[str, Any]]
     sensitivities = sensitivity.sensitivities if sensitivity else {}
     total = sum(sensitivities.values()) or 1.0
     return {
-        name: {"share": sensitivity / total, "drift": sensitivity, "layers": len(group)}
-        for group, sensitivity in sensitivities.items()
+        name: {"share": error / total, "drift": error, "layers": len(group)}
+        for group, error in sensitivities.items()
         for name in group
     }

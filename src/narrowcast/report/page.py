@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import math
+import re
 from collections import Counter
-from collections.abc import Mapping
 from functools import cache, partial
 from importlib import resources
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from narrowcast.measure.budget import Budget
-from narrowcast.quantization.plan import Method
 from narrowcast.report.plot import lay_out
 from narrowcast.report.terminal import kinds_text, loss_text, ms_text, printable, size_text
 from narrowcast.store.folder import PAGE_MARK
-from narrowcast.store.trial import Status
+from narrowcast.store.report import Report, Status
 
 _ROWS_ON_A_PAGE = 100
 _TONES: dict[Status, str] = {
@@ -28,23 +25,23 @@ _TONES: dict[Status, str] = {
 }  # fmt: skip
 
 
-def render_page(report: Mapping[str, Any]) -> str:
-    budget = Budget.parse(report["budget"])
-    trials = sorted(report["trials"], key=lambda trial: (trial["latency_ms"] or {}).get("value", math.inf))
-    timed = any(trial["latency_ms"] for trial in trials)
-    axes = [True, False] if report["objective"] == "size" else [False]
+def render_page(report: Report) -> str:
+    budget = Budget.parse(report.budget)
+    trials = sorted(report.trials, key=lambda trial: trial.milliseconds)
+    timed = any(trial.latency_ms for trial in trials)
+    axes = [True, False] if report.objective == "size" else [False]
     plots = [lay_out(trials, budget.amount, budget.relative, by_size) for by_size in (axes if timed else [True])]
-    covered = (report.get("coverage") or {}).get("text", "")
+    covered = report.coverage.text if report.coverage else ""
     return _template().render(
-        report,
-        headline=report["verdict"].replace(f" {covered}", "") if covered else report["verdict"],
-        covered=covered if covered in report["verdict"] else "",
+        dict(report),
+        headline=report.verdict.replace(f" {covered}", "") if covered else report.verdict,
+        covered=covered if covered in report.verdict else "",
         trials=trials,
         loss_text=partial(_fine_loss_text, as_share=budget.relative),
         share_text=partial(_fine_loss_text, as_share=True),
         plots=plots,
         front={mark.number for mark in plots[0].marks if mark.on_front},
-        format_counts=Counter(layer["format"] for layer in report["layers"]).most_common(),
+        format_counts=Counter(layer.format for layer in report.layers).most_common(),
     )
 
 
@@ -54,8 +51,7 @@ def _fine_loss_text(loss: float | None, as_share: bool) -> str:
 
 
 def _method_text(text: str) -> str:
-    method = Method.parse(text)
-    return str(Method(method.name, tuple(float(f"{value:.3g}") for value in method.values)))
+    return re.sub(r"\d+\.\d+(e-?\d+)?", lambda number: repr(float(f"{float(number[0]):.3g}")), text)
 
 
 def _shown(value: object) -> object:

@@ -6,9 +6,8 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-Json = Mapping[str, Any]
+from narrowcast.store.report import Figure, TrialRecord
 
 _MARGIN = 0.08
 _MOST_TICKS = 6
@@ -40,7 +39,7 @@ class Axis:
 @dataclass
 class Mark:
     number: int
-    trial: Json
+    trial: TrialRecord
     x: float
     y: float = 0.0
     """From the top. In a lane, the row."""
@@ -78,11 +77,11 @@ def pareto_front(points: Mapping[int, tuple[float, float]]) -> list[int]:
     return front
 
 
-def lay_out(trials: Sequence[Json], budget: float, as_share: bool, by_size: bool) -> Plot:
+def lay_out(trials: Sequence[TrialRecord], budget: float, as_share: bool, by_size: bool) -> Plot:
     numbered, plot = dict(enumerate(trials, 1)), Plot(by_size)
-    found = {n: t["size_bytes"] if by_size else (t["latency_ms"] or {}).get("value") for n, t in numbered.items()}
+    found = {n: t.size_bytes if by_size else t.latency_ms.value if t.latency_ms else None for n, t in numbered.items()}
     costs = {number: cost for number, cost in found.items() if cost}
-    losses = {n: loss for n in costs if (loss := (numbered[n]["loss"] or {}).get("value")) is not None}
+    losses = {n: loss.value for n in costs if (loss := numbered[n].loss) and loss.value is not None}
     plot.unplaced = [Mark(number, trial, 0) for number, trial in numbered.items() if number not in costs]
     if not costs:
         return plot
@@ -94,31 +93,31 @@ def lay_out(trials: Sequence[Json], budget: float, as_share: bool, by_size: bool
         trial = numbered[number]
         marks[number] = mark = Mark(number, trial, across.place(costs[number]))
         if number not in losses:
-            lane = plot.lanes.setdefault("unbounded loss" if trial["loss"] else "not scored", [])
+            lane = plot.lanes.setdefault("unbounded loss" if trial.loss else "not scored", [])
             near = {other.y for other in lane if mark.x - other.x < 2 * _WIDTH}
             mark.y = next(row for row in itertools.count() if row not in near)
             lane.append(mark)
             continue
         mark.y = 100 - upright.place(losses[number])
-        if ends := _ends(trial["loss"], upright):
+        if ends := _ends(trial.loss, upright):
             mark.upright = 100 - ends[0], 100 - ends[1]
-        mark.across = None if by_size else _ends(trial["latency_ms"], across)
+        mark.across = None if by_size else _ends(trial.latency_ms, across)
         plot.marks.append(mark)
-    front = pareto_front({n: (costs[n], losses[n]) for n in losses if numbered[n]["status"] != "failed"})
+    front = pareto_front({n: (costs[n], losses[n]) for n in losses if numbered[n].status != "failed"})
     for number in front:
         mark = marks[number]
         mark.on_front = True
         plot.front += [*((mark.x, y) for _, y in plot.front[-1:]), (mark.x, mark.y)]
     plot.front += [(100.0, y) for _, y in plot.front[-1:]]
     _place_numbers(plot.marks, plot.budget)
-    plot.marks.sort(key=lambda mark: mark.trial["status"] == "chosen")  # so that it is drawn last
+    plot.marks.sort(key=lambda mark: mark.trial.status == "chosen")  # so that it is drawn last
     return plot
 
 
-def _ends(estimate: Json, axis: Axis) -> tuple[float, float] | None:
-    if estimate["low"] is None:
+def _ends(estimate: Figure | None, axis: Axis) -> tuple[float, float] | None:
+    if estimate is None or estimate.low is None:
         return None
-    return axis.place(estimate["low"]), 100.0 if estimate["high"] is None else axis.place(estimate["high"])
+    return axis.place(estimate.low), 100.0 if estimate.high is None else axis.place(estimate.high)
 
 
 def _cost_axis(plot: Plot, costs: Sequence[float]) -> Axis:
@@ -179,9 +178,9 @@ def _place_numbers(marks: Sequence[Mark], budget_line: float) -> None:
         met = sum(left < end and start < right and abs(y - level) < 0.9 * _HEIGHT for start, end, level in taken)
         return met + (left < 0 or right > 100)
 
-    by_interest = sorted(marks, key=lambda mark: (mark.trial["status"] != "chosen", not mark.on_front))
+    by_interest = sorted(marks, key=lambda mark: (mark.trial.status != "chosen", not mark.on_front))
     for mark in by_interest:
-        widths = (_LETTER * (len(mark.trial["name"]) + 3), _WIDTH / 2)
+        widths = (_LETTER * (len(mark.trial.name) + 3), _WIDTH / 2)
         is_key = mark.on_front or len(marks) <= _FEW_MARKS or mark is by_interest[0]
         options = [(side, width) for width in widths[not is_key :] for side in _SIDES]
         mark.side, width = min(options, key=lambda option: crowd(*span(mark, *option)))

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.store.report import Repeat
+
 # These change where the work is kept and what is shown of it, not the result.
 _INCIDENTAL = ("workdir", "trace", "progress")
 _BULKY = ("data", "example_inputs")
@@ -33,9 +35,9 @@ class _NoLiteral(Exception):
     """The value is an object of the user's, such as a module, a loader or a function."""
 
 
-def repeat_json(
+def describe_call(
     function: Callable[..., object], arguments: Mapping[str, Any], model_digest: str, data_digest: str | None
-) -> dict[str, Any]:
+) -> Repeat:
     """`arguments` holds what `function`, which is `optimize`, received for each of its parameters."""
     given, defaults = dict[str, object](), {}
     for name, parameter in inspect.signature(function).parameters.items():
@@ -57,25 +59,18 @@ def repeat_json(
         if name in _ALWAYS_SPELLED or (value not in ([], {}) and value != defaults.get(name))
     }
     spelled = {name: name if name in objects else repr(changed[name]) for name in given if name in changed | objects}
-    return {
-        "command": None if objects or _WITHOUT_FLAG & set(changed) else _command(changed),
-        "call": [
-            "import narrowcast",
-            "result = narrowcast.optimize(",
-            *(f"    {name}={text}," for name, text in spelled.items()),
-            ")",
-            f"result.save({_OUTPUT!r})",
-        ],
-        "settings": settings,
-        "objects": objects,
-        "model_sha256": model_digest,
-        "data_sha256": data_digest,
-        "versions": {
-            "python": platform.python_version(),
-            **{name: str(sys.modules[name].__version__) for name in _LIBRARIES if sys.modules.get(name)},
-        },
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-    }
+    call = [f"    {name}={text}," for name, text in spelled.items()]
+    versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if sys.modules.get(name)}
+    return Repeat(
+        command=None if objects or _WITHOUT_FLAG & set(changed) else _command(changed),
+        call=["import narrowcast", "result = narrowcast.optimize(", *call, ")", f"result.save({_OUTPUT!r})"],
+        settings=settings,
+        objects=objects,
+        model_sha256=model_digest,
+        data_sha256=data_digest,
+        versions={"python": platform.python_version(), **versions},
+        finished=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
 
 
 def _literal(value: object) -> Any:

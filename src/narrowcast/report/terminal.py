@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from narrowcast.progress import Progress
+from narrowcast.store.report import Figure, Report
 
 _MOST_ROWS = 12
 
@@ -80,12 +81,12 @@ def loss_text(loss: float | None, as_share: bool) -> str:
     return "unbounded" if loss is None else f"{loss:.2%}" if as_share else f"{loss:.3g}"
 
 
-def _estimate_text(estimate: Mapping[str, Any], as_share: bool) -> str:
-    text = loss_text(estimate["value"], as_share)
-    if estimate["low"] is None:
+def _estimate_text(estimate: Figure, as_share: bool) -> str:
+    text = loss_text(estimate.value, as_share)
+    if estimate.low is None:
         return text
-    span = " to ".join(loss_text(estimate[end], as_share) for end in ("low", "high"))
-    return f"{text} (95% interval {span}, {estimate['samples']} samples)"
+    span = " to ".join(loss_text(end, as_share) for end in (estimate.low, estimate.high))
+    return f"{text} (95% interval {span}, {estimate.samples} samples)"
 
 
 def kinds_text(kinds: Mapping[str, str]) -> str:
@@ -97,68 +98,62 @@ def kinds_text(kinds: Mapping[str, str]) -> str:
     )
 
 
-def show_report(out: Console, report: Mapping[str, Any]) -> None:
-    quality, as_share = report["quality"], report["budget"].endswith("%")
+def show_report(out: Console, report: Report) -> None:
+    quality, as_share = report.quality, report.budget.endswith("%")
     _show_trials(out, report, as_share)
-    say(out, report["verdict"], "bold")
+    say(out, report.verdict, "bold")
     lines = {}
-    if miss := report["nearest_miss"]:
-        loss = loss_text(miss["loss"]["value"], as_share)
-        lines["Nearest miss"] = f"{miss['name']} on {miss['target']}, loss {loss}: {miss['note'] or miss['status']}"
-    if report["latency_ms"] and report["float_latency_ms"]:
-        speedup, before, after = report["speedup"], report["float_latency_ms"]["value"], report["latency_ms"]["value"]
-        span = f" (95% interval {speedup['low']:.2f} to {speedup['high']:.2f})" if speedup["low"] else ""
-        rate = f", {report['samples_per_second']:.0f} samples/s" if report["objective"] == "throughput" else ""
-        lines["Speed-up"] = f"{speedup['value']:.2f}x{span}: {ms_text(before)} ms to {ms_text(after)} ms{rate}"
-        if step := report.get("decoder"):
+    if (miss := report.nearest_miss) and miss.loss:
+        loss = loss_text(miss.loss.value, as_share)
+        lines["Nearest miss"] = f"{miss.name} on {miss.target}, loss {loss}: {miss.note or miss.status}"
+    if report.speedup and report.latency_ms and report.float_latency_ms:
+        speedup, before, after = report.speedup, report.float_latency_ms.value, report.latency_ms.value
+        span = f" (95% interval {speedup.low:.2f} to {speedup.high:.2f})" if speedup.low else ""
+        rate = f", {report.samples_per_second:.0f} samples/s" if report.objective == "throughput" else ""
+        lines["Speed-up"] = f"{speedup.value:.2f}x{span}: {ms_text(before)} ms to {ms_text(after)} ms{rate}"
+        if step := report.decoder:
             lines["Tokens/s"] = (
-                f"{step['float_tokens_per_second']:.1f} to {step['tokens_per_second']:.1f}, for a step of "
-                f"{step['batch']} x {step['new_tokens']} after {step['cached_tokens']} in the cache"
+                f"{step.float_tokens_per_second:.1f} to {step.tokens_per_second:.1f}, for a step of "
+                f"{step.batch} x {step.new_tokens} after {step.cached_tokens} in the cache"
             )
-    if cross := report.get("cross"):
+    if cross := report.cross:
         lines["Speed-up"] = f"not measured: this is a cross build, and {cross['stand_in']} stood in for the device"
-    if quality["loss"]:
-        loss = _estimate_text(quality["loss"], as_share)
-        lines["Loss"] = f"{loss} by {quality['method']}; the budget is {report['budget']}"
-        lines[""] = quality["conclusion"]
-    if quality["distance"] and quality["method"] != "distance":
-        lines["Distance"] = _estimate_text(quality["distance"], True)
-    if quality["output_kinds"]:
-        lines["Compared"] = kinds_text(quality["output_kinds"])
-    lines["Size"] = f"{size_text(report['float_size_bytes'])} to {size_text(report['size_bytes'])}"
-    relies = f"relies on {', '.join(report['cpu_features']) or 'no special feature'}"
-    lines["Built on" if cross else "CPU"] = report["host"]["cpu"] + ("" if cross else f"; {relies}")
-    if reused := report.get("measurements", {}).get("reused"):
-        lines["Reused"] = f"{reused} of {reused + report['measurements']['new']} measurements, from an earlier run"
+    if quality.loss:
+        loss = _estimate_text(quality.loss, as_share)
+        lines["Loss"] = f"{loss} by {quality.method}; the budget is {report.budget}"
+        lines[""] = quality.conclusion
+    if quality.distance and quality.method != "distance":
+        lines["Distance"] = _estimate_text(quality.distance, True)
+    if quality.output_kinds:
+        lines["Compared"] = kinds_text(quality.output_kinds)
+    lines["Size"] = f"{size_text(report.float_size_bytes)} to {size_text(report.size_bytes)}"
+    relies = f"relies on {', '.join(report.cpu_features) or 'no special feature'}"
+    lines["Built on" if cross else "CPU"] = report.host.cpu + ("" if cross else f"; {relies}")
+    if reused := report.measurements["reused"]:
+        lines["Reused"] = f"{reused} of {reused + report.measurements['new']} measurements, from an earlier run"
     for label, text in lines.items():
         say(out, f"  {label:<13}{text}")
-    for warning in report["warnings"]:
+    for warning in report.warnings:
         say(out, f"Warning: {warning}", "yellow")
 
 
-def _show_trials(out: Console, report: Mapping[str, Any], as_share: bool) -> None:
-    def milliseconds(trial: Mapping[str, Any]) -> float:
-        return float(trial["latency_ms"]["value"]) if trial["latency_ms"] else float("inf")
-
-    by_interest = sorted(
-        report["trials"], key=lambda t: (t["status"] != "chosen", t["form"] != "original", milliseconds(t))
-    )
-    trials = sorted(by_interest[:_MOST_ROWS], key=milliseconds)
-    original = (report["float_latency_ms"] or {}).get("value")
+def _show_trials(out: Console, report: Report, as_share: bool) -> None:
+    by_interest = sorted(report.trials, key=lambda t: (t.status != "chosen", t.form != "original", t.milliseconds))
+    trials, original = sorted(by_interest[:_MOST_ROWS], key=lambda t: t.milliseconds), report.float_latency_ms
     rows = [
         (
-            trial["name"],
-            trial["target"],
-            ms_text(milliseconds(trial)) if trial["latency_ms"] else "",
-            f"{original / milliseconds(trial):.2f}x" if trial["latency_ms"] and original else "",
-            loss_text(trial["loss"]["value"], as_share) if trial["loss"] else "",
-            size_text(trial["size_bytes"]),
-            trial["status"],
+            trial.name,
+            trial.target,
+            ms_text(trial.milliseconds) if trial.latency_ms else "",
+            f"{original.value / trial.milliseconds:.2f}x" if trial.latency_ms and original else "",
+            loss_text(trial.loss.value, as_share) if trial.loss else "",
+            size_text(trial.size_bytes),
+            trial.status,
         )
         for trial in trials
     ]
     columns = ("Candidate", "Target", "ms", "Speed", "Loss", "Size", "Status")
-    out.print(table(columns, rows, right=columns[2:6], bold=[trial["status"] for trial in trials].index("chosen")))
+    out.print(table(columns, rows, right=columns[2:6], bold=[trial.status for trial in trials].index("chosen")))
     if len(by_interest) > len(trials):
         say(out, f"{len(by_interest) - len(trials)} more are in report.json.")
     out.print()

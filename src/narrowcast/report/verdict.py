@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from narrowcast.report.summary import RANDOM_DATA
-from narrowcast.search.outcome import TIE, Outcome
-from narrowcast.search.testbed import milliseconds
-from narrowcast.store.trial import Trial
+from narrowcast.search.objective import TIE
+from narrowcast.search.outcome import Outcome
+from narrowcast.search.trial import Trial, milliseconds
 
 _LOST_TOO_MUCH = ("over budget", "too close", "failed final check")
 BUSY_MACHINE = (

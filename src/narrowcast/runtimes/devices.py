@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from narrowcast.formats.format import DYNAMIC_UINT8, INT8, UINT8, Format
+from narrowcast.quantization.capabilities import Options, ShapeRule
 from narrowcast.quantization.plan import Form
 from narrowcast.quantization.recipe import Occasion
-from narrowcast.runtimes.target import Options, ShapeRule
 
 
 @dataclass(frozen=True)

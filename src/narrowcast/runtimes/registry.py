@@ -7,25 +7,28 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from narrowcast.errors import InputError, require_one_of
+from narrowcast.formats.format import INT8
 from narrowcast.runtimes.devices import OPENVINO_DEVICES, ORT_DEVICES
-from narrowcast.runtimes.openvino.capabilities import OpenVinoDevice
-from narrowcast.runtimes.openvino.runtime import OpenVinoCpu
-from narrowcast.runtimes.ort.providers import OrtDevice
-from narrowcast.runtimes.ort.runtime import OrtCpu
-from narrowcast.runtimes.stand_in import Cross
+from narrowcast.runtimes.openvino.capabilities import OpenVinoCpu, OpenVinoDevice
+from narrowcast.runtimes.openvino.runtime import OpenVinoPlugin, OpenVinoRuntime
+from narrowcast.runtimes.ort.capabilities import OrtCpu, OrtDevice
+from narrowcast.runtimes.ort.providers import OrtProvider
+from narrowcast.runtimes.ort.runtime import OrtRuntime
+from narrowcast.runtimes.stand_in import StandIn
 from narrowcast.runtimes.target import Target
-from narrowcast.runtimes.torch.runtime import TorchCpu, TorchCuda, TorchXpu
+from narrowcast.runtimes.torch.capabilities import Torch
+from narrowcast.runtimes.torch.runtime import TorchGpuRuntime, TorchRuntime
 
-_ALL = (
-    OrtCpu(),
-    OpenVinoCpu(),
-    *map(OrtDevice, ORT_DEVICES),
-    *map(OpenVinoDevice, OPENVINO_DEVICES),
-    TorchCpu(),
-    TorchCuda(),
-    TorchXpu(),
+_RUNTIMES = (
+    OrtRuntime(OrtCpu()),
+    OpenVinoRuntime(OpenVinoCpu()),
+    *(OrtProvider(OrtDevice(row)) for row in ORT_DEVICES),
+    *(OpenVinoPlugin(OpenVinoDevice(row)) for row in OPENVINO_DEVICES),
+    TorchRuntime(Torch("cpu")),
+    TorchGpuRuntime(Torch("cuda")),
+    TorchGpuRuntime(Torch("xpu", INT8)),  # signed inputs, as in torchao's xpu_inductor_quantizer.py
 )
-TARGETS: dict[str, Target] = {target.name: target for target in _ALL}
+TARGETS = {runtime.name: Target(runtime.capabilities, runtime) for runtime in _RUNTIMES}
 
 
 OpLibraries = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -34,14 +37,14 @@ OpLibraries = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 def find_target(name: str, op_libraries: OpLibraries = (), cross: bool = False) -> Target:
     """With `cross`, one that builds the device's files, present or not, and runs them on the CPU."""
     require_one_of("target", name, TARGETS)
-    target = TARGETS[name]
+    target, stand_in = TARGETS[name], TARGETS[name].capabilities.stand_in
     if cross:
-        if target.stand_in is None:
+        if stand_in is None:
             raise InputError(f"--cross builds for a device, and {name} is none. {_choose_a_device()}")
-        cpu = find_target(target.stand_in, op_libraries)
-        return Cross(target.with_libraries(cpu.libraries), cpu)
-    if reason := target.absence():
-        hint = " `narrowcast optimize --cross` can build for it without running it." if target.stand_in else ""
+        cpu = find_target(stand_in, op_libraries).runtime
+        return Target(target.capabilities, StandIn(target.runtime.with_libraries(cpu.libraries), cpu))
+    if reason := target.runtime.absence():
+        hint = " `narrowcast optimize --cross` can build for it without running it." if stand_in else ""
         raise InputError(f"The target {name} cannot run here: {reason}.{hint}")
     libraries = [op_libraries] if isinstance(op_libraries, str | os.PathLike) else list(op_libraries or ())
     for library in libraries:
@@ -59,13 +62,18 @@ def find_targets(
     if cross and len(names or ()) != 1:
         raise InputError(f"--cross times nothing, so it needs exactly one --target. {_choose_a_device()}")
     if names is None:
-        usual = [name for name, target in TARGETS.items() if target.reads == "onnx" and target.stand_in is None]
-        names = [name for name in usual if not TARGETS[name].absence()] or usual
+        return cpu_targets("onnx", op_libraries)
     found = [find_target(name, op_libraries, cross) for name in names]
     if not found:
         raise InputError(f"The list of targets is empty. Leave it out, or choose from: {', '.join(TARGETS)}.")
     return found
 
 
+def cpu_targets(reads: str, op_libraries: OpLibraries = ()) -> list[Target]:
+    """Those that run a backend's files here, whatever device a result is for."""
+    usual = [t for t in TARGETS.values() if t.capabilities.reads == reads and t.capabilities.stand_in is None]
+    return [find_target(t.name, op_libraries) for t in [t for t in usual if not t.runtime.absence()] or usual]
+
+
 def _choose_a_device() -> str:
-    return f"Choose from: {', '.join(name for name, target in TARGETS.items() if target.stand_in)}."
+    return f"Choose from: {', '.join(name for name, target in TARGETS.items() if target.capabilities.stand_in)}."

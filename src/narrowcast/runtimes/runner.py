@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -31,6 +31,10 @@ class Runner(ABC):
 
     def close(self) -> None:  # noqa: B027 (a runner in this process has nothing to release)
         pass
+
+    def stream(self, batches: Iterable[Feeds]) -> Iterator[list[np.ndarray]]:
+        """The outputs of each feed, in order. One with several devices reads ahead."""
+        return map(self, batches)
 
     def __enter__(self) -> Self:
         return self

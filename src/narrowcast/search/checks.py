@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from narrowcast.errors import TrialError
 from narrowcast.measure.estimate import Estimate
 from narrowcast.measure.evaluator import Evaluator, Quality
-from narrowcast.search.outcome import TIE, Goal, Outcome
+from narrowcast.search.objective import TIE
+from narrowcast.search.outcome import Goal, Outcome
 from narrowcast.search.testbed import Testbed
+from narrowcast.search.trial import Trial
 from narrowcast.store.journal import NOTE
-from narrowcast.store.trial import Status, Trial
+from narrowcast.store.report import Status
 
 _ROOM = 0.85
 """The share of the budget that the search may use. The rest is room for noise."""
@@ -24,7 +26,7 @@ def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome) -> Non
     """Never taken from the journal: this score is all that can show that `evaluate` has changed."""
     baseline = outcome.baseline
     baseline.status, baseline.loss = "in budget", Estimate(0.0)
-    evaluator.comparison.fit_gauges()
+    evaluator.comparison.fit_tasks()
     if evaluator.evaluate:
         with testbed.open(baseline) as runner:
             baseline.score = score = evaluator.score_float(runner)
@@ -40,7 +42,7 @@ def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome) -> Non
 class Checks:
     def __init__(self, testbed: Testbed, evaluator: Evaluator, outcome: Outcome, goal: Goal) -> None:
         self._testbed, self._evaluator, self._outcome = testbed, evaluator, outcome
-        self._by_size, self._policy, self._cross = goal.by_size, goal.policy, goal.cross
+        self._objective, self._policy = goal.objective, goal.policy
         self._qualities: dict[Trial, Quality] = {}
         self.output_errors: dict[Trial, float] = {}
         self.evidence: dict[Trial, Sequence[int]] = {}
@@ -112,7 +114,7 @@ class Checks:
     def confirm(self, trial: Trial, seconds: float) -> float:
         """Time the trial at length beside the original and the best so far, then check it on samples it has not met."""
         speedup = None
-        if not self._cross and (speedup := self._gain(trial, seconds)) is None:
+        if self._objective.timed and (speedup := self._gain(trial, seconds)) is None:
             return 0.0
         with self._testbed.candidate(trial) as candidate:
             final = self._qualities[trial] if self._policy.at_face_value else self._evaluator.final_check(candidate)
@@ -154,12 +156,14 @@ class Checks:
         if best is not baseline and together:  # its latency now comes from this race, so its speed-up must too
             outcome.speedup = timings.speedup(best, over=baseline)
         speedup = timings.speedup(trial, over=baseline)
+        if self._objective.for_size:
+            return speedup
         unsure = speedup.value < TIE or (speedup.interval or (0, 0))[0] <= 1
-        if not self._by_size and not self._policy.must_quantize and unsure:
+        if not self._policy.must_quantize and unsure:
             trial.status, trial.note = "no faster", "in budget, but not measurably faster than the original"
             return None
         unopposed = self._policy.must_quantize and best is baseline
-        if not self._by_size and not unopposed and rivalry.speedup(trial, over=best).value <= 1:
+        if not unopposed and rivalry.speedup(trial, over=best).value <= 1:
             trial.status, trial.note = "no faster", f"in budget, but no faster than {best.name}"
             return None
         return speedup

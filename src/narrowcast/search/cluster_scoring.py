@@ -13,23 +13,20 @@ from typing import Any
 from narrowcast.errors import InputError, TrialError, WorkerLost, brief
 from narrowcast.progress import Clock
 from narrowcast.quantization.layer import Layer
-from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.plan import VNNI, Plan, cpu_features
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import VNNI, Target
+from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.cluster import Cluster
 from narrowcast.runtimes.workers.pool import Pool
 from narrowcast.runtimes.workers.remote import Launch
 
-Reliance = Callable[[Plan, Sequence[Layer]], list[str]]
-"""The CPU features that a plan relies on."""
-
 _MOST_ASKED_AT_ONCE = 64
 
 
-class Spread:
-    def __init__(self, cluster: Cluster, targets: Sequence[Target], relied_on: Reliance) -> None:
+class ClusterScoring:
+    def __init__(self, cluster: Cluster, targets: Sequence[Target]) -> None:
         """Refuses a worker whose software differs, before any work is done."""
-        self._cluster, self._relied_on = cluster, relied_on
+        self._cluster = cluster
         self._calls, self._counting = Counter[str | None](), threading.Lock()
         self._troubles: dict[str, str] = {}
         """The first of each worker."""
@@ -52,10 +49,10 @@ class Spread:
         self, launch: Launch, plan: Plan, layers: Sequence[Layer], open_here: Callable[[], Runner], clock: Clock
     ) -> Runner:
         """On the workers that are there now, each with its own number of threads."""
-        needed = set(self._relied_on(plan, layers))
-        if any(format.in_groups for format in plan.formats):
+        needed = set(cpu_features(plan, layers))
+        if plan.has_groups:
             needed.add(VNNI)  # it is right without, but a kernel may round its input only with it
-        ours, launch = launch.target.runs_on.features & needed, replace(launch, threads=None)
+        ours, launch = launch.target.runtime.executor.features & needed, replace(launch, threads=None)
 
         def open_on(worker: str, clock: Clock) -> Runner:
             if needed and (odd := (self._cluster.features(launch.target, worker, clock) & needed) ^ ours):

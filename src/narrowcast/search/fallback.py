@@ -10,9 +10,9 @@ import numpy as np
 
 from narrowcast.measure.comparison import Comparison
 from narrowcast.quantization.plan import Plan
-from narrowcast.quantization.planner import Planner
 from narrowcast.quantization.recipe import WIDE_GROUPS, Recipe
 from narrowcast.runtimes.runner import Runner
+from narrowcast.search.objective import Objective
 from narrowcast.search.sensitivity import (
     Sensitivity,
     Unit,
@@ -44,14 +44,14 @@ class FallbackPlanner:
     def __init__(
         self,
         testbed: Testbed,
-        planner: Planner,
         comparison: Comparison,
         open_runner: Callable[[Path], Runner],
         affordable_calls: float,
-        by_size: bool,
+        objective: Objective,
     ) -> None:
-        self._testbed, self._planner, self._comparison, self._open = testbed, planner, comparison, open_runner
-        self._affordable_calls, self._by_size = affordable_calls, by_size
+        self._testbed, self._comparison, self._open = testbed, comparison, open_runner
+        self._planner = testbed.quantizer.planner
+        self._affordable_calls, self._objective = affordable_calls, objective
         self._sensitivities: dict[object, dict[tuple[str, ...], float]] = {}
         self._rankings: dict[Plan, Sensitivity] = {}
         self._sample_count = 0
@@ -69,13 +69,10 @@ class FallbackPlanner:
         self._sample_count = self._sample_count or int(np.clip(self._affordable_calls / len(names), 1, _MOST_SAMPLES))
         indices = fallback.evidence[:_MOST_PROBES] or search[: self._sample_count]
         if missing := [group for group in names if group not in known]:
-            statistics = self._planner.statistics
-            found = measure_sensitivities(
-                self._testbed, plan, statistics, missing, self._comparison, indices, self._open
-            )
+            found = measure_sensitivities(self._testbed, plan, missing, self._comparison, indices, self._open)
             known |= zip(missing, found, strict=True)
         self._rankings[plan] = Sensitivity({group: known[group] for group in names}, formats, len(indices))
-        shares = costs(groups, self._planner.observations, self._by_size)
+        shares = costs(groups, self._planner.observations, self._objective)
         units = [Unit(group, known[group], float(share)) for group, share in zip(names, shares, strict=True)]
         return sorted(units, key=lambda unit: -unit.sensitivity / unit.cost)
 
@@ -100,15 +97,16 @@ class FallbackPlanner:
         plan, ranked = fallback.whole, self.ranked(fallback)
         total = sum(unit.sensitivity for unit in ranked) or 1.0
         reasons = {
-            layer: f"raised for the budget: {unit.sensitivity / total:.1%} of the error, about {unit.cost:.1%} of the gain"
+            layer: f"fell back for the budget: {unit.sensitivity / total:.1%} of the error, "
+            f"about {unit.cost:.1%} of the gain"
             for unit in ranked[: fallback.widened]
             for layer in unit.layers
         }
         recipe = fallback.recipe
         if recipe.weights is None or recipe.weights.bits > 4:
-            return plan.widened(reasons, recipe.fallback)
+            return plan.widen(reasons, recipe.fallback)
         # Eight bits take away nearly all of the error of four, for a fraction of what f32 costs.
-        wider = self._planner.plan(recipe.in_format(WIDE_GROUPS), WIDE_GROUPS, self._testbed.clock)
+        wider = self._planner.plan(recipe.in_format(WIDE_GROUPS), WIDE_GROUPS, self._testbed.context.clock)
         choices = tuple(
             (site, replace(wider.at(*site), reason=reasons[site.layer]) if site.layer in reasons else choice)
             for site, choice in plan.choices

@@ -1,8 +1,7 @@
-"""The search. Timing is cheap and quality is dear, so candidates are timed first and scored from the fastest down.
+"""The search. Timing is cheap and scoring is dear, so candidates are timed first and scored from the fastest down.
 
-One that loses too much comes back with its most harmful layers raised, and takes its new place in the queue. The first
-to pass every check is therefore the fastest that was measured to be in budget. A cross build can time nothing, and
-puts the most-lowered first.
+One that loses too much comes back with its most sensitive layers in a wider format, and takes its new place in the
+queue. The first to pass every check is therefore the fastest that was measured to be in budget.
 """
 
 from __future__ import annotations
@@ -12,25 +11,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from narrowcast.errors import EvaluatorError, TrialError
+from narrowcast.measure.estimate import Estimate
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.progress import OutOfTime
-from narrowcast.quantization.planner import Planner
 from narrowcast.quantization.recipe import Recipe
-from narrowcast.quantization.statistics import Observation
 from narrowcast.runtimes.target import Target
-from narrowcast.search.candidates import add_original, add_recipe, calibrate, occasions, takes_row_scales
+from narrowcast.search.calibration import RecordedCalibration
+from narrowcast.search.candidates import add_original, add_recipe
 from narrowcast.search.checks import Checks, score_float
 from narrowcast.search.fallback import Fallback, FallbackPlanner
-from narrowcast.search.halves import Halves
-from narrowcast.search.outcome import TIE, Goal, Outcome
+from narrowcast.search.objective import TIE
+from narrowcast.search.outcome import Goal, Outcome
+from narrowcast.search.recipes import find_occasions
 from narrowcast.search.sensitivity import share_of_bits
-from narrowcast.search.testbed import Testbed, milliseconds
+from narrowcast.search.testbed import Testbed
+from narrowcast.search.trial import Trial, milliseconds
 from narrowcast.store.journal import stop_if_disk_full
-from narrowcast.store.trial import Trial
 
 _CONTENDER = 1.12
 _MOST_FALLBACKS = 10
+_CALIBRATION_SAMPLES, _OVERFLOW_SAMPLES = (16, 256), (16, 64)
 # Another runtime, or a tidier graph, is not this much faster than the original at the same precision.
 _FLOAT_REACH = 2.0
 
@@ -39,17 +42,16 @@ class Search:
     def __init__(
         self, testbed: Testbed, evaluator: Evaluator, goal: Goal, baseline: Trial, sample_seconds: float
     ) -> None:
-        self._testbed, self._evaluator, self._goal, self._clock = testbed, evaluator, goal, testbed.clock
+        self._testbed, self._evaluator, self._goal, self._clock = testbed, evaluator, goal, testbed.context.clock
         self._baseline, self._sample_seconds = baseline, sample_seconds
-        self._outcome = Outcome(baseline, baseline, None) if goal.cross else Outcome(baseline, baseline)
-        self._tie = 1.0 if goal.cross and not goal.by_size else TIE  # a count of bits has no noise
-        self._widths: dict[Trial, float] = {baseline: 1.0}
-        self._fallbacks_of: dict[Trial, Fallback] = {}
+        self._objective, self._quantizer = goal.objective, testbed.quantizer
+        self._outcome = Outcome(baseline, baseline, Estimate(1.0) if goal.objective.timed else None)
+        self._fallbacks: dict[Trial, Fallback] = {}
         self._parents: dict[Trial, Trial] = {}
         self._checks = Checks(testbed, evaluator, self._outcome, goal)
         self._queue: list[Trial] = []
         self._deferred: list[tuple[Target, Recipe]] = []
-        self._fallbacks: list[tuple[Target, Recipe]] = []
+        self._last_resorts: list[tuple[Target, Recipe]] = []
         self._row_scaled: set[str] = set()
         self._fallback_planner: FallbackPlanner | None = None
         self._scoring_seconds = 0.0
@@ -58,7 +60,8 @@ class Search:
         outcome = self._outcome
         try:
             score_float(self._testbed, self._evaluator, outcome)
-            if self._start():
+            if self._calibrate():
+                self._add_recipes()
                 self._work_through_queue()
                 self._decide_again_if_quiet()
                 self._score_one_quantized()
@@ -69,53 +72,59 @@ class Search:
         self._explain_unscored()
         outcome.winner.status = "chosen"
         if self._fallback_planner:
-            fallback = self._fallbacks_of.get(outcome.winner) if outcome.winner.plan.widenable_layers else None
+            fallback = self._fallbacks.get(outcome.winner) if outcome.winner.plan.widenable_layers else None
             outcome.sensitivity = self._fallback_planner.sensitivity(fallback)
         return outcome
 
-    def _start(self) -> bool:
-        """Calibrate, then build and time the whole-model recipes."""
+    def _calibrate(self) -> bool:
+        """Whether the model could be prepared for quantizing."""
         testbed, goal, outcome, comparison = self._testbed, self._goal, self._outcome, self._evaluator.comparison
+        seconds = self._clock.allowance(math.inf if goal.policy.at_face_value else 15, 0.1)
+        count = min(int(np.clip(seconds / self._sample_seconds, *_CALIBRATION_SAMPLES)), len(comparison.samples.search))
+        affordable = self._clock.allowance(15, 0.1) / self._sample_seconds
+        opener = partial(testbed.open_file, goal.analysis_target)
+        counts = count, int(np.clip(affordable, *_OVERFLOW_SAMPLES))
+        calibration = RecordedCalibration(
+            comparison.samples,
+            opener,
+            testbed.context.progress,
+            *counts,
+            testbed.journal,
+            goal.analysis_target.name,
+            comparison,
+        )
         try:
-            observations: dict[str, Observation] = {}
-            if any(recipe.activations for _, recipe in goal.recipes):
-                most_seconds = math.inf if goal.policy.at_face_value else 15
-                affordable = self._clock.allowance(most_seconds, 0.1) / self._sample_seconds
-                observations, outcome.calibration_samples = calibrate(
-                    testbed, goal.analysis_target, comparison, affordable
-                )
-            self._planner = Planner(
-                testbed.network, observations, goal.rules, goal.by_size, goal.pins, exceptions=goal.policy.exceptions
-            )
+            self._quantizer.calibrate(calibration, ranges := any(recipe.activations for _, recipe in goal.recipes))
+            self._fallback_planner = FallbackPlanner(testbed, comparison, opener, affordable, goal.objective)
         except TrialError as error:
             stop_if_disk_full(error)
             outcome.ending = "unprepared"
-            outcome.warnings.append(f"The model could not be prepared for lowering: {error}")
-            if not goal.cross:
+            outcome.warnings.append(f"The model could not be prepared for quantizing: {error}")
+            if goal.objective.timed:
                 testbed.time([self._baseline], 1.0)
             return False
-        outcome.layers, outcome.statistics = self._planner.layers, self._planner.statistics
-        affordable = self._clock.allowance(15, 0.1) / self._sample_seconds
-        opener = partial(testbed.open_file, goal.analysis_target)
-        self._fallback_planner = FallbackPlanner(testbed, self._planner, comparison, opener, affordable, goal.by_size)
-        self._halves = Halves(testbed, goal, comparison.samples, affordable)
-        self._deferred = [(target, recipe) for target, recipe in goal.recipes if recipe.family == "f32"]
-        fitting = occasions(testbed, self._planner, comparison.samples, outcome.calibration_samples, goal.by_size)
-        due = [pair for pair in goal.recipes if pair[1].occasion in ("always", *fitting)]
-        self._fallbacks = [pair for pair in goal.recipes if fitting and pair[1].family == "w8" and pair not in due]
-        due = [(target, self._guarded(target, recipe)) for target, recipe in due]
-        self._add([pair for pair in due if pair not in self._deferred], [self._baseline])
-        if goal.cross:
-            self._deferred = []  # f32 is no lower than the original
-            return True
-        contenders = [trial for trial in self._waiting() if milliseconds(trial) <= _CONTENDER * self._fastest_waiting()]
-        early = self._by_the_clock("contenders", self._clock.elapsed < 0.4 * self._clock.limit)
-        if len(contenders) > 1 and not goal.by_size and early:
-            testbed.time(testbed.fitting(sorted(contenders, key=milliseconds)), self._seconds(10, 0.08), loads=3)
+        outcome.layers, outcome.calibration_samples = testbed.network.layers(), count if ranges else 0
         return True
 
-    def _guarded(self, target: Target, recipe: Recipe) -> Recipe:
-        free = takes_row_scales(target) and not self._goal.policy.at_face_value and not recipe.weights
+    def _add_recipes(self) -> None:
+        """Build and time the whole-model recipes."""
+        testbed, recipes, objective = self._testbed, self._goal.recipes, self._objective
+        fitting = find_occasions(
+            testbed, self._evaluator.comparison.samples, self._outcome.calibration_samples, objective
+        )
+        due = [offer for offer in recipes if offer[1].occasion in ("always", *fitting)]
+        self._last_resorts = [offer for offer in recipes if fitting and offer[1].family == "w8" and offer not in due]
+        self._add([(t, self._guard_tails(t, recipe)) for t, recipe in due if recipe.family != "f32"], [self._baseline])
+        if not objective.timed:  # f32 has no fewer bits than the original
+            return
+        self._deferred = [offer for offer in recipes if offer[1].family == "f32"]
+        contenders = [trial for trial in self._waiting() if milliseconds(trial) <= _CONTENDER * self._fastest_waiting()]
+        early = self._by_the_clock("contenders", self._clock.elapsed < 0.4 * self._clock.limit)
+        if len(contenders) > 1 and not objective.for_size and early:
+            testbed.time(testbed.fitting(sorted(contenders, key=milliseconds)), self._seconds(10, 0.08), loads=3)
+
+    def _guard_tails(self, target: Target, recipe: Recipe) -> Recipe:
+        free = target.capabilities.takes_row_scales and not self._goal.policy.at_face_value and not recipe.weights
         return replace(recipe, row_scales="heavy tails") if free and recipe.activations else recipe
 
     def _by_the_clock(self, question: object, answer: bool) -> bool:
@@ -134,19 +143,17 @@ class Search:
             if untimed[1:] and self._by_the_clock([target.name, repr(recipe)], late):
                 self._outcome.ending = "out of time"
                 break
-            if added := add_recipe(self._testbed, self._planner, self._halves, target, recipe):
+            if added := add_recipe(self._testbed, target, recipe):
                 untimed.append(added[0])
-                self._fallbacks_of[added[0]] = added[1]
+                self._fallbacks[added[0]] = added[1]
         self._enqueue(untimed, self._seconds(3, 0.03))
 
     def _enqueue(self, trials: Sequence[Trial], seconds: float, beside: Trial | None = None) -> None:
-        new = [trial for trial in trials if trial is not self._baseline]
+        new, planner = [trial for trial in trials if trial is not self._baseline], self._quantizer.planner
         for trial in new:
-            trial.unseen_share = self._planner.unseen_share(trial.plan)
-        if self._goal.cross:
-            planner = self._planner
-            self._widths |= {trial: share_of_bits(trial.plan, planner.layers, planner.observations) for trial in new}
-        else:
+            trial.unseen_share = planner.unseen_share(trial.plan)
+            trial.width = share_of_bits(trial.plan, planner.layers, planner.observations)
+        if self._objective.timed:
             self._testbed.time_new(trials, seconds, beside=beside)
         self._queue += new
 
@@ -156,19 +163,12 @@ class Search:
         recipes, self._deferred = self._deferred, []
         self._add(recipes, [trial for target in others if (trial := add_original(self._testbed, target))])
 
-    def _worth(self, trial: Trial) -> float:
-        """Lower is better."""
-        return float(trial.size or 0) if self._goal.by_size else self._pace(trial)
-
-    def _pace(self, trial: Trial) -> float:
-        return self._widths[trial] if self._goal.cross else milliseconds(trial)
-
     def _waiting(self) -> list[Trial]:
         """Those still to be scored that could beat the best so far."""
         unopposed = self._goal.policy.must_quantize and self._outcome.winner is self._baseline
-        best = math.inf if unopposed else self._worth(self._outcome.winner)
-        unscored = (t for t in self._queue if t.status == "not scored" and (t.latency or self._goal.cross))
-        return [trial for trial in unscored if self._tie * self._worth(trial) < best]
+        best = math.inf if unopposed else self._objective.cost(self._outcome.winner)
+        unscored = (t for t in self._queue if t.status == "not scored" and (t.latency or not self._objective.timed))
+        return [trial for trial in unscored if self._objective.tie * self._objective.cost(trial) < best]
 
     def _fastest_waiting(self) -> float:
         return min(map(milliseconds, [*self._waiting(), self._outcome.winner]))
@@ -176,11 +176,8 @@ class Search:
     def _work_through_queue(self) -> None:
         policy, scored = self._goal.policy, 0
         while self._baseline.status != "failed" and scored < policy.most_scored:
-            if (
-                self._deferred
-                and not self._goal.by_size
-                and _FLOAT_REACH * self._fastest_waiting() > milliseconds(self._baseline)
-            ):
+            in_reach = self._deferred and _FLOAT_REACH * self._fastest_waiting() > milliseconds(self._baseline)
+            if in_reach and not self._objective.for_size:
                 self._add_floats()
             if not (trial := self._next()):
                 return
@@ -206,8 +203,11 @@ class Search:
                 self._try_fewer_widened(trial)
             elif excess > 1 and scored < policy.most_scored:
                 self._fall_back(trial, excess)
-                if self._fallbacks and trial.plan.integer_layers and self._outcome.winner is self._baseline:
-                    recipes, self._fallbacks = self._fallbacks, []  # the weights alone lose less than int8 inputs do
+                if self._last_resorts and trial.plan.integer_layers and self._outcome.winner is self._baseline:
+                    recipes, self._last_resorts = (
+                        self._last_resorts,
+                        [],
+                    )  # the weights alone lose less than int8 inputs do
                     self._add(recipes, [])
                 self._try_row_scales(trial)
 
@@ -231,19 +231,18 @@ class Search:
 
     def _next(self) -> Trial | None:
         while waiting := self._waiting():
-            best = min(map(self._worth, waiting))
-            tied = [trial for trial in waiting if self._worth(trial) <= self._tie * best]
+            best = min(map(self._objective.cost, waiting))
+            tied = [trial for trial in waiting if self._objective.cost(trial) <= self._objective.tie * best]
             # With time for only one more try, it goes to the candidate that is likeliest to pass.
             short = self._scoring_seconds > 0 and self._clock.remaining < 4 * self._scoring_seconds
             last_chance = self._by_the_clock([self._testbed.keys[trial] for trial in waiting], short)
             if checked := [trial for trial in (waiting if last_chance else tied) if self._checks.quick_check(trial)]:
-                if self._goal.by_size and not last_chance:
-                    return min(checked, key=self._pace)
-                return min(checked, key=self._checks.output_errors.__getitem__)
+                errors = self._checks.output_errors
+                return min(checked, key=lambda t: errors[t] if last_chance else self._objective.tiebreak(t, errors[t]))
         return None
 
     def _fall_back(self, trial: Trial, excess: float) -> None:
-        fallback = self._fallbacks_of.get(trial)
+        fallback = self._fallbacks.get(trial)
         if (
             not fallback
             or not self._fallback_planner
@@ -255,9 +254,7 @@ class Search:
         if self._outcome.winner is not self._baseline or fallback.recipe.lean:
             return
         if not fallback.widened:  # its layers are ranked on the samples that it failed on
-            self._fallbacks_of[trial] = fallback = replace(
-                fallback, evidence=tuple(self._checks.evidence.get(trial, ()))
-            )
+            self._fallbacks[trial] = fallback = replace(fallback, evidence=tuple(self._checks.evidence.get(trial, ())))
         try:
             # Each miss shows that the prediction is too hopeful, so each step is bolder than the last.
             safer = self._fallback_planner.safer(fallback, keep=0.95 * 0.7**fallback.steps / excess)
@@ -271,7 +268,7 @@ class Search:
 
     def _try_row_scales(self, missed: Trial) -> None:
         """Once for each target. They cost a few ops, but keep every MatMul in int8."""
-        fallback, target = self._fallbacks_of.get(missed), self._testbed.launches[missed].target
+        fallback, target = self._fallbacks.get(missed), self._testbed.launches[missed].target
         if not fallback or self._outcome.winner is not self._baseline or target.name in self._row_scaled:
             return
         recipe = fallback.recipe
@@ -282,18 +279,22 @@ class Search:
     def _try_fewer_widened(self, winner: Trial) -> None:
         """A repair that overshot gets one more trial, halfway back to the plan that missed."""
         parent = self._parents.get(winner)
-        if parent and self._fallback_planner and self._worth(winner) > _CONTENDER * self._worth(parent):
-            fewest, most = self._fallbacks_of[parent].widened, self._fallbacks_of[winner].widened
+        if (
+            parent
+            and self._fallback_planner
+            and self._objective.cost(winner) > _CONTENDER * self._objective.cost(parent)
+        ):
+            fewest, most = self._fallbacks[parent].widened, self._fallbacks[winner].widened
             if most - fewest > 1 and len(self._parents) < _MOST_FALLBACKS:
-                self._add_relative(parent, replace(self._fallbacks_of[winner], widened=(fewest + most) // 2))
+                self._add_relative(parent, replace(self._fallbacks[winner], widened=(fewest + most) // 2))
 
     def _add_relative(self, parent: Trial, fallback: Fallback) -> None:
         assert self._fallback_planner is not None
         plan = self._fallback_planner.plan(fallback)
         widened = len({site.layer for site, choice in plan.choices if choice != fallback.whole.at(*site)})
         target = self._testbed.launches[parent].target
-        if trial := self._testbed.add(f"{fallback.recipe}, {widened} raised", target, plan, self._planner.statistics):
-            self._fallbacks_of[trial], self._parents[trial] = fallback, parent
+        if trial := self._testbed.add(f"{fallback.recipe}, {widened} fell back", target, plan):
+            self._fallbacks[trial], self._parents[trial] = fallback, parent
             self._enqueue([trial], self._seconds(2, 0.02), beside=parent)
 
     def _score_one_quantized(self) -> None:

@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from narrowcast.quantization.layer import Layer
-from narrowcast.quantization.recipe import Recipe
-
-Exceptions = Callable[[Sequence[Layer], Recipe], Mapping[str, Recipe | str]]
-"""Given every layer and a recipe: by layer, the recipe that it follows instead, or why it stays in f32."""
-
-
-def no_exceptions(layers: Sequence[Layer], recipe: Recipe) -> Mapping[str, Recipe | str]:
-    return {}
+from narrowcast.formats.format import Format
 
 
 @dataclass(frozen=True)
@@ -28,9 +20,10 @@ class Policy:
     """One score decides, with no room left for noise and no second check. Calibration uses every sample."""
     any_loss: bool = False
     """The loss is measured and reported, and only new NaN or inf rules a plan out."""
-    adapt: Callable[[Recipe], Recipe | None] = lambda recipe: recipe
-    """Changes each recipe that a target offers, or leaves it out."""
-    exceptions: Exceptions = no_exceptions
+    excluded_floats: Collection[Format] = ()
+    """No recipe that computes in one of these is tried."""
+    runtime_options: bool = True
+    """Without them, candidates are timed as a script that sets none will run them."""
 
 
 USUAL = Policy()

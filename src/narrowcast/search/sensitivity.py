@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,15 +17,12 @@ from narrowcast.measure.comparison import Comparison
 from narrowcast.quantization.layer import INPUT, Layer
 from narrowcast.quantization.network import SWITCH
 from narrowcast.quantization.plan import Plan
-from narrowcast.quantization.statistics import Observation, Statistics
+from narrowcast.quantization.statistics import Observation
 from narrowcast.runtimes.runner import Runner
+from narrowcast.search.objective import Objective
 from narrowcast.search.testbed import Testbed
 from narrowcast.tasks.task import OUTPUT_ERROR, worst_ratio
 
-# A product with fewer rows than this takes as long as its weights take to arrive from memory.
-MEMORY_BOUND_ROWS = 16
-# Attention's products gain little from int8, since the Softmax between them stays in float.
-_ATTENTION_SHARE = 0.25
 _MOST_GROUPS = 200
 
 
@@ -54,38 +51,29 @@ def rounded_to(plan: Plan) -> list[Format]:
 
 
 def group_layers(layers: Sequence[Layer], most: int = _MOST_GROUPS) -> list[list[Layer]]:
-    groups: dict[tuple[str, str], list[Layer]] = defaultdict(list)
-    scoring = ""
+    groups: dict[Hashable, list[Layer]] = defaultdict(list)
+    attention: Hashable = "attention"
     for layer in layers:
-        scoring = layer.name if layer.kind == "scoring" else scoring
-        if layer.kind in ("scoring", "mixing"):
-            groups["attention", scoring].append(layer)
-        elif layer.kind == "matmul":
-            groups["input", layer.activations[INPUT]].append(layer)
-        else:
-            groups["layer", layer.name].append(layer)
+        groups[key := layer.type.group_key(layer, attention)].append(layer)
+        attention = key if layer.type.in_attention else attention
     found = list(groups.values())
     # Each group costs a run of the whole model, so ranking them one by one would grow with the square of its size.
     step = max(math.ceil(len(found) / min(most, _MOST_GROUPS)), 1)
     return [[layer for group in found[start : start + step] for layer in group] for start in range(0, len(found), step)]
 
 
-def costs(groups: Sequence[Sequence[Layer]], observations: Mapping[str, Observation], by_size: bool) -> np.ndarray:
-    """Estimated from each layer's multiplications or, for the size objective, its weights."""
+def costs(
+    groups: Sequence[Sequence[Layer]], observations: Mapping[str, Observation], objective: Objective
+) -> np.ndarray:
+    """Each group's share of what quantizing saves, by estimate."""
 
     def work(layer: Layer) -> float:
-        if by_size or layer.kind not in ("matmul", "conv", "recurrent"):
-            return layer.weights if by_size else 0.0
-        if layer.kind == "recurrent":  # its rows are not counted
-            return layer.weights * MEMORY_BOUND_ROWS
-        seen = observations.get(layer.activations[INPUT])  # a search among floats does not calibrate
-        return layer.weights * max(seen.rows_per_call / layer.stride if seen else 0, MEMORY_BOUND_ROWS)
+        seen = observations.get(layer.activations.get(INPUT, ""))  # a search among floats does not calibrate
+        return objective.layer_cost(layer, seen.rows_per_call if seen else 0)
 
     amounts = np.array([sum(map(work, group)) for group in groups], np.float64)
     typical = np.median(amounts[amounts > 0]) if amounts.any() else 1.0
-    # Tables and glue do no multiplying, but raising them is not free: it adds bytes, or breaks a chain of int8 kernels.
-    floors = [typical * (_ATTENTION_SHARE if group[0].kind in ("scoring", "mixing") else 1.0) for group in groups]
-    amounts = np.where(amounts > 0, amounts, floors)
+    amounts = np.where(amounts > 0, amounts, [typical * group[0].type.least_work for group in groups])
     return np.asarray(amounts / amounts.sum())
 
 
@@ -94,12 +82,12 @@ def share_of_bits(plan: Plan, layers: Sequence[Layer], observations: Mapping[str
     if not layers:
         return 1.0
     widths = [min(plan.at(*site).format.bits for site in layer.sites) / 32 for layer in layers]
-    return float(costs([[layer] for layer in layers], observations, by_size=False) @ widths)
+    return float(costs([[layer] for layer in layers], observations, Objective()) @ widths)
 
 
 def typical_rows(layers: Sequence[Layer], observations: Mapping[str, Observation]) -> float:
     """How many rows a weight of a MatMul met in each call of the calibration, on average."""
-    seen = [(layer, observations.get(layer.activations[INPUT])) for layer in layers if layer.kind == "matmul"]
+    seen = [(layer, observations.get(layer.activations[INPUT])) for layer in layers if layer.type.rowwise]
     met = [(layer.weights, layer.weights * found.rows_per_call) for layer, found in seen if found]
     return sum(products for _, products in met) / sum(weights for weights, _ in met) if met else math.inf
 
@@ -107,7 +95,6 @@ def typical_rows(layers: Sequence[Layer], observations: Mapping[str, Observation
 def measure_sensitivities(
     testbed: Testbed,
     plan: Plan,
-    statistics: Statistics,
     groups: Sequence[tuple[str, ...]],
     comparison: Comparison,
     indices: Sequence[int],
@@ -115,8 +102,8 @@ def measure_sensitivities(
 ) -> list[float]:
     def measure() -> list[float]:
         comparison.prepare(indices)
-        with testbed.progress.stage("Ranking layers", len(groups)) as advance:
-            file = testbed.network.build_switched(plan, statistics, groups)
+        with testbed.context.progress.stage("Ranking layers", len(groups)) as advance:
+            file = testbed.network.build_switched(testbed.quantizer.calibrated(plan), groups)
             with open_runner(file) as switched:
                 found = sensitivities(switched, len(groups), comparison, indices, advance)
         testbed.network.discard(file)

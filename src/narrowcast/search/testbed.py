@@ -17,16 +17,16 @@ from narrowcast.data.signature import Feeds
 from narrowcast.errors import TrialError
 from narrowcast.measure.evaluator import Candidate
 from narrowcast.measure.timing import Timings, time_interleaved
-from narrowcast.progress import Clock, Progress
 from narrowcast.quantization.network import Network
 from narrowcast.quantization.plan import Plan
-from narrowcast.quantization.statistics import Statistics
+from narrowcast.quantization.quantizer import Quantizer
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.target import Target
-from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
-from narrowcast.search.cluster_scoring import Spread
+from narrowcast.runtimes.workers.remote import Launch
+from narrowcast.search.cluster_scoring import ClusterScoring
+from narrowcast.search.trial import Trial, milliseconds
 from narrowcast.store.journal import BUSY, NOTE, Arrays, Journal, Value, fingerprint, stop_if_disk_full
-from narrowcast.store.trial import Trial
 
 # Every model in a heat is in memory at once, and a runtime may hold a float model twice over.
 GROUP_SIZE = 4
@@ -41,14 +41,12 @@ _SHORT_PATIENCE_SECONDS = 2.0
 
 @dataclass
 class Testbed:
-    network: Network
+    quantizer: Quantizer
     feeds: Feeds
     """What candidates are timed on."""
-    threads: int | None
-    clock: Clock
-    progress: Progress
+    context: Context
     journal: Journal
-    spread: Spread | None = None
+    cluster: ClusterScoring | None = None
     trials: list[Trial] = field(default_factory=list)
     launches: dict[Trial, Launch] = field(default_factory=dict)
     keys: dict[Trial, str] = field(default_factory=dict)
@@ -57,13 +55,19 @@ class Testbed:
     """Those whose latency comes from a race on a busy machine."""
     _was_busy: bool = False
 
-    def add(self, name: str, target: Target, plan: Plan, statistics: Statistics) -> Trial | None:
+    @property
+    def network(self) -> Network:
+        return self.quantizer.network
+
+    def add(self, name: str, target: Target, plan: Plan) -> Trial | None:
         """Build a trial. None if it cannot be built, or comes to the same as an earlier one."""
-        self.clock.check()
+        self.context.clock.check()
         trial = Trial(name, target.name, plan)
-        with self.progress.stage(f"Building {name} for {target.name}"):
+        with self.context.progress.stage(f"Building {name} for {target.name}"):
             try:
-                file = self.network.build(plan, statistics, target, self.clock)
+                if reason := self.network.refusal(plan, target.capabilities):
+                    raise TrialError(reason)
+                file = self.quantizer.build(plan, target.capabilities.passes(), self.context.clock)
             except TrialError as error:
                 self.trials.append(trial)
                 self.fail(trial, str(error))
@@ -74,10 +78,8 @@ class Testbed:
             return None
         self.keys[trial] = key
         self.trials.append(trial)
-        trial.size, self.launches[trial] = (
-            self.network.size(file),
-            Launch(target, file, dict(plan.options), self.threads),
-        )
+        trial.size = self.network.size(file)
+        self.launches[trial] = Launch(target, file, dict(plan.options), self.context.threads)
         return trial
 
     def fail(self, trial: Trial, reason: str) -> None:
@@ -106,17 +108,19 @@ class Testbed:
             yield _Recorded(self, trial, stack, stays_open=math.isinf(self._room), anywhere=anywhere)
 
     def open(self, trial: Trial) -> Runner:
-        return RemoteRunner(self.launches[trial], self.clock)
+        return self.context.open(self.launches[trial])
 
     def open_anywhere(self, trial: Trial) -> Runner:
         """For its outputs, never for timing."""
-        if self.spread is None:
+        if self.cluster is None:
             return self.open(trial)
         layers = self.network.layers() if trial.plan.choices else ()
-        return self.spread.open(self.launches[trial], trial.plan, layers, partial(self.open, trial), self.clock)
+        return self.cluster.open(
+            self.launches[trial], trial.plan, layers, partial(self.open, trial), self.context.clock
+        )
 
     def open_file(self, target: Target, file: Path) -> Runner:
-        return RemoteRunner(Launch(target, file, target.float_options, self.threads), self.clock)
+        return self.context.open(self.context.float_launch(target, file))
 
     def time_new(self, trials: Sequence[Trial], seconds: float, beside: Trial | None = None) -> None:
         """In heats, each beside a trial that already has a latency, which ties the heat to the others."""
@@ -170,12 +174,10 @@ class Testbed:
 
         def measure() -> dict[str, Any]:
             patience = _SHORT_PATIENCE_SECONDS if self._was_busy else _PATIENCE_SECONDS
-            openers, patience = (
-                {trial: partial(self.open, trial) for trial in trials},
-                self.clock.allowance(patience, 0.1),
-            )
-            with self.progress.stage(f"Timing {len(trials)} candidates in turn"):
-                result = time_interleaved(openers, self.feeds, seconds, loads, patience, self.threads)
+            patience = self.context.clock.allowance(patience, 0.1)
+            openers = {trial: partial(self.open, trial) for trial in trials}
+            with self.context.progress.stage(f"Timing {len(trials)} candidates in turn"):
+                result = time_interleaved(openers, self.feeds, seconds, loads, patience, self.context.threads)
             self._was_busy = result.busy
             return {
                 "busy": result.busy,
@@ -190,7 +192,7 @@ class Testbed:
         return Timings(
             {by_key[key]: np.array(times) for key, times in stored["rounds"].items()},
             {by_key[key]: reason for key, reason in stored["failures"].items()},
-            stored.get("busy", False),
+            stored["busy"],
         )
 
 
@@ -227,10 +229,5 @@ class _Recorded(Candidate):
         """A cluster's figures are kept apart, so that they serve any later search, but never its final check."""
         here = [self._testbed.keys[self._trial], key]
         afar, journal = [*here, "cluster"], self._testbed.journal
-        from_afar = journal.holds(kind, afar) or (self._testbed.spread and not journal.holds(kind, here))
+        from_afar = journal.holds(kind, afar) or (self._testbed.cluster and not journal.holds(kind, here))
         return afar if self._anywhere and from_afar else here
-
-
-def milliseconds(trial: Trial) -> float:
-    assert trial.latency is not None
-    return trial.latency.value

@@ -10,17 +10,19 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from narrowcast.errors import InputError, ShortageError, brief
 from narrowcast.store.replacing import replace_files
+from narrowcast.store.report import SavedModel
 from narrowcast.store.scratch import Scratch, restore
 from narrowcast.store.shortage import explain_shortage
+from narrowcast.versioned import Stored
 
 if TYPE_CHECKING:
     import onnx
 
-FORMAT = 1
+Kind = TypeVar("Kind", bound=Stored)
 REPORT, PAGE, PLAN, MODEL = "report.json", "report.html", "plan.json", "model.onnx"
 DEPLOYMENT = "deployment.json"
 """The `file` of a folder that `compile` wrote."""
@@ -58,7 +60,7 @@ def _taken(folder: Path) -> list[Path]:
 def _earlier_result(folder: Path) -> list[Path]:
     """Its files. Others of a result's names are the user's own."""
     try:
-        model = folder / read_report(folder)["file"]
+        model = folder / read_saved(folder).file
     except InputError:
         return []
     page = [folder / PAGE] if _is_our_page(folder / PAGE) else []
@@ -71,7 +73,7 @@ def belongs_to_result(file: Path) -> bool:
         name = path.name.lower()  # Windows and macOS ignore the case
         if name in _FILES or _COMPILED_FILES.fullmatch(name):
             _restore(path.parent)
-            # Not by `read_report`: a result in a later format is one too.
+            # Not by `read_saved`: a result in a later format is one too.
             with suppress(OSError, ValueError, RecursionError, TypeError):
                 if {"format", "file", "target"} <= set(json.loads((path.parent / REPORT).read_bytes())):
                     return True
@@ -136,36 +138,30 @@ def _restore(folder: Path) -> None:
         ) from error
 
 
-def write_folder(
-    folder: Path, model_files: Sequence[Path], plan: Mapping[str, Any], report: Mapping[str, Any], page: str
-) -> None:
+def write_folder(folder: Path, model_files: Sequence[Path], texts: Mapping[str, str]) -> None:
     existed = folder.exists()
     with staged(folder if existed else folder.absolute().parent) as stage:
         stage.mkdir()
         for file in model_files:
             shutil.copyfile(file, stage / file.name)
-        for name, content in ((PLAN, plan), (REPORT, report)):
-            (stage / name).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
-        (stage / PAGE).write_text(page, encoding="utf-8")
+        for name, text in texts.items():
+            (stage / name).write_text(text, encoding="utf-8")
         if existed:
             replace_files(stage.parent, _taken(folder), _taken(stage))
         else:
             stage.rename(folder)
 
 
-def read_stored(file: Path, fix: str = "Give the folder that `narrowcast optimize` wrote.") -> dict[str, Any]:
+def read_stored(kind: type[Kind], file: Path) -> Kind:
+    return kind.parse(read_json_file(file, kind.FIX), file)
+
+
+def read_json_file(file: Path, fix: str) -> Any:
     _restore(file.parent)
     try:
-        stored = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+        return json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {file}: {brief(error)}. {fix}") from error
-    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
-        raise InputError(f"{file} has no format version. {fix}")
-    if stored["format"] != FORMAT:
-        raise InputError(
-            f"{file} is in format {stored['format']}, and this release reads {FORMAT}. Upgrade narrowcast."
-        )
-    return stored
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -174,11 +170,5 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def read_report(folder: Path) -> dict[str, Any]:
-    report = read_stored(folder / REPORT)
-    for key, kind in (("target", str), ("file", str), ("runtime_options", dict), ("cpu_features", list)):
-        if not isinstance(report.get(key), kind):
-            raise InputError(
-                f"{folder / REPORT} is damaged: it has no usable {key!r}. Run `narrowcast optimize` again."
-            )
-    return report
+def read_saved(folder: Path) -> SavedModel:
+    return read_stored(SavedModel, folder / REPORT)

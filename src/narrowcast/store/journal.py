@@ -8,16 +8,17 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from zipfile import BadZipFile
 
 import numpy as np
+from pydantic import Field
 
-from narrowcast.errors import InputError, TrialError
+from narrowcast.errors import TrialError
 from narrowcast.runtimes.workers.remote import KILLED
 from narrowcast.store.shortage import disk_is_full, memory_ran_out
+from narrowcast.versioned import Json, Stored
 
-FORMAT = 1
 JOURNAL = "journal.jsonl"
 NOTE = "note"
 """The kind of a record that steers the search, but is not counted as a measurement."""
@@ -37,6 +38,22 @@ def fingerprint(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _mark_timings_quiet(old: Json) -> Json:
+    """Version 1 did not notice a busy machine."""
+    for record in old["records"]:
+        if record["kind"] == "race" and "value" in record:
+            record["value"].setdefault("busy", False)
+    return old
+
+
+class _Contents(Stored):
+    FIX = "Choose another workdir."
+    UPGRADES: ClassVar = {1: _mark_timings_quiet}
+
+    format: int = 2
+    records: list[Json] = Field(default_factory=list, exclude=True)
+
+
 class Journal:
     """JSON lines that are only ever appended to, with arrays in .npz files beside them. Keys are any JSON."""
 
@@ -51,16 +68,13 @@ class Journal:
         header, *records = [_parsed(line) for line in lines] or [{}]
         if "format" not in header:
             self._file.write_bytes(b"")
-            self._write({"format": FORMAT})
+            self._write(_Contents().model_dump())
             return []
-        if header["format"] != FORMAT:
-            raise InputError(
-                f"{self._file} is in format {header['format']}, and this release reads {FORMAT}. "
-                "Upgrade narrowcast, or choose another workdir."
-            )
-        os.truncate(self._file, self._file.stat().st_size - len(torn))
         # A damaged record costs only its own measurement.
-        return [record for record in records if record.pop("check", None) == fingerprint(record)]
+        records = [record for record in records if record.pop("check", None) == fingerprint(record)]
+        contents = _Contents.parse(header | {"records": records}, self._file)
+        os.truncate(self._file, self._file.stat().st_size - len(torn))
+        return contents.records
 
     def _write(self, line: dict[str, Any]) -> None:
         with self._file.open("ab") as stream:

@@ -4,116 +4,50 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, get_args
 
 import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
-from narrowcast.errors import InputError, brief, require_one_of
+from narrowcast.errors import brief, require_one_of
 from narrowcast.formats.format import Format
-from narrowcast.quantization.plan import Form, Method, Plan
+from narrowcast.quantization.layer import Site
+from narrowcast.quantization.methods.registry import parse_method
+from narrowcast.quantization.plan import Choice, Form, Plan
 from narrowcast.quantization.statistics import Statistics, TensorStatistics
-from narrowcast.store.folder import FORMAT, read_stored
+from narrowcast.versioned import Json, Stored
 
-_MODEL = "model_sha256"
-_KEYS = ("format", _MODEL, "target", "form", "rewrites", "options", "layers", "statistics")
 _STATISTICS = [field.name for field in fields(TensorStatistics)]
-_JSON_NAMES = {dict: "an object, in braces", list: "a list, in brackets", str: "a string, in quotes"}
-
-Kind = TypeVar("Kind", dict[str, Any], list[Any], str)
+_JSON_NAMES = {"list_type": "a list, in brackets", "string_type": "a string, in quotes"}
 
 
-def plan_json(target: str, plan: Plan, statistics: Statistics, model_digest: str) -> dict[str, Any]:
-    packed = {
-        tensor: {name: _packed(getattr(seen, name)) for name in _STATISTICS}
-        for tensor, seen in (statistics.items() if plan.integer_layers else ())
-    }
-    return {"format": FORMAT, _MODEL: model_digest, "target": target, **plan.to_json(), "statistics": packed}
-
-
-def read_plan(file: Path, model_digest: str | None = None) -> tuple[str, Plan, Statistics]:
-    """The target's name, the plan and its statistics. Refused if it says that it is for another model."""
-    stored = read_stored(file, "Give a plan.json that `narrowcast optimize` wrote, or mend your edit of it.")
-    try:
-        _check_keys(stored, _KEYS, ("target", "form"), "The plan")
-        if model_digest and stored.get(_MODEL, model_digest) != model_digest:
-            raise InputError(
-                "The plan was made for another model, or other weights. Give that model, or search again. "
-                f"To use its ranges on this one all the same, remove {_MODEL!r} from it."
-            )
-        statistics = _a(dict, stored.get("statistics", {}), "'statistics'")
-        target = _a(str, stored["target"], "'target'")
-        return target, _plan(stored), {tensor: _statistics(tensor, packed) for tensor, packed in statistics.items()}
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from error
-
-
-def _a(kind: type[Kind], value: object, what: str) -> Kind:
-    if not isinstance(value, kind):
-        raise InputError(f"{what} is {value!r:.60}. Write {_JSON_NAMES[kind]}.")
-    return value
-
-
-def _check_keys(entry: dict[str, Any], known: Collection[str], needed: Collection[str], what: str) -> None:
-    if unknown := [key for key in entry if key not in known]:
-        raise InputError(f"{what} has the unknown key {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    if missing := [key for key in needed if key not in entry]:
-        raise InputError(f"{what} has no {missing[0]!r}. Add it.")
-
-
-def _plan(stored: dict[str, Any]) -> Plan:
-    require_one_of("form", stored["form"], get_args(Form))
-    rewrites = [_a(str, name, "A rewrite") for name in _a(list, stored.get("rewrites", []), "'rewrites'")]
-    options = _a(dict, stored.get("options", {}), "'options'")
-    layers = {
-        layer: {
-            role: _choice(entry, f"The {role} of {layer!r}")
-            for role, entry in _a(dict, roles, f"The layer {layer!r}").items()
-        }
-        for layer, roles in _a(dict, stored.get("layers", {}), "'layers'").items()
-    }
-    for key, value in options.items():
-        _a(str, value, f"The option {key!r}")
-    return Plan.from_json({"form": stored["form"], "rewrites": rewrites, "options": options, "layers": layers})
-
-
-def _choice(entry: object, where: str) -> dict[str, Any]:
-    """The entry, checked, with all of its keys."""
-    given = _a(dict, {"format": entry} if isinstance(entry, str) else entry, where)
-    _check_keys(given, ("format", "methods", "reason"), ["format"], where)
-    given = {"methods": [], "reason": "written by hand", **given}
-    try:
-        Format.parse(_a(str, given["format"], "Its format"))
-        _a(str, given["reason"], "Its reason")
-        for text in _a(list, given["methods"], "'methods'"):
-            _check_method(text)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from error
-    return given
-
-
-def _check_method(text: object) -> None:
-    try:
-        Method.parse(_a(str, text, "A method"))
-    except ValueError:
-        raise InputError(f"The method {text!r} cannot be read. Write one such as centre or smooth=0.5.") from None
-
-
-def _statistics(tensor: str, packed: Any) -> TensorStatistics:
+def _unpack_statistics(packed: Any) -> TensorStatistics:
     try:
         seen = TensorStatistics(**{name: _unpacked(text) for name, text in dict(packed).items()})
-        by_channel = (seen.low, seen.high, seen.mean, seen.deviation, seen.weight_reach)
-        if {array.shape for array in by_channel} | {seen.components.shape[1:]} != {(seen.low.size,)}:
-            raise ValueError("their lengths differ")
-        if not seen.low.size or (seen.low > seen.high).any():
-            raise ValueError("the range is empty")
-    except (TypeError, ValueError, MemoryError) as error:
-        raise InputError(
-            f"The statistics of {tensor!r} are damaged ({brief(error, 120)}). Restore them, or search again."
-        ) from error
+    except (TypeError, MemoryError) as error:
+        raise ValueError(brief(error, 120)) from error
+    by_channel = (seen.low, seen.high, seen.mean, seen.deviation, seen.weight_reach)
+    if {array.shape for array in by_channel} | {seen.components.shape[1:]} != {(seen.low.size,)}:
+        raise ValueError("their lengths differ")
+    if not seen.low.size or (seen.low > seen.high).any():
+        raise ValueError("the range is empty")
     return seen
+
+
+def _pack_statistics(seen: TensorStatistics) -> dict[str, str]:
+    return {name: _packed(getattr(seen, name)) for name in _STATISTICS}
 
 
 def _packed(array: np.ndarray) -> str:
@@ -128,3 +62,89 @@ def _unpacked(text: str) -> np.ndarray:
     if array.dtype.kind != "f" or not np.isfinite(array).all():
         raise ValueError("they are not all finite floats")
     return array
+
+
+def _known_form(form: str) -> str:
+    require_one_of("form", form, get_args(Form))
+    return form
+
+
+def _state_nbits_rounding(old: Json) -> Json:
+    """In version 1, ONNX Runtime's MatMulNBits rounded its inputs to int8 though the plan did not say so."""
+    rewrites = old.get("rewrites", [])
+    if old.get("target") != "ort-cpu" or old.get("form") not in ("qdq", "qoperator") or not isinstance(rewrites, list):
+        return old
+    return old | {"rewrites": [*rewrites, "quantize_nbits_inputs"]}
+
+
+class _Choice(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Annotated[str, AfterValidator(lambda text: str(Format.parse(text)))]
+    methods: list[Annotated[str, AfterValidator(lambda text: str(parse_method(text)))]] = []
+    reason: str = "written by hand"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_format(cls, given: object) -> object:
+        return {"format": given} if isinstance(given, str) else given
+
+
+class PlanFile(Stored):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+    FIX = "Give a plan.json that `narrowcast optimize` wrote, or mend your edit of it."
+    UPGRADES: ClassVar = {1: _state_nbits_rounding}
+
+    format: int = 2
+    model_sha256: str | None = None
+    target: str
+    form: Annotated[Form, BeforeValidator(_known_form)]
+    rewrites: list[str] = Field(default_factory=list)
+    options: dict[str, str] = Field(default_factory=dict)
+    layers: dict[str, dict[str, _Choice]] = Field(default_factory=dict)
+    statistics: dict[
+        str, Annotated[TensorStatistics, PlainValidator(_unpack_statistics), PlainSerializer(_pack_statistics)]
+    ] = Field(default_factory=dict)
+
+    @classmethod
+    def of(cls, target: str, plan: Plan, statistics: Statistics, model_sha256: str) -> PlanFile:
+        stored = cls(model_sha256=model_sha256, target=target, **plan.to_json())
+        return stored.model_copy(update={"statistics": dict(statistics) if plan.integer_layers else {}})
+
+    @property
+    def plan(self) -> Plan:
+        choices = tuple(
+            (
+                Site(layer, role),
+                Choice(Format.parse(given.format), tuple(map(parse_method, given.methods)), given.reason),
+            )
+            for layer, roles in self.layers.items()
+            for role, given in roles.items()
+        )
+        return Plan(self.form, tuple(self.rewrites), tuple(self.options.items()), choices)
+
+    @classmethod
+    def explain(cls, error: Mapping[str, Any], file: Path) -> str:
+        """In the words of someone who has edited it."""
+        path, kind, message = error["loc"], error["type"], error["msg"].removeprefix("Value error, ")
+        if path[0] == "statistics" and path[1:]:
+            return f"{file}: The statistics of {path[1]!r} are damaged ({message}). Restore them, or search again."
+        if kind == "missing":
+            return f"{file}: {_place(path[:-1])} has no {path[-1]!r}. Add it."
+        if kind == "extra_forbidden":
+            known = ", ".join((_Choice if path[1:] else cls).model_fields)
+            return f"{file}: {_place(path[:-1])} has the unknown key {path[-1]!r}. Choose from: {known}."
+        if kind == "value_error":
+            return f"{file}: {_place(path[:3])}: {message}"
+        return (
+            f"{file}: {_place(path)} is {error['input']!r:.60}. Write {_JSON_NAMES.get(kind, 'an object, in braces')}."
+        )
+
+
+def _place(path: Sequence[object]) -> str:
+    match path:
+        case ["layers", layer, role, *keys]:
+            return f"The {role} of {layer!r}" + "".join(f", at {key!r}," for key in keys[:1])
+        case ["layers" | "options" as group, name]:
+            return f"The {str(group)[:-1]} {name!r}"
+    return repr(path[0]) if path else "The plan"

@@ -9,7 +9,6 @@ import pytest
 from narrowcast.formats.format import F32, INT7_WEIGHTS
 from narrowcast.quantization.network import SWITCH
 from narrowcast.quantization.planner import Planner
-from narrowcast.quantization.rules import MethodRules
 
 from building import ORT, Calibrated, recipe_of
 from graphs import all_nodes, dense, error_energy, normal, parse, run
@@ -103,11 +102,14 @@ def int8_matrices(file):
 def test_weights_are_lowered_inside_and_the_result_is_right(case, target, tmp_path):
     model, weights, feeds = case()
     calibrated = Calibrated(model, feeds, tmp_path)
-    for family in {recipe.family for recipe in target.recipes(target.features)} & {"qdq", "qoperator"}:
+    for family in {recipe.family for recipe in target.capabilities.recipes(target.runtime.features)} & {
+        "qdq",
+        "qoperator",
+    }:
         file = calibrated.build(target, calibrated.plan(target, recipe_of(target, family)))
         onnx.checker.check_model(file, full_check=True)
         assert int8_matrices(file) == weights
-        runner = target.open(file, {}, 1)
+        runner = target.runtime.open(file, {}, 1)
         for feed in feeds[:4]:
             assert 0 < error_energy(run(model, feed), runner(feed)) < 3e-3
 
@@ -172,7 +174,7 @@ def test_a_recurrent_layer_is_lowered_where_the_target_has_a_kernel(case, target
     settings, able = RECURRENT[case]
     model, _, feeds = recurrent(**settings)
     calibrated = Calibrated(model, feeds, tmp_path)
-    plan = calibrated.plan(target, target.recipes(frozenset())[0])
+    plan = calibrated.plan(target, target.capabilities.recipes(frozenset())[0])
     if target.name not in able:
         assert "no int8 kernel" in plan.at("y_node", "weight").reason
         assert not plan.integer_layers
@@ -180,8 +182,10 @@ def test_a_recurrent_layer_is_lowered_where_the_target_has_a_kernel(case, target
     file = calibrated.build(target, plan)
     onnx.checker.check_model(file, full_check=True)
     # A state of about 0.2, on the grid of an input that spans ±4, has the error energy (8 / 255)² / 12 / 0.2².
-    assert 0 < error_energy(run(model, feeds[0]), target.open(file, {}, 1)(feeds[0])) < 2 * 2e-3
-    assert {k.integer for k in target.profile(file, {}, 1, feeds[0]) if k.multiplies and k.op != "Subgraph"} == {True}
+    assert 0 < error_energy(run(model, feeds[0]), target.runtime.open(file, {}, 1)(feeds[0])) < 2 * 2e-3
+    assert {
+        k.integer for k in target.runtime.profile(file, {}, 1, feeds[0]) if k.multiplies and k.op != "Subgraph"
+    } == {True}
 
 
 def test_for_size_a_layer_without_a_kernel_still_stores_int8(tmp_path):

@@ -168,4 +168,4 @@ def test_a_file_that_is_on_openvino_all_the_same_refuses_what_it_would_get_wrong
 
 def test_a_large_integer_that_is_only_made_a_float_is_right(target, tmp_path):
     file = saved(parse("m (int64[n] t) => (float[n] y) { f = Cast<to = 1>(t) y = Sqrt(f) }"), tmp_path / "model.onnx")
-    np.testing.assert_allclose(target.open(file, {}, 1)({"t": np.array([2**40])})[0], 2**20, rtol=1e-6)
+    np.testing.assert_allclose(target.runtime.open(file, {}, 1)({"t": np.array([2**40])})[0], 2**20, rtol=1e-6)

@@ -43,7 +43,7 @@ def test_the_whole_graph_is_retyped_and_half_the_size(converted, dt, dtype):
 def test_a_targets_file_runs_there(converted, target, dt, model, feeds):
     result, feed = converted(model(), dt, target=target.name), feeds(1)[0]
     options = converted.report["runtimes"][target.name]["runtime_options"]
-    assert error_energy(run(model(), feed), target.open(converted.file, options, 1)(feed)) < 2e-3
+    assert error_energy(run(model(), feed), target.runtime.open(converted.file, options, 1)(feed)) < 2e-3
     large = [weight for weight in result.graph.initializer if np.prod(weight.dims) >= 256]
     assert large and {weight.data_type for weight in large} == {F16 if dt == "f16" else BF16}
 
@@ -293,7 +293,7 @@ def test_simulation_is_bit_exact(converted, text):
     values = np.stack([values, values * np.float32(1 + 2**-11)])
     converted(parse("m (float[2, n] x) => (float[2, n] y) { y = Neg(x) }"), str(format))
     wanted = format.float_type.rounded(-format.float_type.rounded(values))
-    assert_same_bits(TARGETS["ort-cpu"].open(converted.file, {}, 1)({"x": values})[0], wanted)
+    assert_same_bits(TARGETS["ort-cpu"].runtime.open(converted.file, {}, 1)({"x": values})[0], wanted)
 
 
 def test_a_simulated_model_rounds_weights_and_results_and_says_so(converted):

@@ -11,7 +11,6 @@ from onnx import TensorProto, helper
 import narrowcast
 from narrowcast.backends.onnx.io.files import files_of
 from narrowcast.backends.onnx.network import OnnxNetwork
-from narrowcast.models.model import open_network
 
 from building import ORT, Calibrated, recipe_of
 from graphs import all_nodes, dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
@@ -425,5 +424,7 @@ def test_a_vector_keeps_its_shape(target, tmp_path):
     )
     feeds = [{"x": normal(16, seed=seed)} for seed in range(64)]
     calibrated = Calibrated(model, feeds, tmp_path)
-    (got,) = target.open(calibrated.build(target, calibrated.plan(target, recipe_of(target, "qdq"))), {}, 1)(feeds[0])
+    (got,) = target.runtime.open(calibrated.build(target, calibrated.plan(target, recipe_of(target, "qdq"))), {}, 1)(
+        feeds[0]
+    )
     np.testing.assert_allclose(got, run(model, feeds[0])[0], atol=0.1, strict=True)

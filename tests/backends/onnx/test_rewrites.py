@@ -14,7 +14,7 @@ from narrowcast.backends.onnx.passes.reshapes import fix_reshapes, fold_shapes, 
 from narrowcast.backends.onnx.passes.scales import fold_scales, repeat_norms
 from narrowcast.backends.onnx.passes.sdpa import drop_nan_guards, join_transposes, scale_scores_once
 from narrowcast.backends.onnx.passes.slices import slice_early
-from narrowcast.backends.onnx.writers.qdq import quantize_before_pools
+from narrowcast.backends.onnx.writers.kernel_shapes import quantize_before_pools
 from narrowcast.errors import TrialError
 
 from graphs import ATTENTION, ATTENTION_CONSTANTS, assert_same, dense, normal, ops, parse, rewritten, run

@@ -10,7 +10,6 @@ from torch import nn
 
 import narrowcast
 from narrowcast import InputError
-from narrowcast.backends.torch.loading import captured
 from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
 

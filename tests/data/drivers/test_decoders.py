@@ -18,10 +18,10 @@ from narrowcast.data.serving import serving_feed
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.measure.comparison import Comparison
-from narrowcast.models.artifact import sample_reader
+from narrowcast.models.model import sample_reader
 from narrowcast.progress import Progress
 from narrowcast.runtimes.workers import remote
-from narrowcast.tasks.task import LOSS, Gauge, worst_ratio
+from narrowcast.tasks.task import LOSS, worst_ratio
 
 from graphs import normal, parse, run, saved
 

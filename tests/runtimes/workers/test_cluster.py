@@ -17,7 +17,7 @@ import pytest
 from narrowcast.errors import InputError, TrialError, WorkerLost
 from narrowcast.progress import NO_LIMIT
 from narrowcast.runtimes.engine_cache import EngineCache
-from narrowcast.runtimes.ort.runtime import OrtCpu
+from narrowcast.runtimes.ort.capabilities import OrtCpu
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.workers.cluster import Cluster
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner

@@ -27,7 +27,7 @@ QUICK = ("--loads", 1, "--iterations", 2, "--warmup", 1)
 two_cpus = pytest.mark.skipif(
     not CAN_PIN or len(psutil.Process().cpu_affinity()) < 2, reason="needs two CPUs to pin to"
 )
-needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="OpenVINO is not installed")
+needs_openvino = pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO is not installed")
 
 
 @pytest.fixture

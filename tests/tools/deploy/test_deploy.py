@@ -15,7 +15,6 @@ import pytest
 
 import narrowcast
 from narrowcast import InputError
-from narrowcast.api.load import saved_launch, saved_signature
 from narrowcast.errors import WorkerLost
 from narrowcast.measure.cores import usable_cpus
 from narrowcast.runtimes.registry import TARGETS
@@ -244,7 +243,7 @@ def test_custom_ops_are_mapped_to_a_library(tmp_path):
 
 
 def products(launch, feeds):
-    runs = launch.target.profile(launch.file, launch.options, 1, feeds)
+    runs = launch.target.runtime.profile(launch.file, launch.options, 1, feeds)
     return Counter((run.op, run.integer) for run in runs if run.multiplies)
 
 
@@ -263,7 +262,7 @@ def test_a_precision_is_what_convert_makes_with_the_same_kernels(precision, targ
     assert products(launch, feeds) == products(uncut, feeds)
 
 
-@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].absence()), reason="needs OpenVINO")
+@pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="needs OpenVINO")
 def test_a_stage_that_quantizes_nothing_keeps_its_integer_kernel(tmp_path, monkeypatch):
     target, feeds = TARGETS["openvino-cpu"], {"image": normal(8, 3, 8, 8)}
     np.savez(data := tmp_path / "data.npz", **feeds)
@@ -275,7 +274,7 @@ def test_a_stage_that_quantizes_nothing_keeps_its_integer_kernel(tmp_path, monke
         kernels = [node for node in nodes if node.get_rt_info()["layerType"].astype(str) == "FullyConnected"]
         return [node.get_input_element_type(0).get_type_name() for node in kernels]
 
-    uncut = target.open(whole, {}, 1)
+    uncut = target.runtime.open(whole, {}, 1)
     with narrowcast.load(folder) as runner:
         assert multiplied_types(runner.model[-1]) == multiplied_types(uncut.model) == ["u8"]
         assert error_energy(uncut(feeds), runner(feeds)) < 1e-10
@@ -285,7 +284,7 @@ def test_a_stage_that_quantizes_nothing_keeps_its_integer_kernel(tmp_path, monke
     ("name", "recipe"), [("ort-cpu", "qoperator"), ("ort-cpu", "dynamic"), ("openvino-cpu", "qdq")]
 )
 def test_a_result_of_optimize_keeps_its_numbers_and_its_kernels(name, recipe, stopwatch, tmp_path):
-    if TARGETS[name].absence():
+    if TARGETS[name].runtime.absence():
         pytest.skip(f"{name} is not here")
     # Portable, so without bf16, in which a cut changes the numbers. test_deploy_verdict.py has that case.
     result = narrowcast.optimize(

@@ -57,7 +57,7 @@ class Watched:
 
     def open(self, stage, replica):
         self.opens += 1
-        session, before = TARGETS["ort-cpu"].open(self.folder / f"stage-{stage + 1}.onnx", {}, 1), self.before
+        session, before = TARGETS["ort-cpu"].runtime.open(self.folder / f"stage-{stage + 1}.onnx", {}, 1), self.before
 
         class Device(Runner):
             model = None

@@ -7,8 +7,8 @@ import pytest
 
 import narrowcast
 from narrowcast import InputError
+from narrowcast.formats.format import BF16
 from narrowcast.runtimes.registry import TARGETS
-from narrowcast.runtimes.target import BF16
 
 from deploying import compiled, hurry
 from graphs import encoder, encoder_feeds, error_energy, mlp, normal, run
@@ -74,7 +74,7 @@ def test_a_change_that_cannot_be_judged_withdraws_the_verdict(dynamic):
 def test_cuts_in_bf16_are_reported_as_what_they_do(stopwatch, tmp_path):
     """OpenVINO keeps the last ops of a file in f32, and a cut makes more ops the last."""
     target = TARGETS["openvino-cpu"]
-    if target.absence() or BF16 not in target.features:
+    if target.runtime.absence() or BF16 not in target.runtime.features:
         pytest.skip("needs OpenVINO on a CPU with bf16")
     stopwatch.milliseconds = lambda trial: 10 * 0.8 ** (len(trial.plan.integer_layers) + trial.plan.asks_for_bf16)
     result = narrowcast.optimize(encoder(), encoder_feeds(12), budget="50%", targets=target.name, recipes=["qdq"])

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from narrowcast.runtimes.ort.runtime import OrtCpu
+from narrowcast.runtimes.ort.capabilities import OrtCpu
 from narrowcast.runtimes.registry import TARGETS
 
 from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, write

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import narrowcast.tools.onednn
-from narrowcast.runtimes.ort.runtime import OrtCpu
+from narrowcast.runtimes.ort.capabilities import OrtCpu
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.tools.onednn import running
 from narrowcast.tools.onednn.dtypes import NUMPY

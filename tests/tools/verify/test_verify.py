@@ -106,7 +106,7 @@ def test_a_pass_that_shows_little_says_so():
 
 def test_a_saved_result_runs_with_its_target_and_options(target, tmp_path):
     saved(chain(), tmp_path / "model.onnx")
-    options = dict.fromkeys(target.float_options, "bf16")
+    options = dict.fromkeys(target.capabilities.float_options, "bf16")
     report = {"format": 1, "target": target.name, "file": "model.onnx", "runtime_options": options, "cpu_features": []}
     (tmp_path / "report.json").write_text(json.dumps(report))
     result = verify(chain(), tmp_path, threads=1)

@@ -15,13 +15,14 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.claims import find_claims
 from narrowcast.backends.onnx.analysis.float_types import FloatConversion, choose_floats
-from narrowcast.backends.onnx.analysis.hazards import AbsMax
 from narrowcast.backends.onnx.analysis.indices import index_floats
+from narrowcast.backends.onnx.analysis.integers import large_integer_use
 from narrowcast.backends.onnx.analysis.names import source_ops
 from narrowcast.backends.onnx.io.external import WeightStore
 from narrowcast.backends.onnx.io.files import (
     Fetch,
     copy_model,
+    files_digest,
     files_of,
     model_bytes,
     read_model,
@@ -29,29 +30,31 @@ from narrowcast.backends.onnx.io.files import (
     write_model,
 )
 from narrowcast.backends.onnx.io.signature import signature_of
-from narrowcast.backends.onnx.layers.registry import GraphLayer, find_layers
+from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
+from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.observers.absmax import AbsMaxObserver
-from narrowcast.backends.onnx.observers.statistics import Channels, add_observers, observe_layers, read_observers
+from narrowcast.backends.onnx.observers.statistics import add_observers
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely
 from narrowcast.backends.onnx.passes.preparation import PREPARATION
-from narrowcast.backends.onnx.passes.static import Shapes, fix_shapes
-from narrowcast.backends.onnx.pipeline import Pass, Tracer, run_passes
-from narrowcast.backends.onnx.writers.qdq import CalibratedPlan, RoundedWeights
+from narrowcast.backends.onnx.passes.static import fix_shapes
+from narrowcast.backends.onnx.pipeline import Tracer, run_passes
 from narrowcast.backends.onnx.writers.switches import add_switches
-from narrowcast.data.signature import Feeds
+from narrowcast.data.signature import Feeds, OpenFile, Run
 from narrowcast.errors import TrialError
 from narrowcast.formats.format import Format
-from narrowcast.progress import NO_LIMIT, Clock
+from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
+from narrowcast.quantization.capabilities import Capabilities, Options
 from narrowcast.quantization.layer import COMPUTE, Layer
-from narrowcast.quantization.network import SWITCH
-from narrowcast.quantization.pins import Claims, Pins
+from narrowcast.quantization.network import SWITCH, AbsMax, Network, Shapes
+from narrowcast.quantization.observers import ObservedChannels, observe_layers, read_observers
+from narrowcast.quantization.passes import Pass, PassRecord
+from narrowcast.quantization.pins import Claims
 from narrowcast.quantization.plan import Plan
-from narrowcast.quantization.statistics import Observation, Observer, Statistics
-from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import Options, Target
+from narrowcast.quantization.rules import FloatRequest, Rules
+from narrowcast.quantization.statistics import Observation, Observer
 
 
-class OnnxNetwork:
+class OnnxNetwork(Network):
     def __init__(self, source: Path, scratch: Path, fetch: Fetch | None = None) -> None:
         self.source, self._scratch = source, scratch
         self._model = read_model(source, fetch)
@@ -71,14 +74,14 @@ class OnnxNetwork:
         self.tracer: Tracer | None = None
         """Shown every pass that prepares or writes the model."""
         self._numbers = itertools.count()
-        self._rounded = RoundedWeights(self._new_weight_store())
+        self._weight_store = self._new_weight_store()
         self._shapes: Shapes = {}
 
     def fix_shapes(self, shapes: Shapes) -> None:
-        """From here on, this is the model with those sizes in the place of its free dimensions."""
+
         if shapes == self._shapes:
             return
-        self._shapes, self._rounded = shapes, RoundedWeights(self._new_weight_store())
+        self._shapes = shapes
         for stale in ("runnable", "_prepared", "_layers"):
             self.__dict__.pop(stale, None)
         self._model = self._read()
@@ -103,7 +106,7 @@ class OnnxNetwork:
     @cached_property
     def _prepared(self) -> ir.Model:
         """Prepared in place, so that the weights are held once."""
-        self._rounded.weight_store.serve(self._model)
+        self._weight_store.serve(self._model)
         run_passes(self._model, self.preparation, self.tracer)
         return self._model
 
@@ -116,95 +119,99 @@ class OnnxNetwork:
         return [found.layer for found in self._layers.values()]
 
     def op_names(self) -> set[str]:
-        """In the prepared graph."""
+
         return {str(node.name) for node in self._prepared.graph.all_nodes()}
 
     def owners(self) -> dict[str, str | None]:
-        """The layer, if any, that each node and each result is part of. Runtimes name their kernels after either."""
+
         layers = {node: name for name, found in self._layers.items() for node in found.nodes}
         nodes = list(self._prepared.graph.all_nodes())
         results = {str(value.name): layers.get(node) for node in nodes for value in node.outputs}
         return results | {str(node.name): layers.get(node) for node in nodes}
 
-    def claims(self, pins: Pins) -> Claims:
-        return find_claims(pins, self.ops, self._prepared, list(self._layers.values())) if pins.pins else {}
+    def claims(self, rules: Rules) -> Claims:
+        return find_claims(rules.pins, self.ops, self._prepared, list(self._layers.values())) if rules.pins else {}
 
-    def absmax(self, feeds: Iterable[Feeds], open_runner: Callable[[Path], Runner]) -> AbsMax:
-        positions = AbsMaxObserver()
-        file = self.write([Pass("add_peak_taps", positions.add)])
-        with open_runner(file) as runner:
-            absmax = positions.read(runner, feeds)
+    def absmax(self, feeds: Iterable[Feeds], open_file: OpenFile) -> AbsMax:
+        observer = AbsMaxObserver()
+        with self._observed(Pass("observe_absmax", observer.add), open_file) as run:
+            return observer.read(run, feeds)
+
+    @contextmanager
+    def _observed(self, observers: Pass, open_file: OpenFile) -> Iterator[Run]:
+        with open_file(file := self.write([observers])) as run:
+            yield run
         self.discard(file)
-        return absmax
 
-    def narrowed(self, plan: Plan, asked: FloatConversion, absmax: AbsMax | None) -> tuple[Plan, list[str]]:
-        """`plan` with a choice for every float op outside its integer layers, and warnings."""
+    def choose_floats(
+        self, plan: Plan, rules: Rules, asked: FloatRequest, target: Capabilities, absmax: Callable[[], AbsMax | None]
+    ) -> tuple[Plan, list[str]]:
+        planned = {site.layer for site, _ in plan.choices}
+        conversion = FloatConversion(asked, self.claims(rules), target.float_refusal, planned)
         in_integers = {node for name in plan.integer_layers for node in self._layers[name].nodes}
-        choices, warnings = choose_floats(self._prepared, asked, absmax, in_integers)
+        choices, warnings = choose_floats(self._prepared, conversion, absmax(), in_integers)
         return replace(plan, choices=(*plan.choices, *choices.items())), warnings
 
-    def float_refusal(self, plan: Plan, target: Target) -> str | None:
+    def float_refusal(self, plan: Plan, target: Capabilities) -> str | None:
         for node in self._prepared.graph.all_nodes():
             format = plan.at(str(node.name), COMPUTE).format
             if reason := target.float_refusal(node.op_type, self._prepared.opset_imports[""], format):
                 return f"the {node.op_type} {node.name!r} is in {format}, and {reason}."
-        return target.model_refusal(self._prepared, target.float_options)
+        return _inexact_integers(self._prepared, target, target.float_options)
 
-    def options_on(self, target: Target, floats: Format, has_integers: bool) -> Options:
+    def options_on(self, target: Capabilities, floats: Format, has_integers: bool) -> Options:
         """For a file of this model in `floats`. No option may narrow the ops that feed an index."""
         options = target.file_options(floats, has_integers)
         return target.float_options if target.forced_float(options) and index_floats(self._prepared) else options
 
-    def _refusal(self, plan: Plan, target: Target) -> str | None:
+    def refusal(self, plan: Plan, target: Capabilities) -> str | None:
         options, model = dict(plan.options), self._model
         if plan.form != "original" or target.forced_float(options):
             model = self._prepared
         elif model.functions:  # the original must run even if it cannot be prepared
             with suppress(TrialError):
-                run_passes(inlined := model.clone(), [Pass.of(clean_up)])
+                run_passes(inlined := model.clone(), [Pass("clean_up", clean_up)])
                 model = inlined
-        return target.model_refusal(model, options)
+        return _inexact_integers(model, target, options)
 
     def weights_by_input(self, layer: str) -> np.ndarray:
-        return self._layers[layer].kernel.by_input()
+        return self._layers[layer].weight_tensor.by_input()
 
-    def observe(
-        self, feeds: Iterable[Feeds], count: int, open_runner: Callable[[Path], Runner]
-    ) -> dict[str, Observation]:
-        def read(tensors: Mapping[str, Channels | None]) -> dict[str, Observer]:
-            file = self.write([Pass("add_taps", partial(add_observers, tensors=tensors))])
-            with open_runner(file) as runner:
-                observers = read_observers(runner, tensors, feeds, count)
-            self.discard(file)
-            return observers
+    def observe(self, feeds: Iterable[Feeds], count: int, open_file: OpenFile) -> dict[str, Observation]:
+        def read(tensors: Mapping[str, ObservedChannels | None]) -> dict[str, Observer]:
+            with self._observed(Pass("add_taps", partial(add_observers, tensors=tensors)), open_file) as run:
+                return read_observers(run, tensors, feeds, count)
 
         return observe_layers(self._layers.values(), read)
 
-    def build(self, plan: Plan, statistics: Statistics, target: Target, clock: Clock = NO_LIMIT) -> Path:
-        if reason := self._refusal(plan, target):
-            raise TrialError(reason)
-        if plan.form == "original":
-            return self.runnable
-        return self.write(target.passes(self.calibrated(plan, statistics, clock)))
+    def build(self, calibrated: CalibratedPlan, passes: Sequence[Pass], file: Path | None = None) -> Path:
+        return self.write(calibrated.bind(passes), file)
 
-    def calibrated(self, plan: Plan, statistics: Statistics, clock: Clock = NO_LIMIT) -> CalibratedPlan:
-        return CalibratedPlan(plan, statistics, self._rounded, clock)
+    def new_cache(self) -> WeightCache:
+        return WeightCache(lambda array: self._weight_store.keep(array).numpy)
 
-    def build_switched(self, plan: Plan, statistics: Statistics, groups: Sequence[Collection[str]]) -> Path:
-        calibrated = self.calibrated(plan, statistics)
-        return self.write(
-            [Pass("add_switches", partial(add_switches, calibrated=calibrated, groups=groups, input_name=SWITCH))]
-        )
+    def build_switched(self, calibrated: CalibratedPlan, groups: Sequence[Collection[str]]) -> Path:
+        switches = partial(add_switches, calibrated=calibrated, groups=groups, input_name=SWITCH)
+        return self.write([Pass("add_switches", switches)])
 
-    def trace(self, plan: Plan, statistics: Statistics, target: Target, tracer: Tracer) -> None:
-        """Build `plan` afresh from the user's file, so that every pass shows its real cost."""
+    def trace(self, calibrated: CalibratedPlan, passes: Sequence[Pass], folder: Path | None) -> list[PassRecord]:
+        records = []
+
+        def record(step: PassRecord, model: ir.Model) -> None:
+            records.append(step)
+            if folder:
+                for earlier in files_of(file := folder / f"{len(records):02}-{step.name}.onnx"):
+                    earlier.unlink()  # it may be a link, whose target is not ours
+                write_model(model, file)
+
         with self._with_weight_store(self._read()) as model:
-            run_passes(model, target.passes(CalibratedPlan(plan, statistics)), tracer)
+            run_passes(model, [*self.preparation, *calibrated.bind(passes)], record)
+        return records
 
     def write(self, passes: Sequence[Pass], file: Path | None = None) -> Path:
-        """The prepared model after those of `passes` that it has not been through."""
+        """The prepared model after `passes`."""
         with self._with_weight_store(self._prepared.clone()) as model:
-            run_passes(model, [step for step in passes if step not in PREPARATION], self.tracer)
+            run_passes(model, passes, self.tracer)
             write_model(model, file := file or self._new_file())
         return file
 
@@ -227,11 +234,15 @@ class OnnxNetwork:
         folder.mkdir()
         return folder / "model.onnx"
 
-    def detach(self, file: Path) -> Path:
-        """`file` itself or, for the user's own model, a copy that is ready to save."""
+    @cached_property
+    def sha256(self) -> str:
+        return files_digest([self.source, *sorted(set(self.source_files) - {self.source})])
+
+    def files(self, file: Path) -> list[Path]:
+        """The user's own model is copied."""
         if file == self.source:
             copy_model(self.source, file := self._new_file())
-        return file
+        return files_of(file)
 
     def digest(self, file: Path) -> bytes:
         checksum = 0
@@ -241,10 +252,15 @@ class OnnxNetwork:
                     checksum = zlib.crc32(block, checksum)
         return f"{self.size(file)}:{checksum}".encode()
 
-    def discard(self, file: Path) -> None:
-        if file != self.source:
-            for part in files_of(file):
-                part.unlink()
-
     def size(self, file: Path) -> int:
         return self._source_bytes if file == self.source else sum(part.stat().st_size for part in files_of(file))
+
+
+def _inexact_integers(model: ir.Model, target: Capabilities, options: Options) -> str | None:
+    if target.exact_integers and (use := large_integer_use(model, target.exact_integers)):
+        limit = f"2^{target.exact_integers.bit_length() - 1}"
+        return f"{target.name} is exact only for integers up to {limit}, and {use} may meet larger ones. Use ort-cpu."
+    if (narrow := target.forced_float(options)) and (exact := index_floats(model)):
+        name = min(exact, key=lambda value: (value.is_initializer(), str(value.name))).name
+        return f"{target.name} would compute every op in {narrow}, and {name!r} feeds an index, so it must be exact."
+    return None

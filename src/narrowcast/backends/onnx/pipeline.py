@@ -6,33 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from narrowcast.errors import TrialError, brief
-
-
-@dataclass(frozen=True)
-class Pass:
-    name: str
-    run: Callable[[ir.Model], object]
-    """Edits the model in place. It may leave new nodes out of order, and dead ones behind."""
-
-    @classmethod
-    def of(cls, run: Callable[[ir.Model], object]) -> Pass:
-        return cls(run.__name__, run)
-
-
-@dataclass(frozen=True)
-class PassRecord:
-    name: str
-    seconds: float
-    nodes: int
-    changes: dict[str, int]
-    """How many nodes of each op type the pass added, or took away."""
-
+from narrowcast.quantization.passes import Pass, PassRecord
 
 Tracer = Callable[[PassRecord, ir.Model], None]
 

@@ -21,6 +21,7 @@ from narrowcast.backends.onnx.editing import (
     rank,
     split_constant,
 )
+from narrowcast.quantization.weights import QuantizedWeights
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Weight:
             return cls(quantized, axis, scale, block, zero_point) if usable else None
         by_channel = scale.shape == quantized.shape[axis : axis + 1] and scale.ndim
         return cls(quantized, axis, scale) if (by_channel or one_scale) and symmetric else None
+
+    @classmethod
+    def of(cls, quantized: QuantizedWeights, axis: int) -> Weight:
+        return cls(quantized.values, axis, quantized.scale, quantized.group_size, quantized.zero_point)
 
     @classmethod
     def joined(cls, parts: Sequence[Weight]) -> Weight:
@@ -121,3 +126,8 @@ def matmul_bias(matmul: ir.Node, channels: int) -> tuple[ir.Node, np.ndarray] | 
     parts = split_constant(add) if add else None
     bias = per_channel(parts[1], channels, 0, rank(matmul.outputs[0])) if parts else None
     return (add, bias) if add and bias is not None and np.isfinite(bias).all() else None
+
+
+def integer_bias(bias: np.ndarray, step: np.ndarray) -> Weight:
+    """`step` is the product of the input's and the weights' scales."""
+    return Weight(np.rint(bias.astype(np.float64) / step).astype(np.int32), 0, np.asarray(step))

@@ -1,1 +1,3 @@
 """PyTorch modules."""
+
+INSTALL = "install narrowcast with its torch extra, as in pip install '.[torch]'"

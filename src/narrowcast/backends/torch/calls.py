@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
+from narrowcast.versioned import Stored
 
-FILE, FORMAT = "narrowcast.json", 1
+FILE = "narrowcast.json"
 
 Template = dict[str, Any]
 """A value with names for its tensors: one of `tensor`, `value`, `tuple`, `list` and `dict`, and perhaps a `class`."""
@@ -39,8 +41,10 @@ class Port:
         return str(self.spec)
 
 
-@dataclass(frozen=True)
-class Calls:
+class Calls(Stored):
+    FIX = "Run `narrowcast optimize` again."
+
+    format: int = 1
     positional: list[str]
     """The names of the original's parameters, in order."""
     arguments: dict[str, Template]
@@ -48,25 +52,20 @@ class Calls:
     returned: Template
     inputs: list[Port]
     outputs: list[Port]
-    ranges: dict[str, list[int | None]]
+    ranges: dict[str, list[int | None]] = Field(default_factory=dict)
     """The least and the greatest size of each dynamic dimension."""
-    integer_layers: list[str]
+    integer_layers: Sequence[str] = ()
     ignored: Sequence[str] = ()
     """Arguments that the original takes and does not read."""
-
-    def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)})
 
     @classmethod
     def read(cls, file: Path) -> Calls:
         try:
             with zipfile.ZipFile(file) as archive:
                 stored = json.loads(archive.read(f"{archive.namelist()[0].partition('/')[0]}/extra/{FILE}"))
-            if (format := stored.pop("format")) != FORMAT:
-                raise ValueError(f"it is in format {format}, and this release reads {FORMAT}")
-            return cls(**stored | {side: [Port(**port) for port in stored[side]] for side in ("inputs", "outputs")})
-        except (OSError, zipfile.BadZipFile, LookupError, TypeError, ValueError) as error:
+        except (OSError, zipfile.BadZipFile, LookupError, ValueError) as error:
             raise InputError(f"{file} is not a model that this release can open: {brief(error)}.") from error
+        return cls.parse(stored, file)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The tensors of a call, by name. Whatever else the call says must be what was exported."""

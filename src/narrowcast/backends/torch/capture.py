@@ -15,9 +15,9 @@ import torch
 
 from narrowcast.backends.torch.calls import FILE, Calls, Port, describe, is_plain, leaves, rebuild
 from narrowcast.backends.torch.examples import Call, Parameters
+from narrowcast.backends.torch.setup import free_recurrence, quietly
 from narrowcast.data.signature import as_numpy
 from narrowcast.errors import InputError, brief
-from narrowcast.runtimes.torch.engines import free_recurrence, quietly
 
 Tensors = list[Any]
 _LONGEST_PROBE = 2048
@@ -93,7 +93,7 @@ def capture(module: Any, examples: Sequence[Call], from_data: bool) -> Captured:
     if not (ignored := [port.name for port, name in ports if port.name in unnamed and not nodes[name].users]):
         return whole
     lean = _capture(module, without(ignored), from_data)
-    return replace(lean, calls=replace(lean.calls, ignored=ignored))
+    return replace(lean, calls=lean.calls.model_copy(update={"ignored": ignored}))
 
 
 def _capture(module: Any, examples: Sequence[Call], from_data: bool) -> Captured:
@@ -143,7 +143,7 @@ def save(program: Any, calls: Calls, file: Path) -> None:
             for key in ("stack_trace", "from_node"):
                 node.meta.pop(key, None)
     with quietly():
-        torch.export.save(program, file, extra_files={FILE: calls.to_json()})
+        torch.export.save(program, file, extra_files={FILE: calls.to_text()})
 
 
 @contextmanager
@@ -195,7 +195,8 @@ def _described(model: Any, parameters: Parameters, call: Call, from_data: bool) 
             raise InputError("The module returns no tensor, so there is nothing to compare. Return its results.")
         defaults = {name: value for name, value in parameters.defaults.items() if is_plain(value)}
         inputs = [_port(name, x) for name, x in tensors.items()]
-        return Calls(parameters.positional(call), arguments, defaults, template, inputs, outputs, {}, []), batched
+        call_form = {"positional": parameters.positional(call), "arguments": arguments, "defaults": defaults}
+        return Calls.model_validate(call_form | {"returned": template, "inputs": inputs, "outputs": outputs}), batched
     shown = ", ".join(str(_port(name, x)) for name, x in given.items())
     raise InputError(
         f"The module fails on {shown}: {type(failures[0]).__name__}: {brief(failures[0])} "
@@ -297,7 +298,7 @@ def _with_shapes(calls: Calls, program: Any) -> Calls:
         replace(port, index_limit=limit if isinstance(limit := rows.get(name), int) else None)
         for port, name in zip(shaped(calls.inputs, inputs), program.graph_signature.user_inputs, strict=True)
     ]
-    return replace(calls, inputs=ports, outputs=shaped(calls.outputs, outputs), ranges=ranges)
+    return calls.model_copy(update={"inputs": ports, "outputs": shaped(calls.outputs, outputs), "ranges": ranges})
 
 
 def _viewed(node: Any) -> Any:

@@ -12,9 +12,12 @@ import numpy as np
 import torch
 from torch import fx
 
-from narrowcast.backends.onnx.layers.registry import is_large_table
 from narrowcast.errors import TrialError
-from narrowcast.quantization.layer import INPUT, Layer, LayerKind
+from narrowcast.quantization.layer import INPUT, Layer
+from narrowcast.quantization.layer_types.attention import QkMatMul
+from narrowcast.quantization.layer_types.embedding import Embedding, is_large_table
+from narrowcast.quantization.layer_types.layer_type import LayerType
+from narrowcast.quantization.layer_types.linear import Conv, MatMul
 from narrowcast.quantization.weights import WeightTensor
 
 aten = torch.ops.aten
@@ -36,7 +39,7 @@ class TorchLayer:
     """A convolution's."""
 
     @property
-    def kernel(self) -> WeightTensor:
+    def weight_tensor(self) -> WeightTensor:
         return WeightTensor.of(self.weight.numpy().T if self.groups is None else self.weight.numpy(), self.groups)
 
     @property
@@ -148,19 +151,19 @@ def _fold_batch_norm(graph: Graph, node: Any) -> None:
 def find_layers(graph: Graph) -> list[TorchLayer]:
     found, counts = [], Counter[str]()
 
-    def add(node: Any, op: str, kind: LayerKind, tensor: Any, weight: Any = None, stride: int = 1, **rest: Any) -> None:
+    def add(node: Any, op: str, type: LayerType, tensor: Any, weight: Any = None, stride: int = 1, **rest: Any) -> None:
         stack = list(node.meta.get("nn_module_stack", {}).values())
         path = (stack[-1][0] if stack else "").removeprefix("model").lstrip(".")
-        name = f"{path}.attention".lstrip(".") if kind == "scoring" else path or op.lower()
+        name = f"{path}.attention".lstrip(".") if type.in_attention else path or op.lower()
         counts[name] += 1
         name += f"#{counts[name]}" if counts[name] > 1 else ""
         activations = {} if tensor is None else {INPUT: tensor.name}
-        layer = Layer(name, op, kind, activations, 0 if weight is None else weight.numel(), stride)
+        layer = Layer(name, op, type, activations, 0 if weight is None else weight.numel(), stride)
         found.append(TorchLayer(layer, node.name, weight, **rest))
 
     for node in graph.fx.nodes:
         if node.target is aten.scaled_dot_product_attention.default and node.meta["val"].dtype == torch.float32:
-            add(node, "Attention", "scoring", node.args[0])
+            add(node, "Attention", QkMatMul(), node.args[0])
         if node.target not in (aten.linear.default, aten.embedding.default, *_CONVS):
             continue
         own = arguments(node)
@@ -169,12 +172,12 @@ def find_layers(graph: Graph) -> list[TorchLayer]:
             continue
         if node.target is aten.embedding.default:
             if is_large_table(weight.shape):
-                add(node, "Embedding", "embedding", None, weight)
+                add(node, "Embedding", Embedding(), None, weight)
         elif node.target in _CONVS:
             stride = math.prod(own["stride"] or ())
-            add(node, _CONVS[node.target], "conv", own["input"], weight, stride, bias=bias, groups=own["groups"])
+            add(node, _CONVS[node.target], Conv(), own["input"], weight, stride, bias=bias, groups=own["groups"])
         elif weight.ndim == 2 and not _is_constant(own["input"], depth=8):
-            add(node, "Linear", "matmul", own["input"], weight, bias=bias)
+            add(node, "Linear", MatMul(), own["input"], weight, bias=bias)
     return found
 
 

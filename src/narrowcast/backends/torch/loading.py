@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from narrowcast.backends.torch import INSTALL
 from narrowcast.data.options import DataOptions
 from narrowcast.data.samples import Data
 from narrowcast.errors import InputError
-from narrowcast.runtimes.torch.runtime import INSTALL
+from narrowcast.quantization.network import Network
 
 if TYPE_CHECKING:
     from narrowcast.backends.torch.capture import Captured
@@ -20,7 +21,7 @@ def is_module(model: object) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
-def captured(
+def capture_module(
     model: Any, name: str | None, data: Data | None, example: object, options: DataOptions
 ) -> tuple[Captured, Data | None]:
     """`name` is that of a pretrained model to load. The data comes back too, as some can be read only once."""
@@ -45,7 +46,13 @@ def captured(
     return capture(module, [call], from_data=False), data
 
 
-def exported(module: Captured, scratch: Path) -> Path:
+def as_network(module: Captured, scratch: Path) -> Network:
+    from narrowcast.backends.torch.network import TorchNetwork
+
+    return TorchNetwork(module, scratch)
+
+
+def export_onnx(module: Captured, scratch: Path) -> Path:
     from narrowcast.backends.torch.to_onnx import write_onnx
 
     write_onnx(module, file := scratch / "exported.onnx")

@@ -6,7 +6,6 @@ import hashlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,24 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from narrowcast.backends.onnx.observers.statistics import PICKS, Channels, observe_layers, read_observers
-from narrowcast.backends.onnx.writers.qdq import CalibratedPlan, RoundedWeights
 from narrowcast.backends.torch.calls import Calls, Port
 from narrowcast.backends.torch.capture import Captured, export, save
 from narrowcast.backends.torch.layers import Graph, TorchLayer, find_layers, prepare
 from narrowcast.backends.torch.qdq import add_switches, write_layers
-from narrowcast.data.signature import Feeds
+from narrowcast.backends.torch.setup import free_recurrence, quietly, register_integer_ops
+from narrowcast.data.signature import Feeds, OpenFile
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F32, INT8, UINT8
-from narrowcast.progress import NO_LIMIT, Clock, OutOfTime
+from narrowcast.progress import OutOfTime
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.layer import Layer
-from narrowcast.quantization.network import SWITCH
-from narrowcast.quantization.pins import Claims, Pins, SourceOp, settled
+from narrowcast.quantization.network import SWITCH, Network
+from narrowcast.quantization.observers import PICKS, ObservedChannels, observe_layers, read_observers
+from narrowcast.quantization.passes import Pass
+from narrowcast.quantization.pins import Claims, SourceOp, match_pins, resolve_claims
 from narrowcast.quantization.plan import Plan
-from narrowcast.quantization.statistics import Observation, Observer, Statistics
-from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import Target
-from narrowcast.runtimes.torch.engines import free_recurrence, quietly, register_integer_ops
+from narrowcast.quantization.rules import Rules
+from narrowcast.quantization.statistics import Observation, Observer
 
 MODEL = "model.pt2"
 
@@ -47,14 +46,13 @@ def _as_trial(what: str) -> Iterator[None]:
         raise TrialError(f"{what} failed: {brief(error).rstrip('.')}.") from error
 
 
-class TorchNetwork:
+class TorchNetwork(Network):
     def __init__(self, captured: Captured, scratch: Path) -> None:
         self._program, self._calls, self._scratch = captured.program, captured.calls, scratch
-        self._numbers, self._rounded = itertools.count(), RoundedWeights()
+        self._numbers = itertools.count()
         self.inputs = [port.spec for port in self._calls.inputs]
         self.outputs = [port.spec for port in self._calls.outputs]
-        self.source = self.runnable = self._new_file()
-        self.source_files: list[Path] = []
+        self.source, self.source_files = self._new_file(), []
         try:
             save(self._program, self._calls, self.source)
         except (RuntimeError, TypeError, ValueError) as error:
@@ -80,42 +78,40 @@ class TorchNetwork:
     def layers(self) -> list[Layer]:
         return [found.layer for found in self._layers.values()]
 
-    def claims(self, pins: Pins) -> Claims:
+    def claims(self, rules: Rules) -> Claims:
         ops = [SourceOp(layer.name, layer.name, layer.op, (), (), frozenset()) for layer in self.layers()]
-        for pin in pins.pins:
+        for pin in rules.pins:
             if pin.format not in (F32, BF16, INT8, UINT8):
                 raise InputError(f"{pin} cannot be applied: a layer of a PyTorch module can be f32, bf16 or int8.")
-        return {name: settled(f"the layer {name!r}", claims) for name, claims in pins.claims(ops).items()}
+        found = match_pins(rules.pins, ops)
+        return {name: resolve_claims(f"the layer {name!r}", claims) for name, claims in found.items()}
 
     def weights_by_input(self, layer: str) -> np.ndarray:
-        return self._layers[layer].kernel.by_input()
+        return self._layers[layer].weight_tensor.by_input()
 
-    def observe(
-        self, feeds: Iterable[Feeds], count: int, open_runner: Callable[[Path], Runner]
-    ) -> dict[str, Observation]:
+    def observe(self, feeds: Iterable[Feeds], count: int, open_file: OpenFile) -> dict[str, Observation]:
         """In this process, where an interpreter reduces each tensor as it is made."""
 
-        def read(tensors: Mapping[str, Channels | None]) -> dict[str, Observer]:
+        def read(tensors: Mapping[str, ObservedChannels | None]) -> dict[str, Observer]:
             observed = _ObservedModule(Graph(self._prepared.fx, self._prepared.constants), tensors, self._calls)
             return read_observers(observed.summaries, tensors, feeds, count)
 
         return observe_layers(self._layers.values(), read)
 
-    def build(self, plan: Plan, statistics: Statistics, target: Target, clock: Clock = NO_LIMIT) -> Path:
-        if plan.form == "original":
-            return self.source
-        calibrated = CalibratedPlan(plan, statistics, self._rounded, clock)
-        return self._write(lambda graph, layers: write_layers(graph, layers, calibrated), plan, self._calls)
+    def build(self, calibrated: CalibratedPlan, passes: Sequence[Pass], file: Path | None = None) -> Path:
+        """Every device takes the same program, and Inductor has passes of its own."""
+        return self._write(lambda graph, layers: write_layers(graph, layers, calibrated), calibrated.plan, self._calls)
 
-    def build_switched(self, plan: Plan, statistics: Statistics, groups: Sequence[Collection[str]]) -> Path:
-        calibrated = CalibratedPlan(plan, statistics, self._rounded)
-        calls = replace(self._calls, inputs=[*self._calls.inputs, Port(SWITCH, "int64", [])])
-        return self._write(lambda graph, layers: add_switches(graph, layers, calibrated, groups), plan, calls)
+    def build_switched(self, calibrated: CalibratedPlan, groups: Sequence[Collection[str]]) -> Path:
+        calls = self._calls.model_copy(update={"inputs": [*self._calls.inputs, Port(SWITCH, "int64", [])]})
+        return self._write(
+            lambda graph, layers: add_switches(graph, layers, calibrated, groups), calibrated.plan, calls
+        )
 
     def _write(self, edit: Callable[[Graph, list[TorchLayer]], None], plan: Plan, calls: Calls) -> Path:
         layers, graph = list(self._layers.values()), Graph(self._prepared.fx, self._prepared.constants)
-        products = [found.layer.name for found in layers if found.layer.kind != "embedding"]
-        calls = replace(calls, integer_layers=[name for name in products if name in plan.integer_layers])
+        multiplying = {found.layer.name for found in layers if found.layer.type.multiplies} & plan.integer_layers
+        calls = calls.model_copy(update={"integer_layers": [name for name in self._layers if name in multiplying]})
         examples = [*self._program.example_inputs[0], torch.tensor(0)][: len(calls.inputs)]
         with _as_trial("Writing the program"):
             register_integer_ops()
@@ -130,19 +126,9 @@ class TorchNetwork:
         (folder := self._scratch / f"candidate{next(self._numbers)}").mkdir()
         return folder / MODEL
 
-    def detach(self, file: Path) -> Path:
-        return file
-
     def digest(self, file: Path) -> bytes:
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").digest()
-
-    def discard(self, file: Path) -> None:
-        if file != self.source:
-            file.unlink()
-
-    def size(self, file: Path) -> int:
-        return file.stat().st_size
 
 
 def _dimensions(calls: Calls) -> list[dict[int, Any]]:
@@ -158,7 +144,7 @@ def _dimensions(calls: Calls) -> list[dict[int, Any]]:
 class _ObservedModule(torch.fx.Interpreter):  # type: ignore[misc]
     """Gives what `read_taps` reads: each tensor's minimum, maximum, sum, row count and some of its rows."""
 
-    def __init__(self, graph: Graph, tensors: Mapping[str, Channels | None], calls: Calls) -> None:
+    def __init__(self, graph: Graph, tensors: Mapping[str, ObservedChannels | None], calls: Calls) -> None:
         super().__init__(graph.module())
         self._names, self._tensors, self._ports = {graph.nodes[name]: name for name in tensors}, tensors, calls.inputs
         self._found: dict[str, list[np.ndarray]] = {}

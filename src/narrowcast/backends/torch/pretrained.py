@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.backends.torch.setup import quietly
 from narrowcast.data import hub
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.images import stated_size
 from narrowcast.data.readers.reading import Reading
 from narrowcast.errors import InputError, brief
-from narrowcast.runtimes.torch.engines import quietly
 
 _TOKENS, _AUDIO_SAMPLES = 16, 16000
 

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from narrowcast.backends.onnx.weights import Weight
-from narrowcast.backends.onnx.writers.qdq import CalibratedPlan
 from narrowcast.backends.torch.layers import Graph, TorchLayer, arguments, aten
 from narrowcast.formats.format import BF16
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.encoding import Encoding
 from narrowcast.quantization.layer import INPUT, WEIGHT
-from narrowcast.quantization.plan import CENTRE, EQUALIZE, SMOOTH, Choice
-from narrowcast.quantization.weights import quantize_layer, quantize_table
+from narrowcast.quantization.plan import Choice
 
 pt2e = torch.ops.quantized_decomposed
 
@@ -30,7 +28,7 @@ def write_layers(graph: Graph, layers: Sequence[TorchLayer], calibrated: Calibra
         calibrated.clock.check()
         node = graph.nodes[found.node]
         with graph.fx.inserting_before(node):
-            if result := writer.quantized(found):
+            if result := writer.write(found):
                 node.replace_all_uses_with(result, propagate_meta=True)
 
 
@@ -45,7 +43,7 @@ def add_switches(
         node = graph.nodes[found.node]
         readers = list(node.users)
         with graph.fx.inserting_before(node.next):
-            if result := writer.quantized(found):
+            if result := writer.write(found):
                 is_on = graph.op(aten.eq.Scalar, switch, places[found.layer.name])
                 chosen = graph.op(aten.where.self, is_on, result, node)
                 chosen.meta = node.meta
@@ -58,7 +56,7 @@ class _Writer:
         self._graph, self._calibrated = graph, calibrated
         self._encoded: dict[tuple[Any, Choice], Any] = {}
 
-    def quantized(self, found: TorchLayer) -> Any:
+    def write(self, found: TorchLayer) -> Any:
         """New ops that give the layer's result in f32. None if the plan leaves the layer alone."""
         plan, name, node = self._calibrated.plan, found.layer.name, self._graph.nodes[found.node]
         read_as, stored_as = plan.at(name, INPUT), plan.at(name, WEIGHT)
@@ -66,7 +64,7 @@ class _Writer:
             return self._in_bf16(found, node)
         if not stored_as.format.is_scaled:
             return None
-        return self._table(found, node, stored_as) if found.layer.kind == "embedding" else self._product(found, node)
+        return self._linear(found, node) if found.layer.type.linear else self._table(found, node)
 
     def _in_bf16(self, found: TorchLayer, node: Any) -> Any:
         graph, own = self._graph, arguments(node)
@@ -90,29 +88,24 @@ class _Writer:
         positional = (value for key, value in own.items() if key not in named)
         return self._graph.op(node.target, *positional, **{key: own[key] for key in sorted(named)})
 
-    def _table(self, found: TorchLayer, node: Any, stored_as: Choice) -> Any:
+    def _table(self, found: TorchLayer, node: Any) -> Any:
         """Rows are looked up first and scaled afterwards, so that the table is never expanded."""
-        graph, indices, table = self._graph, arguments(node)["indices"], quantize_table(found.weight.numpy(), stored_as)
-        scales = table.channel_scales[:, None]
+        graph, indices = self._graph, arguments(node)["indices"]
+        table = self._calibrated.table(found.layer, found.weight.numpy())
+        scales = np.broadcast_to(table.scale, len(table.values))[:, None]
         rows = graph.op(aten.embedding.default, graph.constant(f"{node.name}_codes", table.values), indices)
         row_scales = graph.op(aten.embedding.default, graph.constant(f"{node.name}_scales", scales), indices)
         return graph.op(aten.mul.Tensor, self._cast(rows, torch.float32), row_scales)
 
-    def _product(self, found: TorchLayer, node: Any) -> Any:
-        graph, own, name = self._graph, arguments(node), found.layer.name
-        read_as, stored_as = self._calibrated.plan.at(name, INPUT), self._calibrated.plan.at(name, WEIGHT)
-        seen = self._calibrated.statistics[found.layer.activations[INPUT]]
-        encoding = Encoding.of(read_as, seen)
-
-        def round() -> tuple[Weight, np.ndarray]:
-            bias = None if found.bias is None else found.bias.numpy()
-            return quantize_layer(found.kernel, bias, stored_as, encoding, seen)
-
-        weight, bias = self._calibrated.rounded.get((name, read_as, stored_as), round)
+    def _linear(self, found: TorchLayer, node: Any) -> Any:
+        graph, own, read_as = self._graph, arguments(node), self._calibrated.plan.at(found.layer.name, INPUT)
+        old_bias = None if found.bias is None else found.bias.numpy()
+        weight = self._calibrated.linear_weights(found.layer, found.weight_tensor, old_bias)
+        encoding, bias = self._calibrated.encoding(found.layer), weight.bias
         if read_as.format.is_scaled:
             own["input"] = self._encode(own["input"], read_as, encoding, found.spatial_axes)
         quantized = graph.constant(f"{node.name}_codes", weight.values.transpose(2, 0, 1).reshape(found.weight.shape))
-        scales = graph.constant(f"{node.name}_scales", weight.channel_scales)
+        scales = graph.constant(f"{node.name}_scales", np.broadcast_to(weight.scale, len(bias)))
         zeros = graph.constant(f"{node.name}_zero_points", np.zeros(len(bias), np.int64))
         own["weight"] = graph.op(
             pt2e.dequantize_per_channel.default, quantized, scales, zeros, 0, -128, 127, torch.int8
@@ -130,10 +123,10 @@ class _Writer:
             if not spatial_axes and value.meta["val"].ndim > 2:
                 # torchao finds no kernel for rows that are not contiguous, where a size is dynamic.
                 value = graph.op(aten.clone.default, value, memory_format=torch.contiguous_format)
-            if choice.method(SMOOTH, EQUALIZE):
+            if encoding.is_divided:
                 factors = graph.constant(f"{name}_smoothing", (1 / encoding.divisor).reshape(shape))
                 value = graph.op(aten.mul.Tensor, value, factors)
-            if choice.method(CENTRE):
+            if encoding.is_shifted:
                 offsets = graph.constant(f"{name}_centring", (-encoding.shift / encoding.divisor).reshape(shape))
                 value = graph.op(aten.add.Tensor, value, offsets)
             if choice.format.dynamic:

@@ -14,8 +14,8 @@ from narrowcast.backends.onnx.io.files import write_model
 from narrowcast.backends.onnx.passes.opset import OPSET
 from narrowcast.backends.torch.calls import Calls
 from narrowcast.backends.torch.capture import Captured, dimension_names
+from narrowcast.backends.torch.setup import free_recurrence, quietly
 from narrowcast.errors import InputError, brief
-from narrowcast.runtimes.torch.engines import free_recurrence, quietly
 
 _INSTEAD = 'To stay in PyTorch, give targets="torch-cpu".'
 _ANY_SIZE = 2**24  # the largest that every runtime holds exactly

@@ -90,29 +90,29 @@ def optimize(
     except KeyboardInterrupt:
         show_interruption(output, False, workdir)
         raise Exit(_INTERRUPTED) from None
-    report = result.report
+    report = result._report
     # A search that was stopped before it found anything does not replace an earlier result with the original.
-    unchanged = any(trial["status"] == "chosen" and trial["form"] == "original" for trial in report["trials"])
-    found_nothing = report["speedup"]["value"] == 1 if report["speedup"] else unchanged
-    saving = not (report["interrupted"] and found_nothing and (output / REPORT).exists())
+    unchanged = any(trial.status == "chosen" and trial.form == "original" for trial in report.trials)
+    found_nothing = report.speedup.value == 1 if report.speedup else unchanged
+    saving = not (report.interrupted and found_nothing and (output / REPORT).exists())
     try:
         if saving:
             result.save(output)
     finally:
         result._discard()
     if as_json:
-        print(json.dumps(report, indent=1))
+        print(json.dumps(result.report, indent=1))
     elif saving and not quiet:
         show_result(report, output, op_library or ())
-        if spread := report["cluster"]:
+        if spread := report.cluster:
             calls = list(spread["calls"].values())
             used = f"{sum(map(bool, calls))} of {len(calls)} workers"
             print(f"{used} answered {sum(calls)} calls. Timing and the final check ran on this machine.")
-    if report["interrupted"]:
+    if report.interrupted:
         show_interruption(output, saving, workdir)
         raise Exit(_INTERRUPTED)
-    if report["quality"]["in_budget"] is False:
-        print(f"The plan's model is over the budget of {report['budget']}. It is saved all the same.", file=sys.stderr)
+    if report.quality.in_budget is False:
+        print(f"The plan's model is over the budget of {report.budget}. It is saved all the same.", file=sys.stderr)
         raise Exit(_CHECK_FAILED)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from narrowcast.compat._modules import loaded
 from narrowcast.compat._notices import no_effect
 from narrowcast.errors import InputError
-from narrowcast.store.folder import REPORT, read_report
+from narrowcast.models.artifact import open_artifact
+from narrowcast.store.folder import REPORT
 
 __all__ = ["load"]
 
@@ -27,7 +28,7 @@ def load(
         (folder / name).is_file() for name in ("best_model.pt", "pytorch_model.bin")
     ):
         raise InputError(f"{folder} was not saved by narrowcast. Run fit on the float model, and save its result.")
-    if not (target := read_report(folder)["target"]).startswith("torch-"):
+    if not (target := open_artifact(folder).saved.target).startswith("torch-"):
         raise InputError(f"{folder} holds a model for {target}, not for PyTorch. Open it with narrowcast.load.")
     config = getattr(model, "config", None)
     unused = {"model": model if config is None else None, "layer_wise": layer_wise, "history_cfg": history_cfg}

@@ -5,46 +5,26 @@ from __future__ import annotations
 import json
 import os
 import re
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from narrowcast.data.signature import Feeds
 from narrowcast.formats import format as formats
-from narrowcast.quantization import layer
-from narrowcast.quantization.recipe import Recipe
-from narrowcast.runtimes.devices import PRECISION
+from narrowcast.quantization.capabilities import Options
+from narrowcast.quantization.plan import BF16_KERNELS
+from narrowcast.runtimes.device import DeviceCapabilities, DeviceRuntime
 from narrowcast.runtimes.engine_cache import EngineCache
-from narrowcast.runtimes.openvino.checks import EXACT_INTEGERS, check_widths, integer_ranges
+from narrowcast.runtimes.openvino.checks import check_widths, integer_ranges
 from narrowcast.runtimes.openvino.runner import THREADS, OpenVinoRunner
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import BF16, VNNI, KernelRun, Options, Target
+from narrowcast.runtimes.runtime import KernelRun, Runtime
 
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-    from narrowcast.backends.onnx.pipeline import Pass
-    from narrowcast.backends.onnx.writers.qdq import CalibratedPlan
-
-# Always stated: with VNNI, the kernel for weights in groups would by itself round its input to int8, in groups of 32.
-_INPUT_GROUPS = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _QUANTIZED_TYPES = ("u8", "i8", "u4", "i4", "f4e2m1")
 _PRODUCTS = ("FullyConnected", "MatMul", "Convolution", "Deconvolution", "RNNSeq", "Subgraph")  # the last is attention
-_NO_KERNEL = (
-    layer.GROUPED_TRANSPOSED_CONV,
-    layer.LATE_RESET_GRU,
-    layer.FIXED_RECURRENCE,
-    layer.UNUSUAL_RECURRENCE,
-    layer.VECTOR_MATMUL,
-)
 _PROFILED_CALLS = 10
-
-
-def _in_floats(recipe: Recipe, floats: formats.Format) -> Recipe:
-    return replace(recipe, floats=floats, options=((PRECISION, floats.element),))
 
 
 @cache
@@ -53,15 +33,9 @@ def _mapped(file: Path, inode: int) -> np.ndarray:
     return np.memmap(file, np.uint8, "c")
 
 
-class OpenVinoCpu(Target):
-    name = "openvino-cpu"
+class OpenVinoRuntime(Runtime):
     module = "openvino"
     device_name = "CPU"
-    sets_floats_itself = True
-
-    @property
-    def float_options(self) -> Options:
-        return {PRECISION: "f32"}
 
     @cached_property
     def _core(self) -> Any:
@@ -74,24 +48,7 @@ class OpenVinoCpu(Target):
         return "BF16" in self._core.get_property(self.device_name, "OPTIMIZATION_CAPABILITIES")
 
     def options_without(self, feature: str, options: Options) -> Options | None:
-        return {**options, **self.float_options} if feature == BF16 else None
-
-    def options_for(self, whole: formats.Format) -> Options:
-        return {PRECISION: "bf16"} if whole == formats.BF16 else self.float_options
-
-    def float_refusal(self, op: str, opset: int, format: formats.Format) -> str | None:
-        lacks = f"{self.name} lacks the 64-bit integers that stochastic rounding needs"
-        return lacks if format.rounding == "stochastic" else None
-
-    def forced_float(self, options: Options) -> str | None:
-        return None if options.get(PRECISION, "f32") == "f32" else options[PRECISION]
-
-    def model_refusal(self, model: ir.Model, options: Options) -> str | None:
-        from narrowcast.backends.onnx.analysis.integers import large_integer_use
-
-        if use := large_integer_use(model, EXACT_INTEGERS):
-            return f"{self.name} is exact only for integers up to 2^24, and {use} may meet larger ones. Use ort-cpu."
-        return super().model_refusal(model, options)
+        return {**options, **self.capabilities.float_options} if feature == BF16_KERNELS else None
 
     def float_note(self, format: formats.Format) -> str:
         if format.is_simulated:
@@ -101,54 +58,10 @@ class OpenVinoCpu(Target):
             return f"That option sets the precision of every float op.{'' if self._has_bf16() else lacks}"
         return f"It widens {format}, and that option sets the precision of every float op."
 
-    def scaled_refusal(self, format: formats.Format) -> str | None:
-        dropped = format.is_integer and format.bits == 16
-        return f"{self.name} takes 16-bit rounding out of a model, and computes in float" if dropped else None
-
     def scaled_note(self, format: formats.Format) -> str:
         if format.in_groups and not format.dynamic and (format.is_integer or format.bits == 4):
             return f"Its FullyConnected kernel reads {format.element} weights as they are."
-        return f"{refusal}." if (refusal := self.scaled_refusal(format)) else super().scaled_note(format)
-
-    def recipes(self, features: frozenset[str]) -> list[Recipe]:
-        # The runtime fuses a scale, a shift and the rounding after them by itself, and takes float results from a
-        # convolution, so it needs fewer rewrites and fewer integer sites than ONNX Runtime.
-        int8 = Recipe("qdq", "qdq", formats.UINT8, rounds_last_conv=False, no_kernel=_NO_KERNEL, expands_weights=False)
-        attention = replace(int8, attention=True, rewrites=("transpose_keys_late",), note="attention")
-        merged = replace(attention, rewrites=(*attention.rewrites, "merge_projections"), note="attention, merged")
-        floats = formats.BF16 if BF16 in features else formats.F32
-        stated = ((PRECISION, "f32"), (_INPUT_GROUPS, "32" if VNNI in features else "0"))
-        return [
-            _in_floats(int8, floats),
-            _in_floats(attention, floats),
-            _in_floats(attention, formats.F32),
-            _in_floats(merged, formats.F32),
-            _in_floats(Recipe(floats.element, "float"), floats),
-            _in_floats(Recipe("f32", "float"), formats.F32),
-            *replace(int8, options=stated).in_other_formats(lambda format: not self.scaled_refusal(format)),
-        ]
-
-    def passes(self, calibrated: CalibratedPlan) -> list[Pass]:
-        from narrowcast.backends.onnx.passes.attention import transpose_keys_late
-        from narrowcast.backends.onnx.passes.gains import fold_gains
-        from narrowcast.backends.onnx.passes.pools import shield_padded_pools
-        from narrowcast.backends.onnx.passes.preparation import PREPARATION
-        from narrowcast.backends.onnx.passes.projections import merge_projections
-        from narrowcast.backends.onnx.passes.scales import fold_scales
-        from narrowcast.backends.onnx.pipeline import Pass
-        from narrowcast.backends.onnx.writers.qdq import quantize_before_pools, write_qdq
-        from narrowcast.runtimes.ort.matmul_nbits import fill_last_groups
-
-        return [
-            *PREPARATION,
-            Pass("lower_to_qdq", partial(write_qdq, calibrated=calibrated)),
-            *calibrated.for_groups(fold_gains),
-            Pass("fold_smoothing", fold_scales),
-            Pass.of(quantize_before_pools),
-            Pass.of(shield_padded_pools),
-            *calibrated.chosen(transpose_keys_late, merge_projections),
-            *calibrated.for_groups(fill_last_groups),
-        ]
+        return f"{refusal}." if (refusal := self.capabilities.scaled_refusal(format)) else super().scaled_note(format)
 
     def open(self, path: Path, options: Options, threads: int | None) -> OpenVinoRunner:
         config = self._config(options, threads)
@@ -187,7 +100,7 @@ class OpenVinoCpu(Target):
         return cache.engine(self.sources(path), settings, build, load)
 
     def _config(self, options: Options, threads: int | None) -> dict[str, str]:
-        config = {**self.float_options, **options}
+        config = {**self.capabilities.float_options, **options}
         if threads:
             config[THREADS] = str(threads)
             config["ENABLE_CPU_PINNING"] = "NO"  # or two programs with few threads each would both take the first cores
@@ -229,3 +142,17 @@ class OpenVinoCpu(Target):
             "request.wait()  # if this raises, compile the model again before the next call",
             "outputs = request.results.to_tuple()",
         ]
+
+
+class OpenVinoPlugin(DeviceRuntime, OpenVinoRuntime):
+    def __init__(self, capabilities: DeviceCapabilities, libraries: tuple[Path, ...] = ()) -> None:
+        super().__init__(capabilities, libraries)
+        self.device_name = capabilities.device.selectors[0]
+
+    def _problem(self) -> str | None:
+        # Several of a kind are listed as GPU.0, GPU.1 and so on.
+        seen = {name.partition(".")[0] for name in self._core.available_devices}
+        return None if self.device_name in seen else f"OpenVINO sees no {self.device_name}"
+
+    def _config(self, options: Options, threads: int | None) -> dict[str, str]:
+        return super()._config(options, None)  # only the CPU takes a number of threads

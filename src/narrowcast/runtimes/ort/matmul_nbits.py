@@ -1,4 +1,4 @@
-"""Weights in groups, rewritten from standard ONNX into what each runtime has a kernel for."""
+"""Weights in groups, rewritten from standard ONNX into the ops that ONNX Runtime has kernels for."""
 
 from __future__ import annotations
 
@@ -12,14 +12,11 @@ from narrowcast.backends.onnx.editing import (
     MICROSOFT,
     Editor,
     attribute,
-    constant,
+    is_added,
     is_op,
-    made_by,
-    only_reader,
-    operand,
-    required,
 )
 from narrowcast.backends.onnx.weights import Weight, matmul_bias
+from narrowcast.backends.onnx.writers.groups import first_columns
 from narrowcast.formats.dtypes import to_bytes
 
 # ONNX Runtime's kernels take groups that are a power of two in this range.
@@ -27,7 +24,6 @@ _SMALLEST_GROUP, _LARGEST_GROUP = 16, 256
 # The `accuracy_level` that rounds the input to int8 in groups, on each call. At any other, MatMulNBits is half as fast
 # with four bits, and expands eight-bit weights on each call.
 _INT8_INPUTS = 4
-_MX_DTYPES = (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
 _BITS: dict[type, int] = {ml_dtypes.int4: 4, ml_dtypes.uint4: 4, np.int8: 8, np.uint8: 8}
 
 
@@ -39,6 +35,12 @@ def pack_weights(model: ir.Model) -> None:
             _matmul(editor, node, weight)
         elif is_op(node, "DequantizeLinear") and (table := _packable(node.outputs[0], 0)):
             _lookups(editor, node, table)
+
+
+def quantize_nbits_inputs(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        if node.op_type == "MatMulNBits" and is_added(node):
+            node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", _INT8_INPUTS)
 
 
 def _kernel_group(weight: Weight) -> int:
@@ -82,7 +84,7 @@ def _matmul(editor: Editor, node: ir.Node, weight: Weight) -> None:
     quantized = editor.constant(name, _packed(rows.values, size).reshape(outputs, -1, size * bits // 8))
     add = matmul_bias(node, outputs)
     bias = editor.constant(f"{node.name}_bias", add[1]) if add else None
-    settings = {"K": inputs, "N": outputs, "bits": bits, "block_size": size, "accuracy_level": _INT8_INPUTS}
+    settings = {"K": inputs, "N": outputs, "bits": bits, "block_size": size}
     operands = node.inputs[0], quantized, *_qparams(editor, name, rows), None, bias
     result = editor.succeed(node, "MatMulNBits", *operands, domain=MICROSOFT, **settings)
     editor.replace((add[0] if add else node).outputs[0], result)
@@ -105,64 +107,4 @@ def _lookups(editor: Editor, dequantize: ir.Node, table: Weight) -> None:
             rows = editor.succeed(
                 node, "GatherBlockQuantized", quantized, indices, *qparams, domain=MICROSOFT, **settings
             )
-            editor.replace(node.outputs[0], _first_columns(editor, rows, width) if width * bits % 8 else rows)
-
-
-def _first_columns(editor: Editor, value: ir.Value, count: int) -> ir.Value:
-    name = f"{value.name}_trimmed"
-    return editor.op("Slice", name, value, *(editor.integers(name, [bound]) for bound in (0, count, -1)))
-
-
-def expand_mx_on_load(model: ir.Model) -> None:
-    """ONNX Runtime cannot read fp4, and would expand fp8 on each call. These ops it folds, and the file stays small."""
-    editor, fp4 = Editor(model), ml_dtypes.float4_e2m1fn
-    for node in editor.walk():
-        quantized = constant(node.inputs[0]) if is_op(node, "DequantizeLinear") else None
-        if (
-            quantized is None
-            or quantized.dtype not in _MX_DTYPES
-            or not made_by(node.inputs[1], "Cast")
-            or operand(node, 2)
-        ):
-            continue
-        if not (size := attribute(node, "block_size")) or required(node, 1).dtype not in (None, ir.DataType.FLOAT):
-            continue
-        name, axis = str(node.name), attribute(node, "axis", 1)
-        if quantized.dtype == fp4:
-            indices = editor.op(
-                "Cast", name, editor.constant(name, quantized.view(ml_dtypes.uint4)), to=ir.DataType.INT32
-            )
-            table = editor.constant(f"{name}_values", np.arange(16, dtype=np.uint8).view(fp4).astype(np.float32))
-            values = editor.op("Gather", name, table, indices)
-        else:
-            values = editor.op("Cast", name, node.inputs[0], to=ir.DataType.FLOAT)
-        groups = editor.constant(f"{name}_groups", np.arange(quantized.shape[axis], dtype=np.int32) // size)
-        scales = editor.op("Gather", name, node.inputs[1], groups, axis=axis)
-        editor.replace(node.outputs[0], editor.op("Mul", name, values, scales))
-
-
-def fill_last_groups(model: ir.Model) -> None:
-    """OpenVINO takes only whole groups. So a MatMul's input gains zeros, and a table's rows lose theirs."""
-    editor = Editor(model)
-    for node in editor.walk():
-        size = attribute(node, "block_size") if is_op(node, "DequantizeLinear") else None
-        if not size or (quantized := constant(node.inputs[0])) is None or quantized.ndim != 2:
-            continue
-        name, axis, result = str(node.name), attribute(node, "axis", 1), node.outputs[0]
-        if not (missing := -quantized.shape[axis] % size):
-            continue
-        pads = [(0, missing if index == axis else 0) for index in range(2)]
-        lookups = [reader for reader in result.consumers() if is_op(reader, "Gather") and not attribute(reader, "axis")]
-        if axis == 0 and (matmul := only_reader(result, "MatMul")) and made_by(matmul.inputs[1], node.op_type) is node:
-            sizes, last = editor.integers(f"{name}_pads", [0, missing]), editor.integers(f"{name}_axis", [-1])
-            matmul.replace_input_with(0, editor.op("Pad", name, required(matmul, 0), sizes, None, last))
-        elif axis == 1 and len(lookups) == len(result.consumers()):
-            for lookup in lookups:
-                assert isinstance(lookup.graph, ir.Graph)
-                with editor.inside(lookup.graph):
-                    rows = editor.succeed(lookup, "Gather", *lookup.inputs)
-                    editor.replace(lookup.outputs[0], _first_columns(editor, rows, quantized.shape[1]))
-        else:
-            continue
-        node.replace_input_with(0, editor.constant(name, np.pad(quantized.view(np.uint8), pads).view(quantized.dtype)))
-        result.shape = None
+            editor.replace(node.outputs[0], first_columns(editor, rows, width) if width * bits % 8 else rows)

@@ -10,7 +10,9 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.editing import (
     MICROSOFT,
     Editor,
+    attribute,
     constant,
+    inherit,
     is_added,
     is_op,
     made_by,
@@ -19,9 +21,7 @@ from narrowcast.backends.onnx.editing import (
     rank,
     scalar,
 )
-from narrowcast.backends.onnx.layers.recurrent import fuse_dynamic_lstm
-from narrowcast.backends.onnx.weights import Weight, matmul_bias
-from narrowcast.quantization.weights import integer_bias
+from narrowcast.backends.onnx.weights import Weight, integer_bias, matmul_bias
 
 Quantized = tuple[ir.Value | None, ...]
 """An integer tensor, its scale and its zero point."""
@@ -157,3 +157,26 @@ def _rounding_after(node: ir.Node) -> ir.Node | None:
     low, high = np.rint(np.array(bounds) / scale) + zero_point
     quantized = np.iinfo(zero_point.dtype)
     return quantize if low <= quantized.min and high >= quantized.max else None
+
+
+def fuse_dynamic_lstm(editor: Editor, node: ir.Node) -> None:
+    """Into ONNX Runtime's kernel, which finds the range of the input and of each state as it runs."""
+    dequantize = made_by(node.inputs[0], "DequantizeLinear")
+    quantize = made_by(dequantize.inputs[0], "DynamicQuantizeLinear") if dequantize else None
+    weights = [weight for index in (1, 2) if (weight := Weight.read(node.inputs[index], 1))]
+    if quantize is None or [weight.values.dtype for weight in weights] != [np.int8, np.int8]:
+        return
+    name, quantized, all_qparams = f"{node.name}_weight", [], []
+    for weight in weights:
+        scales = np.tile(weight.channel_scales, (len(weight.values), 1))
+        quantized.append(editor.constant(name, weight.values.transpose(0, 2, 1)))
+        all_qparams += [
+            editor.constant(f"{name}_scale", scales),
+            editor.constant(f"{name}_zero", np.zeros_like(scales, np.int8)),
+        ]
+    inputs = [quantize.inputs[0], *quantized, *(operand(node, index) for index in range(3, 8)), *all_qparams]
+    settings = {key: attribute(node, key) for key in node.attributes if key != "layout"}
+    fused = editor.node("DynamicQuantizeLSTM", f"{node.name}_replaced", inputs, 3, MICROSOFT, **settings)
+    inherit(fused, node)
+    for old, new in zip(node.outputs, fused.outputs, strict=False):
+        editor.replace(old, new)

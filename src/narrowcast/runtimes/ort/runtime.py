@@ -7,26 +7,20 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from narrowcast.data.signature import Feeds
-from narrowcast.formats.format import BF16, DYNAMIC_UINT8, F16, UINT8, Format
-from narrowcast.quantization.layer import GRU, LSTM, TRANSPOSED_CONV
-from narrowcast.quantization.recipe import Recipe
+from narrowcast.formats.format import BF16, F16, Format
+from narrowcast.quantization.capabilities import Options
+from narrowcast.quantization.plan import VNNI
 from narrowcast.runtimes.devices import provider_prefix
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.ort.runner import OrtRunner
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import VNNI, KernelRun, Options, Target
-
-if TYPE_CHECKING:
-    from narrowcast.backends.onnx.pipeline import Pass
-    from narrowcast.backends.onnx.writers.qdq import CalibratedPlan
+from narrowcast.runtimes.runtime import KernelRun, Runtime
 
 _INTEGER_OPS = (
     "QLinear",
@@ -58,8 +52,7 @@ def _precision(kernel: Mapping[str, Any]) -> str:
     )
 
 
-class OrtCpu(Target):
-    name = "ort-cpu"
+class OrtRuntime(Runtime):
     module = "onnxruntime"
     providers: tuple[str, ...] = ("CPUExecutionProvider",)
 
@@ -68,80 +61,14 @@ class OrtCpu(Target):
         safe = {**options, "session.x64quantprecision": "1"}
         return safe if feature == VNNI and self.sums_exactly(safe) else None
 
-    @cached_property
-    def _bf16_kernels(self) -> dict[str, list[tuple[int, int]]]:
-        """The ranges of opsets in which each op has one."""
-        from onnxruntime.capi._pybind_state import get_all_opkernel_def
-
-        found = defaultdict(list)
-        for kernel in get_all_opkernel_def():
-            takes_bf16 = any("tensor(bfloat16)" in types for types in kernel.type_constraints.values())
-            if takes_bf16 and kernel.provider in self.providers and not kernel.domain:
-                found[kernel.op_name].append(kernel.version_range)
-        return dict(found)
-
-    def float_refusal(self, op: str, opset: int, format: Format) -> str | None:
-        # Where an f16 kernel is missing, the runtime adds casts by itself.
-        if format != BF16 or any(first <= opset <= last for first, last in self._bf16_kernels.get(op, ())):
-            return None
-        return f"{self.name} has no bf16 kernel for it"
-
     def float_note(self, format: Format) -> str:
-        return f"It computes in f32 where it has no {format} kernel, as for most arithmetic on x86." * (
-            format in (F16, BF16)
-        )
+        note = f"It computes in f32 where it has no {format} kernel, as for most arithmetic on x86."
+        return note if format in (F16, BF16) else ""
 
     def scaled_note(self, format: Format) -> str:
         if format.is_integer and format.in_groups:
             return "Its MatMulNBits kernel, for groups of a multiple of 16, rounds each call's input to int8."
         return super().scaled_note(format)
-
-    def recipes(self, features: frozenset[str]) -> list[Recipe]:
-        # The runtime's SkipLayerNormalization is slower on a CPU than the Add and the norm that it replaces.
-        options = (("optimization.disable_specified_optimizers", "SkipLayerNormFusion"),)
-        folds = ("repeat_norms", "scale_values_early")
-        fused = (*folds, "fuse_integer_attention", "fuse_attention")
-        static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
-        static = replace(static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV))
-        qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
-        return [
-            static,
-            replace(static, lean=True, note="lean"),
-            replace(static, rewrites=(*folds, "fuse_attention"), note="Q, K, V apart"),
-            replace(static, family="dynamic", activations=DYNAMIC_UINT8),
-            replace(qdq, no_kernel=(LSTM, *static.no_kernel)),
-            Recipe("f32", "float", rewrites=("fuse_attention",), options=options),
-            *replace(qdq, rewrites=(*qdq.rewrites, "fuse_attention")).in_other_formats(lambda format: True),
-        ]
-
-    def passes(self, calibrated: CalibratedPlan) -> list[Pass]:
-        from narrowcast.backends.onnx.passes.attention import fuse_attention, scale_values_early
-        from narrowcast.backends.onnx.passes.gains import fold_gains
-        from narrowcast.backends.onnx.passes.preparation import PREPARATION
-        from narrowcast.backends.onnx.passes.projections import merge_projections
-        from narrowcast.backends.onnx.passes.scales import fold_scales, repeat_norms
-        from narrowcast.backends.onnx.pipeline import Pass
-        from narrowcast.backends.onnx.writers.qdq import quantize_before_pools, round_before_clips, write_qdq
-        from narrowcast.runtimes.ort.matmul_nbits import expand_mx_on_load, pack_weights
-        from narrowcast.runtimes.ort.qattention import fuse_integer_attention
-        from narrowcast.runtimes.ort.qoperator import bias_gemms, fuse_integer_ops
-
-        rounded = calibrated.for_signed(round_before_clips)
-        return [
-            *PREPARATION,
-            Pass("lower_to_qdq", partial(write_qdq, calibrated=calibrated)),
-            *calibrated.chosen(repeat_norms, scale_values_early),
-            *calibrated.for_groups(fold_gains),
-            Pass("fold_smoothing", fold_scales),
-            Pass.of(quantize_before_pools),
-            *calibrated.chosen(merge_projections, fuse_integer_attention, fuse_attention),
-            *calibrated.for_groups(pack_weights, expand_mx_on_load),
-            *(
-                [*rounded, Pass.of(fuse_integer_ops)]
-                if calibrated.plan.form == "qoperator"
-                else [Pass.of(bias_gemms), *rounded]
-            ),
-        ]
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         return OrtRunner(self._session(path, options, threads))

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import importlib.metadata
-import logging
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from narrowcast.backends.torch.setup import free_recurrence, quietly, register_integer_ops
 from narrowcast.runtimes.contents import no_weights
 from narrowcast.runtimes.engine_cache import EngineCache, user_cache
 
@@ -24,32 +22,6 @@ _SETTINGS = {
     "cpp.dynamic_threads": True,
     "cpp.enable_kernel_profile": True,
 }
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """torch's compilers and torchao warn of their own internals, which a user can do nothing about."""
-    level = logging.root.manager.disable
-    logging.disable(max(level, logging.WARNING))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-
-
-@contextmanager
-def free_recurrence() -> Iterator[None]:
-    """Left alone, tracing unrolls an LSTM or a GRU, which fixes the length."""
-    patches = importlib.import_module("torch.export._patches")
-    with patches.register_lstm_while_loop_decomposition(), patches.register_gru_while_loop_decomposition():
-        yield
-
-
-def register_integer_ops() -> None:
-    """PT2E's quantize and dequantize ops, and the Inductor passes that fuse them, for a CPU and an XPU alike."""
-    with quietly():
-        importlib.import_module("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
 
 
 def read_program(file: Path, device: str, has_integers: bool) -> Any:

@@ -7,37 +7,33 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
+from narrowcast.backends.torch import INSTALL
 from narrowcast.data.signature import Feeds
-from narrowcast.formats import format as formats
-from narrowcast.quantization.recipe import Recipe
+from narrowcast.quantization.capabilities import Options
+from narrowcast.quantization.plan import VNNI
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import BF16, VNNI, KernelRun, Options, Target
+from narrowcast.runtimes.runtime import KernelRun, Runtime
+from narrowcast.runtimes.torch.capabilities import COMPILER, EAGER, INDUCTOR, Torch
 
 if TYPE_CHECKING:
-    from narrowcast.backends.onnx.pipeline import Pass
-    from narrowcast.backends.onnx.writers.qdq import CalibratedPlan
     from narrowcast.runtimes.torch.engines import Engine
 
-INSTALL = "install narrowcast with its torch extra, as in pip install '.[torch]'"
-_COMPILER = "compiler"
-_INDUCTOR = ((_COMPILER, "inductor"),)
 _INTEGER = re.compile("qlinear|qconv")
 _PROFILED_CALLS = 5
 
 
-class TorchCpu(Target):
-    name = "torch-cpu"
+class TorchRuntime(Runtime):
     module = "torch"
-    reads = "torch"
-    device = "cpu"
-    activations = formats.UINT8
-    float_options: ClassVar[Options] = {_COMPILER: "none"}
+    capabilities: Torch
+
+    @property
+    def device(self) -> str:
+        return self.capabilities.device
 
     def absence(self) -> str | None:
         if missing := [name for name in ("torch", "torchao") if not importlib.util.find_spec(name)]:
@@ -67,39 +63,18 @@ class TorchCpu(Target):
 
     def options_without(self, feature: str, options: Options) -> Options | None:
         # Uncompiled, the codes are expanded and multiplied in f32. bf16 is emulated where the CPU lacks it.
-        return self.float_options if feature == VNNI else options
-
-    def scaled_refusal(self, format: formats.Format) -> str | None:
-        unwritten = format.is_scaled and (format.in_groups or not format.is_byte_integer)
-        return f"{self.name} takes int8 and bf16, and not {format}" if unwritten else None
-
-    def recipes(self, features: frozenset[str]) -> list[Recipe]:
-        # Each costs a compilation, so there are few.
-        int8 = Recipe("qdq", "qdq", self.activations, options=_INDUCTOR, floats_by_layer=True)
-        halves = [
-            replace(int8, floats=formats.BF16),
-            Recipe("bf16", "float", floats=formats.BF16, options=_INDUCTOR, floats_by_layer=True),
-        ]
-        return [
-            int8,
-            *(halves if BF16 in features else []),
-            replace(int8, family="dynamic", activations=formats.DYNAMIC_UINT8, occasion="request"),
-            Recipe("f32", "float", options=_INDUCTOR),
-        ]
-
-    def passes(self, calibrated: CalibratedPlan) -> list[Pass]:
-        return []  # every device takes the same program, and Inductor has passes of its own
+        return EAGER if feature == VNNI else options
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         from narrowcast.runtimes.torch import engines as torch_engines
 
-        if dict(options) not in ({}, self.float_options, dict(_INDUCTOR)):
-            raise ValueError(f"{self.name} has one option, {_COMPILER}, which is inductor or none.")
-        start = torch_engines.compiled if dict(options) == dict(_INDUCTOR) else torch_engines.eager
+        if dict(options) not in ({}, EAGER, INDUCTOR):
+            raise ValueError(f"{self.name} has one option, {COMPILER}, which is inductor or none.")
+        start = torch_engines.compiled if dict(options) == INDUCTOR else torch_engines.eager
         return self._runner(path, start, threads)
 
     def cache_refusal(self, options: Options) -> str | None:
-        return None if dict(options) == dict(_INDUCTOR) else f"{self.name} runs this model without compiling it"
+        return None if dict(options) == INDUCTOR else f"{self.name} runs this model without compiling it"
 
     def open_cached(self, path: Path, options: Options, threads: int | None, cache: EngineCache) -> Runner:
         from narrowcast.runtimes.torch import engines as torch_engines
@@ -145,18 +120,13 @@ class TorchCpu(Target):
             "torch.set_grad_enabled(False)",
             f"program = torch.export.load({path!r})",
             *(device if self.device != "cpu" else []),
-            *(compiling if dict(options) == dict(_INDUCTOR) else ["model = program.module()"]),
+            *(compiling if dict(options) == INDUCTOR else ["model = program.module()"]),
             "outputs = model(*tensors)  # in the order of the original's arguments",
         ]
 
 
-class _TorchGpu(TorchCpu):
-    build: ClassVar[str]
-    stand_in = TorchCpu.name
+class TorchGpuRuntime(TorchRuntime):
     names_kernels = False  # the profile is of the CPU, which only starts the kernels
-
-    def options_on_stand_in(self, options: Options) -> Options:
-        return self.float_options  # nothing is timed there, so compiling would gain nothing
 
     def absence(self) -> str | None:
         if reason := super().absence():
@@ -164,7 +134,8 @@ class _TorchGpu(TorchCpu):
         import torch
 
         if not getattr(torch, self.device).is_available():
-            return f"torch {torch.__version__} sees no such device (install the GPU's driver and {self.build})"
+            build = "a CUDA build of torch" if self.device == "cuda" else "the XPU build of torch"
+            return f"torch {torch.__version__} sees no such device (install the GPU's driver and {build})"
         return None
 
     def sums_exactly(self, options: Options) -> bool:
@@ -174,12 +145,3 @@ class _TorchGpu(TorchCpu):
         import torch
 
         return bool(getattr(torch, self.device).is_bf16_supported())
-
-
-class TorchCuda(_TorchGpu):
-    name, device, build = "torch-cuda", "cuda", "a CUDA build of torch"
-
-
-class TorchXpu(_TorchGpu):
-    name, device, build = "torch-xpu", "xpu", "the XPU build of torch"
-    activations = formats.INT8  # as in torchao's xpu_inductor_quantizer.py

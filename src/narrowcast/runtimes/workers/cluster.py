@@ -15,6 +15,7 @@ from narrowcast.errors import InputError, TrialError, WorkerLost, brief
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.runtimes.contents import Contents, Weights
 from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.runtime import Runtime
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.host import ShippedLaunch
 from narrowcast.runtimes.workers.link import Link, Loop, Visit, patiently
@@ -101,12 +102,12 @@ class Cluster:
 
     def features(self, target: Target, worker: str, clock: Clock = NO_LIMIT) -> frozenset[str]:
         """What the target can do on that worker's CPU. Raises as `open` does."""
-        link, target = self._loop.run(self._link(worker), clock), target.runs_on.with_libraries(())
-        if (link, target.name) not in self._features:
+        link, runtime = self._loop.run(self._link(worker), clock), target.runtime.executor.with_libraries(())
+        if (link, runtime.name) not in self._features:
             with closing(Visit(self._loop, link, clock)) as visit:
-                _check_runtime(visit, target)
-                self._features[link, target.name] = visit.ask("ask", target, "probe")
-        return self._features[link, target.name]
+                _check_runtime(visit, runtime)
+                self._features[link, runtime.name] = visit.ask("ask", runtime, "probe")
+        return self._features[link, runtime.name]
 
     def open(self, launch: Launch, worker: str, clock: Clock = NO_LIMIT) -> Runner:
         """With `launch.threads` unset, it takes as many as the worker has. The worker's CPU features are not checked.
@@ -116,8 +117,8 @@ class Cluster:
         visit = Visit(self._loop, self._loop.run(self._link(worker), clock), clock)
         try:
             target = launch.target.with_libraries(())
-            _check_runtime(visit, target.runs_on)
-            sources = launch.target.sources(launch.file).items()
+            _check_runtime(visit, target.runtime.executor)
+            sources = launch.target.runtime.sources(launch.file).items()
             file, *libraries = [self._ship(visit, source, weights) for source, weights in sources]
             cache = (str(launch.cache.folder), launch.cache.key) if launch.cache else None
             opened = visit.ask(
@@ -171,12 +172,12 @@ class Cluster:
         self.close()
 
 
-def _check_runtime(visit: Visit, target: Target) -> None:
+def _check_runtime(visit: Visit, runtime: Runtime) -> None:
     worker = visit.link.worker
-    if reason := visit.ask("ask", target, "absence"):
-        raise InputError(f"The target {target.name} cannot run on the worker {worker}: {reason}.")
-    if not target.absence() and (theirs := visit.ask("ask", target, "version")) != (ours := target.version()):
+    if reason := visit.ask("ask", runtime, "absence"):
+        raise InputError(f"The target {runtime.name} cannot run on the worker {worker}: {reason}.")
+    if not runtime.absence() and (theirs := visit.ask("ask", runtime, "version")) != (ours := runtime.version()):
         raise InputError(
-            f"The worker {worker} has {target.module} {theirs}, and this machine has {ours}, so their results could "
+            f"The worker {worker} has {runtime.module} {theirs}, and this machine has {ours}, so their results could "
             "differ. Install the same version on both."
         )

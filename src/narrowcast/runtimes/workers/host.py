@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 
 from narrowcast.errors import TrialError, WorkerLost, brief
 from narrowcast.progress import NO_LIMIT
+from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.engine_cache import EngineCache
-from narrowcast.runtimes.target import Options, Target
+from narrowcast.runtimes.runtime import Runtime
+from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch, WorkerProcess
 from narrowcast.version import __version__
 
@@ -117,8 +119,8 @@ class _Guest:
             stream.seek(offset)
             stream.write(block)
 
-    def ask(self, target: Target, method: str) -> Any:
-        return self.process.call(method, on=target)
+    def ask(self, runtime: Runtime, method: str) -> Any:
+        return self.process.call(method, on=runtime)
 
     def open(self, shipped: ShippedLaunch) -> tuple[float, list[str]]:
         target = shipped.target.with_libraries(tuple(self._folder / name for name in shipped.libraries))

@@ -23,9 +23,11 @@ import numpy as np
 from narrowcast.data.signature import Feeds
 from narrowcast.errors import TrialError, WorkerLost, brief
 from narrowcast.progress import Clock
+from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.engine_cache import CacheWarning, EngineCache
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import KernelRun, Options, Target
+from narrowcast.runtimes.runtime import KernelRun
+from narrowcast.runtimes.target import Target
 
 KILLED = "the runtime was killed from outside"
 _ENDED_BY_OTHERS = (-1, -2, -9, -15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM
@@ -44,14 +46,15 @@ class Launch:
 
     def open(self) -> Runner:
         """In this process. Where the cache cannot serve, it warns and does without."""
+        runtime = self.target.runtime
         if self.cache is None:
-            return self.target.open(self.file, self.options, self.threads)
-        if not (reason := self.target.cache_refusal(self.options)):
+            return runtime.open(self.file, self.options, self.threads)
+        if not (reason := runtime.cache_refusal(self.options)):
             try:
-                return self.target.open_cached(self.file, self.options, self.threads, self.cache)
+                return runtime.open_cached(self.file, self.options, self.threads, self.cache)
             except Exception as error:  # if the model is at fault, the plain way says so next
                 reason = brief(error)
-        runner = self.target.open(self.file, self.options, self.threads)
+        runner = runtime.open(self.file, self.options, self.threads)
         warnings.warn(f"The engine cache in {self.cache.folder} was not used: {reason}", CacheWarning, stacklevel=2)
         return runner
 
@@ -102,7 +105,9 @@ class WorkerProcess:
 
     def open(self, launch: Launch) -> tuple[float, list[str]]:
         """Keeps the Runner for later calls. Returns the seconds that it took to load, and the cache's warnings."""
-        self.call("version", on=launch.target.runs_on)  # imports the runtime, which is no part of a model's load
+        self.call(
+            "version", on=launch.target.runtime.executor
+        )  # imports the runtime, which is no part of a model's load
         started = time.perf_counter()
         notices = self.call("open", on=replace(launch, options=dict(launch.options)), keep=True)
         return time.perf_counter() - started, notices
@@ -193,7 +198,7 @@ def profile(launch: Launch, feeds: Feeds, clock: Clock) -> list[KernelRun]:
     worker = WorkerProcess(clock)
     try:
         runs: list[KernelRun] = worker.call(
-            "profile", launch.file, launch.options, launch.threads, feeds, on=launch.target
+            "profile", launch.file, launch.options, launch.threads, feeds, on=launch.target.runtime
         )
         return runs
     finally:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from narrowcast.errors import InputError
-from narrowcast.store.folder import FORMAT, read_stored, staged
+from narrowcast.store.folder import read_json_file, staged
 from narrowcast.store.outputs import check_output
+from narrowcast.store.report import Host
+from narrowcast.versioned import Stored
 
-_FIX = "Give a file that `narrowcast bench --json` wrote."
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -94,19 +94,16 @@ class CaseResult(_Record):
         return self.accuracy is not None and self.accuracy.result == "failed"
 
 
-class Host(_Record):
-    cpu: str
-    cores: int | None
-    system: str
-    narrowcast: str
+class BenchHost(Host):
     python: str
-    targets: dict[str, dict[str, Any]]
 
 
-class BenchFile(_Record):
-    format: int = FORMAT
+class BenchFile(Stored, _Record):
+    FIX = "Give a file that `narrowcast bench --json` wrote."
+
+    format: int = 1
     date: str
-    host: Host
+    host: BenchHost
     control: str
     cases: list[CaseResult] = Field(min_length=1)
 
@@ -118,15 +115,9 @@ class BenchFile(_Record):
 
 
 def read_bench_file(file: Path) -> BenchFile:
-    stored = read_stored(file, _FIX)
-    if "cases" not in stored:
-        raise InputError(f"{file} has no cases. {_FIX}")
-    try:
-        return BenchFile.model_validate(stored)
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "cases"
-        raise InputError(f"{file} is damaged at {place}: {first['msg']}. {_FIX}") from None
+    if isinstance(stored := read_json_file(file, BenchFile.FIX), dict) and "format" in stored and "cases" not in stored:
+        raise InputError(f"{file} has no cases. {BenchFile.FIX}")
+    return BenchFile.parse(stored, file)
 
 
 def check_destination(file: Path) -> None:
@@ -142,5 +133,5 @@ def check_destination(file: Path) -> None:
 
 def write_bench_file(file: Path, results: BenchFile) -> None:
     with staged(file.absolute().parent) as stage:
-        stage.write_text(json.dumps(results.model_dump(), indent=1) + "\n", encoding="utf-8")
+        stage.write_text(results.to_text(), encoding="utf-8")
         stage.replace(file)

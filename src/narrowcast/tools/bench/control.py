@@ -44,7 +44,7 @@ class Control:
     @staticmethod
     def name() -> str:
         """It names the runtime's version, or a runtime that got slower would pass for a slower machine."""
-        return f"{_REVISION} on {_TARGET} {find_target(_TARGET).version()}"
+        return f"{_REVISION} on {_TARGET} {find_target(_TARGET).runtime.version()}"
 
     def launch(self, threads: int | None) -> Launch:
         return Launch(find_target(_TARGET), self.file, {}, threads)

@@ -18,14 +18,14 @@ from narrowcast.measure.cores import CAN_PIN, share_out
 from narrowcast.measure.estimate import geometric_mean
 from narrowcast.measure.reservation import moved_to_free
 from narrowcast.progress import Clock, OutOfTime, Progress
-from narrowcast.report.summary import host_json
+from narrowcast.report.summary import describe_host
 from narrowcast.runtimes.workers.remote import profile
 from narrowcast.store.folder import DEPLOYMENT
-from narrowcast.store.trial import estimate_json
+from narrowcast.store.report import Figure
 from narrowcast.tools.bench.bench_file import (
     BenchFile,
+    BenchHost,
     CaseResult,
-    Host,
     Interval,
     Latency,
     LoadRecord,
@@ -66,7 +66,7 @@ def bench(
                 prepared = CasePreparation(case, threads, op_libraries, scratch, schedule.timeout).prepared(verifies)
                 launch, result = prepared.launch, row.result
                 row.sampling = Sampling(
-                    launch, cpus, prepared.feeds, schedule, control if launch.target.on_cpu else None
+                    launch, cpus, prepared.feeds, schedule, control if launch.target.capabilities.on_cpu else None
                 )
                 result.batch, result.accuracy = prepared.batch, prepared.accuracy
                 result.target, result.runtime_options = launch.target.name, dict(launch.options)
@@ -85,7 +85,7 @@ def bench(
     targets = {row.sampling.launch.target.name: row.sampling.launch.target for row in rows if row.sampling}
     return BenchFile(
         date=datetime.now(UTC).isoformat(timespec="seconds"),
-        host=Host(**host_json(list(targets.values())), python=platform.python_version()),
+        host=BenchHost(**dict(describe_host(list(targets.values()))), python=platform.python_version()),
         control=Control.name(),
         cases=[row.result for row in rows],
     )
@@ -150,7 +150,7 @@ def _speed(loads: Sequence[Load], batch: int) -> Speed:
         for load in loads
     ]
     return Speed(
-        rate=Interval.model_validate(estimate_json(geometric_mean([record.rate for record in records]))),
+        rate=Interval.model_validate(Figure.of(geometric_mean([r.rate for r in records])), from_attributes=True),
         calls=sum(record.calls for record in records),
         latency_ms=_latency(np.concatenate([load.seconds for load in loads])),
         load_seconds=float(np.median([load.load_seconds for load in loads])),

@@ -19,19 +19,21 @@ from narrowcast.data.serving import serving_feed
 from narrowcast.data.signature import Feeds, TensorSpec
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F32
-from narrowcast.models.artifact import sample_reader
-from narrowcast.models.model import open_source
+from narrowcast.models.artifact import is_saved, open_artifact
+from narrowcast.models.model import open_model, sample_reader
 from narrowcast.progress import Clock
-from narrowcast.quantization.pins import parse_types
-from narrowcast.quantization.request import Request
+from narrowcast.quantization.conversion import Conversion
+from narrowcast.quantization.dt import parse_types
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import find_targets
 from narrowcast.runtimes.workers.remote import Launch
-from narrowcast.store.folder import DEPLOYMENT, read_report
+from narrowcast.store.folder import DEPLOYMENT, REPORT, read_stored
+from narrowcast.store.report import Repeat, Report
 from narrowcast.tools.bench.bench_file import Accuracy
 from narrowcast.tools.bench.suite import Case
 from narrowcast.tools.deploy.deployment import Deployment, read_deployment
 from narrowcast.tools.verify.agreement import Tolerance
-from narrowcast.tools.verify.compared import ComparedModel, is_saved, open_compared
+from narrowcast.tools.verify.compared import ComparedModel, open_compared
 from narrowcast.tools.verify.job import GENERATED_SAMPLES, check_models
 
 _NAME_IT = "Name its float model with --reference, or with reference in the suite."
@@ -53,8 +55,7 @@ class CasePreparation:
         self, case: Case, threads: int | None, op_libraries: Sequence[Path], scratch: Path, timeout: float
     ) -> None:
         """`scratch` is an empty folder that lasts until the case has been timed."""
-        self._case, self._threads, self._libraries = case, threads, op_libraries
-        self._scratch, self._timeout = scratch, timeout
+        self._case, self._context, self._timeout = case, Context(scratch, op_libraries, threads), timeout
         self._data = case.data or Generated(GENERATED_SAMPLES, shapes=case.input_dims)
         self._notes = [f"The suite's {key} overrules the flag." for key in case.overruled]
 
@@ -73,20 +74,20 @@ class CasePreparation:
         return PreparedCase(side.launch, feeds, batch, accuracy, self._notes)
 
     def _open(self, model: str, target: str | None, role: str, workers: ExitStack) -> ComparedModel:
-        scratch, clock = self._scratch / role, Clock(self._timeout)
-        served = role == "model"
-        threads = self._threads if served else None
-        return open_compared(model, target, None, threads, self._libraries, scratch, workers, clock, served)
+        served, context = role == "model", replace(self._context.inside(role), clock=Clock(self._timeout))
+        return open_compared(
+            model, target, None, context if served else replace(context, threads=None), workers, served
+        )
 
     def _converted(self, dt: str) -> tuple[str, str]:
-        case, file = self._case, self._scratch / "converted.onnx"
+        case, file = self._case, self._context.scratch / "converted.onnx"
         if is_saved(case.model):
             raise InputError(f"dt converts a float model, and {case.model} is a saved result. Leave dt out.")
         target = case.target or find_targets(None)[0].name
         # Noise says nothing of overflow, so generated samples serve only where ranges are a must.
-        needed = case.data or Request.parse(dt, None, None, None, False).quantizes
+        needed = case.data or Conversion.parse(dt).quantizes
         data = cast(Data, self._data) if needed else None
-        account = convert(case.model, dt, file, data, target, op_libraries=self._libraries, **case.reading)
+        account = convert(case.model, dt, file, data, target, op_libraries=self._context.op_libraries, **case.reading)
         if note := account["runtimes"][target]["note"]:
             self._notes.append(f"On {target}: {note}")
         self._notes += [] if parse_types(dt) == F32 else account["warnings"]
@@ -95,18 +96,10 @@ class CasePreparation:
     def _feeds(self, side: ComparedModel) -> tuple[Feeds, bool]:
         """What is timed, and whether its shape is another than the sample's."""
         case, part = self._case, RunnableGraph(side.inputs, side.output_specs, lambda: nullcontext(side.runner))
-        reader = sample_reader(
-            self._data,
-            part,
-            side.origin,
-            case.reading,
-            self._scratch / "model",
-            self._libraries,
-            shapes=case.input_dims,
-            earlier=side.preparation,
-        )
+        settings = self._data, part, side.origin, case.reading, self._context.inside("timed")
+        reader = sample_reader(*settings, shapes=case.input_dims, earlier=side.preparation)
         with closing(iter(reader)) as samples:
-            held = Samples(islice(samples, _SAMPLES_FOR_A_MEDIAN), self._scratch / "samples")
+            held = Samples(islice(samples, _SAMPLES_FOR_A_MEDIAN), self._context.scratch / "samples")
         self._notes += [] if reader.synthetic else reader.notes
         if case.data_options and not case.data:
             self._notes.append(f"Without data, these have no effect: {', '.join(case.data_options)}.")
@@ -129,7 +122,7 @@ class CasePreparation:
             if timed and not all(s.takes(timed[0][s.name].shape) for s in reference.inputs if s.name in timed[0]):
                 self._notes.append("Its float model does not take the timed shape, so that shape was not checked.")
                 timed = []
-            reading = self._data, case.reading, self._scratch / "reference", self._libraries
+            reading = self._data, case.reading, self._context.inside("checked")
             report = check_models(reference, side, limits, *reading, timed).report()
         except InputError as error:
             known = case.reference or (case.dt and side.formats - {F32})
@@ -153,19 +146,19 @@ class CasePreparation:
 
     def _source_of_folder(self) -> str:
         """A report names it as it was typed, and by now that may be another file."""
-        report = read_report(Path(self._case.model))
-        repeat = report.get("repeat") or {}
-        name: str | None = repeat.get("settings", {}).get("model") or report.get("model")
+        artifact = open_artifact(Path(self._case.model))
+        repeat = Repeat() if artifact.holds else read_stored(Report, artifact.folder / REPORT).repeat
+        name: str | None = repeat.settings.get("model") or artifact.saved.model
         if not name or not (name.startswith(hub.SCHEME) or Path(name).exists()):
             raise InputError(f"Its float model{f', {name},' if name else ''} is not here. {_NAME_IT}")
-        digest = repeat.get("model_sha256") if Path(name).is_file() else None
-        if digest and open_source(name, find_targets(None), None, None, {}, self._scratch).sha256 != digest:
+        digest = repeat.model_sha256 if Path(name).is_file() else None
+        if digest and open_model(name, self._context).network.sha256 != digest:
             raise InputError(f"{name} is not the model that it was made from. {_NAME_IT}")
         return name
 
     def _reference(self, side: ComparedModel, workers: ExitStack) -> ComparedModel:
         case, own = self._case, side.launch.target
-        if own.reads != "onnx":
+        if own.capabilities.reads != "onnx":
             raise InputError("Only ONNX models can be checked. Its report.json has the loss that optimize measured.")
         if not (name := case.reference) and is_saved(case.model):
             name = self._source_of_folder()

@@ -17,7 +17,7 @@ from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.reading import read_utf8
 from narrowcast.data.serving import parse_shape
 from narrowcast.errors import InputError, brief
-from narrowcast.store.folder import FORMAT
+from narrowcast.versioned import Stored
 
 _MOST_CASES = 1000
 _PATHS = ("model", "reference", "data", "tokenizer", "preprocessor")
@@ -26,6 +26,12 @@ _EXAMPLE = 'Write [[case]] above each, and then name = "..." and model = "...".'
 Size = Annotated[int, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 Shape = Annotated[list[Size], BeforeValidator(lambda given: parse_shape(given) if isinstance(given, str) else given)]
+
+
+class _Suite(Stored):
+    FIX = "Write format = 1, or leave it out."
+
+    format: int = 1
 
 
 class Case(BaseModel):
@@ -108,8 +114,8 @@ def _read_suite(file: Path) -> list[tuple[str, dict[str, Any]]]:
         shared = _convert(tomllib.loads(read_utf8(file)), str(file))
     except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"Cannot read the suite {file}: {brief(error)}.") from error
-    if str(version := shared.pop("format", FORMAT)) != str(FORMAT):
-        raise InputError(f"{file} is in format {version!r}, and this release reads {FORMAT}. Upgrade narrowcast.")
+    version = shared.pop("format", 1)
+    _Suite.parse({"format": int(version) if str(version).isdecimal() else version}, file)
     tables = shared.pop("case" if "case" in shared else "cases", None)
     if isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values()):  # [case.NAME]
         tables = [{"name": name, **table} for name, table in tables.items()]

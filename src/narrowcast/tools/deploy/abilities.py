@@ -8,8 +8,9 @@ import psutil
 
 from narrowcast.errors import InputError
 from narrowcast.measure.cores import CAN_PIN
+from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.engine_cache import EngineCache
-from narrowcast.runtimes.target import Options, Target
+from narrowcast.runtimes.target import Target
 from narrowcast.tools.deploy.devices import devices_here, named_devices, shortage, with_half_partials
 from narrowcast.tools.deploy.strategy import Strategy
 
@@ -34,9 +35,9 @@ def check_devices(strategy: Strategy, target: Target, explain: bool) -> list[str
     shares = [share for device in here[:needed] for share in device.cpus or [str(device.options)]]
     if len(set(shares)) < len(shares):
         warnings.append("Some devices share their hardware, so they slow each other down.")
-    if target.on_cpu and not CAN_PIN:
+    if target.capabilities.on_cpu and not CAN_PIN:
         warnings.append("This system cannot pin a process to cores, so a device only has that many threads.")
-    if cores and not target.on_cpu:
+    if cores and not target.capabilities.on_cpu:
         warnings.append(f"cores_per_device has no effect on {target.name}.")
     if strategy.available_memory_proportion < 1 and math.isinf(memory_limit(strategy, target)):
         warnings.append(f"available_memory_proportion has no effect on {target.name} without device_memory.")
@@ -48,7 +49,7 @@ def memory_limit(strategy: Strategy, target: Target) -> float:
     proportion = strategy.available_memory_proportion
     if strategy.device_memory:
         return strategy.device_memory * proportion
-    if target.on_cpu and proportion < 1:
+    if target.capabilities.on_cpu and proportion < 1:
         return float(psutil.virtual_memory().total / strategy.devices_needed * proportion)
     return math.inf
 
@@ -60,11 +61,11 @@ def half_partials(strategy: Strategy, target: Target, has_f16: bool) -> tuple[bo
         return False, ["half_partials has no effect, since the model has no f16 matmul."]
     if strategy.half_partials and not switchable:
         return False, [f"half_partials has no effect: {target.name} has no switch for it."]
-    if "half_partials" in strategy.model_fields_set and has_f16 and not (switchable or target.on_cpu):
+    if "half_partials" in strategy.model_fields_set and has_f16 and not (switchable or target.capabilities.on_cpu):
         return False, [f"half_partials cannot be turned off: {target.name} chooses how to accumulate by itself."]
     return strategy.half_partials, []
 
 
 def cache_warnings(strategy: Strategy, target: Target, options: Options) -> list[str]:
-    reason = EngineCache.named(strategy.cache_dir) and target.cache_refusal(options)
+    reason = EngineCache.named(strategy.cache_dir) and target.runtime.cache_refusal(options)
     return [f"The engine cache will not be used: {reason}."] if reason else []

@@ -1,30 +1,63 @@
-"""A target whose file is a deployment, so that whatever opens, times or profiles a Launch takes one too."""
+"""A compiled folder, opened by a Runtime of its own, so that whatever opens, times or profiles a Launch takes one."""
 
 from __future__ import annotations
 
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from narrowcast.data import hub
 from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, TrialError
+from narrowcast.formats.format import Format
+from narrowcast.models.artifact import Artifact, Signature
+from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.contents import stamp_of
 from narrowcast.runtimes.engine_cache import EngineCache
+from narrowcast.runtimes.registry import TARGETS, OpLibraries, find_target
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import KernelRun, Options, Target
+from narrowcast.runtimes.runtime import KernelRun, Runtime
+from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.tools.deploy.batching import split
 from narrowcast.tools.deploy.cluster_site import ClusterSite, OptionsFor
-from narrowcast.tools.deploy.deployment import Deployment, read_deployment
+from narrowcast.tools.deploy.deployment import CompiledReport, Deployment, read_deployment
 from narrowcast.tools.deploy.devices import Device, LocalSite, devices_here, occupied, shortage, with_half_partials
 from narrowcast.tools.deploy.pipeline import Site
 from narrowcast.tools.deploy.runner import DeployedRunner
 
-if TYPE_CHECKING:
-    from narrowcast.backends.onnx.pipeline import Pass
-    from narrowcast.backends.onnx.writers.qdq import CalibratedPlan
-    from narrowcast.quantization.recipe import Recipe
+
+class CompiledArtifact(Artifact):
+    schema, command, holds = CompiledReport, "compile", "a compiled model"
+    saved: CompiledReport
+
+    @property
+    def origin(self) -> str:
+        return self.saved.origin if self.saved.origin.startswith(hub.SCHEME) else str(self.file)
+
+    def signature(self) -> Signature:
+        deployment = read_deployment(self.file)
+        return [port.spec for port in deployment.inputs], [port.spec for port in deployment.outputs]
+
+    def formats(self) -> set[Format]:
+        return set(map(Format.parse, read_deployment(self.file).formats))
+
+    def launch(self, threads: int | None = None, op_libraries: OpLibraries = ()) -> Launch:
+        """Each stage has its own engine in the cache."""
+        launch = super().launch(threads, op_libraries)
+        return replace(launch, target=replace(launch.target, runtime=Deployed(launch.target)), cache=None)
+
+    def open_on(self, cluster: str, threads: int | None, op_libraries: OpLibraries) -> Runner:
+        # The workers need the device, and this machine does not.
+        name, options, needed = self.saved.target, self.saved.runtime_options, self.saved.cpu_features
+        needs_device = name in TARGETS and TARGETS[name].capabilities.stand_in is not None
+        libraries = find_target(name, op_libraries, cross=needs_device).runtime.libraries
+        target = TARGETS[name].with_libraries(libraries)
+        options_for = partial(target.options_here, self.file, needed, options) if needed else None
+        return Deployed(target).open_on(cluster, self.file, options, threads, options_for)
 
 
 class _SameFolder:
@@ -41,37 +74,17 @@ class _SameFolder:
         return runner
 
 
-class Deployed(Target):
+class Deployed(Runtime):
     def __init__(self, target: Target) -> None:
-        super().__init__(target.libraries)
-        self._target, self.name, self.stand_in = target, target.name, target.stand_in
+        super().__init__(target.capabilities, target.runtime.libraries)
+        self._target = target
 
-    def __reduce__(self) -> tuple[type[Target], tuple[Any, ...]]:
+    def __reduce__(self) -> tuple[type[Runtime], tuple[Any, ...]]:
         return type(self), (self._target,)
 
     @property
-    def runs_on(self) -> Target:
-        return self._target
-
-    @property
-    def on_cpu(self) -> bool:
-        return self._target.on_cpu
-
-    @property
-    def features(self) -> frozenset[str]:
-        return self._target.features
-
-    def absence(self) -> str | None:
-        return self._target.absence()
-
-    def version(self) -> str:
-        return self._target.version()
-
-    def recipes(self, features: frozenset[str]) -> list[Recipe]:
-        return self._target.recipes(features)
-
-    def passes(self, calibrated: CalibratedPlan) -> list[Pass]:
-        return self._target.passes(calibrated)
+    def executor(self) -> Runtime:
+        return self._target.runtime
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
         return ["import narrowcast", f"outputs = narrowcast.load({str(Path(path).parent)!r})(feeds)"]
@@ -89,7 +102,7 @@ class Deployed(Target):
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         deployment = read_deployment(path)
         devices, stages = self._devices(deployment), len(deployment.stages)
-        if problem := shortage(self, stages, deployment.replicas, len(devices), deployment.cores_per_device):
+        if problem := shortage(self._target, stages, deployment.replicas, len(devices), deployment.cores_per_device):
             raise InputError(f"{path.parent} cannot run: {problem} Run it with --cluster, or compile it for fewer.")
         launches, held = self._launches(deployment, path, options, threads), ExitStack()
         devices = held.enter_context(occupied(devices[: stages * deployment.replicas], deployment.devices))
@@ -114,6 +127,6 @@ class Deployed(Target):
         device = [*self._devices(deployment), Device()][0]
         for stage, launch in zip(deployment.stages, self._launches(deployment, path, options, threads), strict=True):
             launch, given = device.launch(launch), {name: tensors[name] for name in stage.inputs}
-            runs += launch.target.profile(launch.file, launch.options, launch.threads, given)
+            runs += launch.target.runtime.profile(launch.file, launch.options, launch.threads, given)
             tensors.update(zip(stage.outputs, launch.open()(given), strict=True))
         return runs

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from narrowcast.errors import InputError, TrialError
+from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import Options
 from narrowcast.runtimes.workers.cluster import Cluster
 from narrowcast.runtimes.workers.remote import Launch
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
-from narrowcast.store.folder import DEPLOYMENT, REPORT, check_destination, read_report, read_stored, staged
+from narrowcast.store.folder import DEPLOYMENT, REPORT, check_destination, read_stored, staged
 from narrowcast.store.replacing import replace_files
+from narrowcast.store.report import Host, SavedModel
+from narrowcast.versioned import Json, Stored
 
 _STAGE_FILE = r"stage-\d+\.onnx"
 _FIX = "Copy the whole folder, or run `narrowcast compile` again."
@@ -64,8 +65,10 @@ class Stage(_Stored):
     """The tensors that no later stage reads."""
 
 
-class Deployment(_Stored):
-    format: Literal[1] = 1
+class Deployment(Stored):
+    FIX = _FIX
+
+    format: int = 1
     inputs: list[Port]
     outputs: list[Port]
     stages: Annotated[list[Stage], Field(min_length=1)]
@@ -94,12 +97,34 @@ class Deployment(_Stored):
         return self
 
 
+def _add_later_keys(old: Json) -> Json:
+    return {"preparation": None, "result_verdict": None} | old
+
+
+class CompiledReport(SavedModel):
+    """docs/deploy.md has the keys."""
+
+    FIX = _FIX
+    UPGRADES: ClassVar = {1: _add_later_keys}
+
+    format: int = 2
+    origin: str
+    outputs: list[str]
+    strategy: Json
+    timed_shapes: dict[str, list[int]]
+    stages: list[Json]
+    memory_limit_bytes: int | None
+    normalized_error: float | None
+    prediction: Json
+    devices_here: int
+    result_verdict: Json | None
+    warnings: list[str]
+    host: Host
+    trace: list[Json]
+
+
 def read_deployment(file: Path) -> Deployment:
-    try:
-        deployment = Deployment.model_validate(read_stored(file, _FIX))
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{file} is damaged ({' '.join(map(str, (*first['loc'], first['msg'])))}). {_FIX}") from error
+    deployment = read_stored(Deployment, file)
     for stage in deployment.stages:
         if not file.with_name(stage.file).is_file():
             raise InputError(f"{file.with_name(stage.file)} is missing. {_FIX}")
@@ -126,14 +151,14 @@ def check_deployment_folder(folder: Path, sources: Sequence[Path]) -> None:
 
 def _is_deployment(folder: Path) -> bool:
     with suppress(InputError):
-        return bool(read_report(folder)["file"] == DEPLOYMENT)
+        return read_stored(CompiledReport, folder / REPORT).file == DEPLOYMENT
     return False
 
 
-def write_deployment(folder: Path, built: Path, deployment: Deployment, report: Mapping[str, Any]) -> None:
+def write_deployment(folder: Path, built: Path, deployment: Deployment, report: CompiledReport) -> None:
     """`built` holds the stages, on the same disk, and is used up."""
-    for name, content in ((DEPLOYMENT, deployment.model_dump()), (REPORT, report)):
-        (built / name).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    for name, content in ((DEPLOYMENT, deployment), (REPORT, report)):
+        (built / name).write_text(content.to_text(), encoding="utf-8")
     if not folder.exists():
         built.rename(folder)
         return

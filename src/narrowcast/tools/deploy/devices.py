@@ -12,10 +12,11 @@ from narrowcast.errors import InputError
 from narrowcast.measure.cores import CAN_PIN, share_out, usable_cpus
 from narrowcast.measure.reservation import announced, reserved
 from narrowcast.progress import NO_LIMIT
+from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.devices import CUDA, provider_prefix
-from narrowcast.runtimes.ort.providers import OrtDevice
+from narrowcast.runtimes.ort.providers import OrtProvider
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.target import Options, Target
+from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 from narrowcast.tools.deploy.deployment import Devices
 
@@ -45,7 +46,7 @@ def named_devices(target: Target, devices: Devices, cores_per_device: int | None
     if not isinstance(devices, list):
         return None
     numbers = [entry for entry in devices if isinstance(entry, int)]
-    if not target.on_cpu:
+    if not target.capabilities.on_cpu:
         if not numbers:
             raise InputError(f"devices lists sets of cores, and {target.name} needs the GPUs' numbers, such as [0, 1].")
         return [Device(options=_choosing(target, number)) for number in numbers]
@@ -63,7 +64,7 @@ def devices_here(target: Target, devices: Devices, cores_per_device: int | None)
     if (named := named_devices(target, devices, cores_per_device)) is not None:
         return [device for device in named if set(device.cpus) <= set(usable)]
     most = devices if isinstance(devices, int) else None
-    if not target.on_cpu:  # ONNX Runtime cannot count them
+    if not target.capabilities.on_cpu:  # ONNX Runtime cannot count them
         return [Device(options=_choosing(target, number)) for number in range(most)] if most else [Device()]
     count = len(usable) // each
     return [Device(tuple(cores)) for cores in share_out(count, each)][:most] if count else []
@@ -89,7 +90,7 @@ def occupied(devices: Sequence[Device], stated: Devices) -> Iterator[list[Device
 def shortage(target: Target, stages: int, replicas: int, here: int, cores_per_device: int | None) -> str | None:
     if here >= stages * replicas:
         return None
-    kind = f" of {cores_per_device} cores" if target.on_cpu and (cores_per_device or 1) > 1 else ""
+    kind = f" of {cores_per_device} cores" if target.capabilities.on_cpu and (cores_per_device or 1) > 1 else ""
     return (
         f"num_devices ({stages}) x replicas ({replicas}) needs {stages * replicas} devices{kind}, "
         f"and there {'is' if here == 1 else 'are'} {here} here."
@@ -97,8 +98,8 @@ def shortage(target: Target, stages: int, replicas: int, here: int, cores_per_de
 
 
 def _choosing(target: Target, number: int) -> Options:
-    if isinstance(target, OrtDevice):
-        return {f"{provider_prefix(provider)}device_id": str(number) for provider in target.device.selectors}
+    if isinstance(runtime := target.runtime, OrtProvider):
+        return {f"{provider_prefix(provider)}device_id": str(number) for provider in runtime.device.selectors}
     return {"DEVICE_ID": str(number)}
 
 
@@ -116,7 +117,7 @@ class LocalSite:
         self.held.close()
 
 
-class _HalfPartials(OrtDevice):
+class _HalfPartials(OrtProvider):
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         # Read once in a process, so this is for a worker's. Bit 0 has cuBLAS accumulate f16 products in f16.
         os.environ["ORT_CUDA_GEMM_OPTIONS"] = "1"
@@ -125,6 +126,6 @@ class _HalfPartials(OrtDevice):
 
 def with_half_partials(target: Target) -> Target | None:
     """None if the runtime has no switch for it."""
-    if isinstance(target, OrtDevice) and target.providers[0] == CUDA:
-        return _HalfPartials(target.device, target.libraries)
+    if isinstance(runtime := target.runtime, OrtProvider) and runtime.providers[0] == CUDA:
+        return replace(target, runtime=_HalfPartials(runtime.capabilities, runtime.libraries))
     return None

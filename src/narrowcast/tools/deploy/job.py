@@ -13,12 +13,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from narrowcast.api.convert import Evidence
-from narrowcast.api.load import saved_origin, saved_preparation
 from narrowcast.backends.onnx.io.files import read_model
 from narrowcast.backends.onnx.passes.static import fix_shapes
-from narrowcast.backends.onnx.pipeline import Pass, run_passes
-from narrowcast.data import hub
+from narrowcast.backends.onnx.pipeline import run_passes
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.arrays import as_array
 from narrowcast.data.samples import Generated, Samples
@@ -26,17 +23,27 @@ from narrowcast.data.serving import rows_in, serving_feed
 from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F16, F32
-from narrowcast.models.artifact import in_worker, sample_reader
-from narrowcast.models.model import open_network
+from narrowcast.models.artifact import Artifact, is_saved, open_artifact
+from narrowcast.models.model import open_model
 from narrowcast.progress import Progress
 from narrowcast.quantization.fixed_shapes import fit_shapes
-from narrowcast.report.summary import host_json, untried
+from narrowcast.quantization.passes import Pass
+from narrowcast.report.summary import describe_host, untried
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import find_targets
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
-from narrowcast.store.folder import DEPLOYMENT, FORMAT, read_report, staged
+from narrowcast.store.folder import DEPLOYMENT, REPORT, read_stored, staged
+from narrowcast.store.report import Report
 from narrowcast.tools.deploy import abilities
-from narrowcast.tools.deploy.deployment import Deployment, Port, check_deployment_folder, write_deployment
+from narrowcast.tools.deploy.artifact import CompiledArtifact
+from narrowcast.tools.deploy.deployment import (
+    CompiledReport,
+    Deployment,
+    Port,
+    check_deployment_folder,
+    write_deployment,
+)
 from narrowcast.tools.deploy.devices import Device, LocalSite, devices_here, occupied, with_half_partials
 from narrowcast.tools.deploy.precision import Typed, as_it_is, canonical, converted, parse_precision
 from narrowcast.tools.deploy.rehearsal import rehearse
@@ -67,53 +74,42 @@ def compile(
 ) -> dict[str, Any]:
     """Write the deployment to `folder`, if there is one, and return its report. docs/deploy.md has the rest."""
     strategy, warnings = read_strategy(strategy_file)
-    saved, log, shown = _saved_result(model, target, strategy), Log(warnings), shown or Progress()
-    chosen = find_targets(saved["target"] if saved else target, [*strategy.libraries, *op_libraries])[0]
-    if chosen.reads != "onnx":
+    result, log, shown = _saved_result(model, target, strategy), Log(warnings), shown or Progress()
+    saved = read_stored(Report, result.folder / REPORT) if result else None
+    chosen = find_targets(saved.target if saved else target, [*strategy.libraries, *op_libraries])[0]
+    if chosen.capabilities.reads != "onnx":
         raise InputError(f"compile cuts ONNX graphs, which {chosen.name} does not run. Choose another target.")
     warnings += abilities.check_devices(strategy, chosen, explain)
-    request = parse_precision(strategy.precision, chosen, data is not None)
+    rules = parse_precision(strategy.precision, chosen, data is not None)
     if folder:
         check_deployment_folder(folder, [strategy_file])
     beside = Path(tempfile.gettempdir()) if folder is None else folder if folder.exists() else folder.absolute().parent
     with staged(beside) as scratch, _as_input_errors(), ExitStack() as held:
         scratch.mkdir()
-        source = open_network(str(Path(model) / saved["file"]) if saved else model, scratch)
+        source = open_model(
+            result.file if result else model, Context(scratch, chosen.runtime.libraries, progress=shown)
+        )
         if folder:
-            check_deployment_folder(folder, source.source_files)
-        network, libraries = (
-            forward_network(source.source, strategy.custom_ops, scratch / "forward", log),
-            chosen.libraries,
-        )
-        del source  # and with it one copy of the weights
+            check_deployment_folder(folder, source.network.source_files)
+        network = forward_network(source.network.source, strategy.custom_ops, scratch / "forward", log)
+        origin, earlier = (result.origin, result.preparation) if result else (model, None)
+        source = replace(source, network=network, name=origin)  # which lets go of one copy of the weights
 
-        origin = saved_origin(Path(model)) if saved else model
-        earlier = saved_preparation(Path(model)) if saved else None
-        given = Generated(_GENERATED_SAMPLES if saved else 1, shapes=input_dims)
-        part, options = in_worker(network, libraries), data_options or {}
-        reader = sample_reader(
-            given if data is None else data,
-            part,
-            origin,
-            options,
-            scratch,
-            libraries,
-            shapes=input_dims,
-            earlier=earlier,
-        )
-        evidence = Evidence(network, None if data is None else reader, scratch, find_targets(None, libraries), shown)
-        samples = evidence.samples or Samples(reader, scratch / "generated")
+        given = Generated(_GENERATED_SAMPLES if saved else 1, shapes=input_dims) if data is None else data
+        reader = source.reader(given, data_options or {}, shapes=input_dims, earlier=earlier)
+        samples = Samples(reader, scratch / "samples")
         feeds = serving_feed(samples.typical(), network.inputs, None, input_dims, network.outputs)
         warnings += reader.notes if data else []
-        fit_shapes(network, [chosen], samples, feeds)
+        fit_shapes(network, [chosen.capabilities], samples, feeds)
 
         plain, batch = Typed.of(network, chosen, saved), MicroBatch(feeds)
         if size := strategy.micro_batch_size:
             with shown.stage("Checking that the rows are independent"):
                 batch = micro_batch(network, plain.whole(), samples, feeds, size, Tolerance(plain.formats), log)
         with shown.stage("Rewriting the graph"):
-            if request and (request.formats != {F32} or network.has_halves):
-                typed = reference = converted(network, plain, request, evidence, strategy.patterns)
+            if rules and (rules.formats != {F32} or network.has_halves):
+                calibration = None if data is None else partial(source.calibration, samples, reader)
+                typed = reference = converted(network, plain, rules, calibration, strategy.patterns)
             elif saved or plain.formats:
                 typed, reference = replace(plain, file=as_it_is(network)), plain
             else:
@@ -122,7 +118,8 @@ def compile(
         inputs = [Port.of(spec, batch.input_axes.get(spec.name)) for spec in network.inputs]
         outputs = [Port.of(spec, batch.output_axes.get(spec.name)) for spec in network.outputs]
         generated, preparation = reader.synthetic, reader.preparation
-        del network, evidence, part, reader
+        calibration = None
+        del network, source, reader
 
         here = devices_here(chosen, strategy.devices, strategy.cores_per_device)
         devices = held.enter_context(occupied(here[: strategy.devices_needed], strategy.devices))
@@ -137,25 +134,29 @@ def compile(
         if explain:
             with shown.stage("Rehearsing"):
                 cutting.rehearse()
-        report = {"format": FORMAT, "model": model, "origin": origin, "preparation": preparation, **cutting.report()}
-        report |= {"devices_here": len(here), "result_verdict": asdict(verdict) if verdict else None}
+        report = cutting.report(
+            model=model,
+            origin=origin,
+            preparation=preparation,
+            devices_here=len(here),
+            result_verdict=asdict(verdict) if verdict else None,
+        )
         if folder:
             write_deployment(folder, cutting.sharding.built.folder, cutting.deployment, report)
-    return report
+    return report.model_dump()
 
 
-def _saved_result(model: str, target: str | None, strategy: Strategy) -> dict[str, Any] | None:
-    """The report, if `model` is a folder that `optimize` wrote."""
-    if not Path(model).is_dir() or hub.is_pretrained(model, or_beside_onnx=False):
+def _saved_result(model: str, target: str | None, strategy: Strategy) -> Artifact | None:
+    """If `model` is a folder that `optimize` wrote."""
+    if not is_saved(model):
         return None
-    report = read_report(Path(model))
-    if report["file"] == DEPLOYMENT:
+    if isinstance(result := open_artifact(Path(model)), CompiledArtifact):
         raise InputError(f"{model} is compiled already. Give the model that it was made from.")
-    if target not in (None, report["target"]):
-        raise InputError(f"{model} was optimized for {report['target']}, not {target}. Leave --target out.")
+    if target not in (None, result.saved.target):
+        raise InputError(f"{model} was optimized for {result.saved.target}, not {target}. Leave --target out.")
     if strategy.precision:
         raise InputError(f"`optimize` chose the precision of {model}. Leave it out of the strategy.")
-    return report
+    return result
 
 
 @contextmanager
@@ -206,7 +207,7 @@ class _Cutting:
             del runner
         self._halved, warnings = abilities.half_partials(strategy, target, F16 in typed.formats)
         log.warnings.extend([*warnings, *abilities.cache_warnings(strategy, target, typed.options)])
-        log.warnings.extend([] if target.stand_in is None else [untried(target)])
+        log.warnings.extend([] if target.capabilities.stand_in is None else [untried(target)])
         self._launch = replace(typed.launch(), target=(self._halved and with_half_partials(target)) or target)
         self._rehearsed: float | None = None
         self._devices = devices
@@ -221,11 +222,11 @@ class _Cutting:
                 model, {n: [size if a == axis else None for a in ranks[n]] for n, axis in batch.input_axes.items()}
             )
         passes = [
-            Pass.of(self.sharding.infer_shapes),
+            Pass("infer_shapes", self.sharding.infer_shapes),
             Pass("shard", partial(self.sharding.shard, timed=explain)),
-            Pass.of(self.sharding.plan_buffers),
-            Pass.of(self.sharding.build_engines),
-            Pass.of(self.wrap_runner),
+            Pass("plan_buffers", self.sharding.plan_buffers),
+            Pass("build_engines", self.sharding.build_engines),
+            Pass("wrap_runner", self.wrap_runner),
         ]
         run_passes(model, passes, log.record)
 
@@ -250,7 +251,7 @@ class _Cutting:
     def _checked_error(self) -> float | None:
         """Of the stages against the whole, on the sample. None if the whole does not agree with itself."""
         # Some devices compute f32 in fewer bits than the CPU that stands in for them.
-        limit = Tolerance(self._typed.formats | (set() if self._typed.target.on_cpu else {F16})).default
+        limit = Tolerance(self._typed.formats | (set() if self._typed.target.capabilities.on_cpu else {F16})).default
         errors = []
         for port, wanted, again in zip(self._outputs, self._wanted, self._again, strict=True):
             got = self.sharding.built.tensors[port.name]
@@ -265,7 +266,7 @@ class _Cutting:
                 )
         return max(errors, default=None)
 
-    def compare_with_result(self, saved: Mapping[str, Any], feeds: Iterable[Feeds], generated: bool) -> Verdict:
+    def compare_with_result(self, saved: Report, feeds: Iterable[Feeds], generated: bool) -> Verdict:
         """Through the deployment's own Runner, so that splitting a batch counts as well as cutting the graph."""
         stages, devices = len(self.deployment.stages), self._devices or [Device()]
         if stages > 1 and self._launch.options != self._typed.options:
@@ -299,24 +300,24 @@ class _Cutting:
         except TrialError as error:  # it may be meant for a machine with more memory
             self._log.warnings.append(f"The whole deployment could not be run here: {error}")
 
-    def report(self) -> dict[str, Any]:
+    def report(self, **rest: Any) -> CompiledReport:
         strategy, typed, feeds = self._strategy, self._typed, self._batch.feeds
         rows = strategy.micro_batch_size or rows_in(feeds)
-        return {
-            "target": typed.target.name,
-            "file": DEPLOYMENT,
-            "runtime_options": dict(typed.options),
-            "cpu_features": list(typed.cpu_features),
-            "threads": None,
-            "outputs": [port.name for port in self._outputs],
-            "op_libraries": list(map(str, typed.target.libraries)),
-            "strategy": strategy.model_dump(mode="json"),
-            "timed_shapes": {name: list(array.shape) for name, array in feeds.items()},
-            "stages": stages_json(self.sharding.built),
-            "memory_limit_bytes": None if self._memory == float("inf") else int(self._memory),
-            "normalized_error": self._error,
-            "prediction": prediction_json(self.sharding, strategy, rows, self._explain, self._rehearsed),
-            "warnings": list(dict.fromkeys(self._log.warnings)),
-            "host": host_json([typed.target]),
-            "trace": list(map(asdict, self._log.trace)),
-        }
+        return CompiledReport(
+            target=typed.target.name,
+            file=DEPLOYMENT,
+            runtime_options=dict(typed.options),
+            cpu_features=list(typed.cpu_features),
+            outputs=[port.name for port in self._outputs],
+            op_libraries=list(map(str, typed.target.runtime.libraries)),
+            strategy=strategy.model_dump(mode="json"),
+            timed_shapes={name: list(array.shape) for name, array in feeds.items()},
+            stages=stages_json(self.sharding.built),
+            memory_limit_bytes=None if self._memory == float("inf") else int(self._memory),
+            normalized_error=self._error,
+            prediction=prediction_json(self.sharding, strategy, rows, self._explain, self._rehearsed),
+            warnings=list(dict.fromkeys(self._log.warnings)),
+            host=describe_host([typed.target]),
+            trace=list(map(asdict, self._log.trace)),
+            **rest,
+        )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from narrowcast.backends.onnx.pipeline import Pass
+    from narrowcast.quantization.passes import Pass
 
 _SHARED = (
     "split_gemms", "fold_shapes", "fix_reshapes", "unflatten_matmuls", "join_transposes", "scale_scores_once",

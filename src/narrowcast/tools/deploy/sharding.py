@@ -88,8 +88,8 @@ class Sharding:
     def shard(self, model: ir.Model, timed: bool) -> None:
         """Each block is timed if there is a cut to choose, or with `timed`."""
         self._outputs = [str(value.name) for value in model.graph.outputs]
-        self._requantizes = self._launch.target.module == "openvino" and quantizes(model)
-        blocks = Blocks(model, self._sizes, self._count, self._launch.target.shapes == "static")
+        self._requantizes = self._launch.target.runtime.module == "openvino" and quantizes(model)
+        blocks = Blocks(model, self._sizes, self._count, self._launch.target.capabilities.shapes == "static")
         if not blocks.span(0, len(blocks)).outputs:
             raise InputError("The model computes nothing: its outputs are its inputs.")
         if len(blocks) < self._count:

@@ -14,12 +14,13 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.io.files import read_model, write_model
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.backends.onnx.passes.cleanup import name_uniquely
-from narrowcast.backends.onnx.pipeline import Pass, PassRecord, run_passes
+from narrowcast.backends.onnx.pipeline import run_passes
 from narrowcast.data.generated import generate_feeds
 from narrowcast.data.limits import check_shape
 from narrowcast.data.samples import Samples
 from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, brief
+from narrowcast.quantization.passes import Pass, PassRecord
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.tools.deploy.batching import Axes
 from narrowcast.tools.deploy.forward import extract_forward, map_custom_ops
@@ -90,7 +91,7 @@ def micro_batch(
             except Exception as error:  # the runtimes share no base class for their errors
                 log.warnings.append(f"Rows of different lengths could not be tried for mixing: {brief(error, 200)}")
 
-    run_passes(read_model(whole.file), [Pass.of(check_rows)], log.record)
+    run_passes(read_model(whole.file), [Pass("check_rows", check_rows)], log.record)
     return MicroBatch(batch.filled(rows, range(size)), batch.axes, axes, is_dynamic and size > 1)
 
 

@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,11 @@ from narrowcast.data.readers.arrays import as_array
 from narrowcast.data.signature import Feeds, TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.measure.budget import Budget
-from narrowcast.measure.comparison import scores_last
 from narrowcast.measure.estimate import Estimate, bootstrap
 from narrowcast.runtimes.runner import Runner
-from narrowcast.tasks.task import LOSS, STATE, Gauge, worst_ratio
+from narrowcast.store.report import Report
+from narrowcast.tasks.registry import TASKS, fit_task
+from narrowcast.tasks.task import LOSS, Task, worst_ratio
 from narrowcast.tools.deploy.batching import Axes, count_rows
 from narrowcast.tools.verify.agreement import tensor_error
 
@@ -67,7 +67,7 @@ def filling_micro_batches(
 
 
 def check_verdict(
-    saved: Mapping[str, Any],
+    saved: Report,
     specs: Sequence[TensorSpec],
     wanted: Sequence[Outputs],
     got: Sequence[Outputs],
@@ -84,19 +84,19 @@ def check_verdict(
     def unchecked(rest: str) -> Verdict:
         return Verdict.unchecked(f"{changed}{rest}", float(reported), count)
 
-    quality = saved.get("quality") or {}
-    kinds = quality.get("output_kinds") or {}
+    quality, kinds = saved.quality, saved.quality.output_kinds
     # One call says little of the next ones.
-    feeds_back = saved.get("decoder") or STATE in kinds.values() or (saved.get("coverage") or {}).get("state")
-    if quality.get("method") != "distance" or not quality.get("in_budget") or feeds_back:
+    has_cache = saved.decoder or any(TASKS[kind].is_fed_back for kind in kinds.values())
+    feeds_back = has_cache or (saved.coverage and saved.coverage.state)
+    if quality.method != "distance" or not quality.in_budget or not quality.loss or feeds_back:
         return unchecked(". Score the compiled folder as the result was scored.")
     if generated:
         return unchecked(". Give --data to check that against the budget.")
-    budget, before = Budget.parse(saved["budget"]), quality["loss"]
+    budget, before = Budget.parse(saved.budget), quality.loss
     change = _distance(specs, kinds, wanted, got)
     least, most = change.interval or (change.value, change.value)
     # A distance is a squared error, so its roots obey the triangle inequality.
-    own = math.sqrt(max(before["value"], before["high"] or 0, 0))
+    own = math.sqrt(max(before.value or 0, before.high or 0, 0))
     if math.sqrt(max(least, 0)) - own > math.sqrt(budget.amount):
         raise InputError(
             f"Compiling changes the outputs by a distance of {change.value:.3%}, which takes the result over its "
@@ -117,7 +117,7 @@ def _distance(
     """By the measure that the result was judged by."""
     terms = []
     for index, spec in enumerate(specs):
-        before, after = ([scores_last(outputs[index]) for outputs in side] for side in (wanted, got))
-        gauge = Gauge.fitting(spec, before, kinds.get(spec.name))
-        terms.append([gauge.terms(*pair)[LOSS] for pair in zip(before, after, strict=True)])
+        before, after = ([Task.keep(outputs[index]) for outputs in side] for side in (wanted, got))
+        task = fit_task(spec, before, kinds.get(spec.name))
+        terms.append([task.terms(*pair)[LOSS] for pair in zip(before, after, strict=True)])
     return bootstrap(np.concatenate(terms, axis=1), worst_ratio)

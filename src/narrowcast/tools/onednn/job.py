@@ -23,8 +23,8 @@ def run_cases(
         raise InputError(f"--root {root} is not a folder. Give the folder that holds the cases.")
     if save and save.exists() and not save.is_dir():
         raise InputError(f"--save {save} is a file. Give a folder.")
-    if target in TARGETS and TARGETS[target].reads != "onnx":
-        usable = ", ".join(name for name, other in TARGETS.items() if other.reads == "onnx")
+    if target in TARGETS and TARGETS[target].capabilities.reads != "onnx":
+        usable = ", ".join(name for name, other in TARGETS.items() if other.capabilities.reads == "onnx")
         raise InputError(f"Cases run as ONNX, which {target} does not read. Choose from: {usable}.")
     runs, found = read_runs(flags, root), find_target(target)
     if save:

@@ -87,7 +87,7 @@ class CaseRunner:
             for file in files_of(self.scratch / MODEL):
                 shutil.copyfile(file, save / file.name)
             _save_arrays(case, inputs, save / INPUTS)
-        launch = Launch(self.target, self.scratch / MODEL, self.target.float_options, self.threads)
+        launch = Launch(self.target, self.scratch / MODEL, self.target.capabilities.float_options, self.threads)
         with RemoteRunner(launch, Clock(_MOST_SECONDS)) as runner:
             outputs = dict(zip(case.outputs(), runner(feeds), strict=True)) if save or not run.timed else {}
             if run.timed:
@@ -111,7 +111,10 @@ class CaseRunner:
         for file in files_of(self.scratch / MODEL):
             file.unlink()
         write_model(translation.model, self.scratch / MODEL)
-        dropped = f", though {self.target.name} may drop a rounding between two ops" * self.target.sets_floats_itself
+        dropped = (
+            f", though {self.target.name} may drop a rounding between two ops"
+            * self.target.capabilities.sets_floats_itself
+        )
         for dtype, kinds in translation.widened.items():
             notes.append(
                 f"{', '.join(kinds)} computed wider than {dtype}, with f32 kernels, "

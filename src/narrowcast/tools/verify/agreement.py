@@ -11,6 +11,7 @@ import numpy as np
 
 from narrowcast.data.signature import kind_of
 from narrowcast.formats.format import F32, Format
+from narrowcast.store.report import finite
 
 _MASKED, _LEAST_F16, _VERY_LOW = -1e30, -65504.0, -9e3  # masks are written as -inf, the least float, -1e9 or -1e4
 _PART_GAP = 16.0
@@ -267,8 +268,3 @@ class Agreement:
             "new_nan_or_inf": self._new,
             "problems": [problem for problem, found in checks.items() if found],
         }
-
-
-def finite(number: float) -> float | None:
-    """JSON has no infinity."""
-    return float(number) if math.isfinite(number) else None

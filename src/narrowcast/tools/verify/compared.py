@@ -7,21 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from narrowcast.api.load import saved_launch, saved_origin, saved_preparation, saved_signature
 from narrowcast.backends.onnx.analysis.precision import formats_in
 from narrowcast.backends.onnx.io.files import read_model
-from narrowcast.data import hub
+from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data.options import Preparation
 from narrowcast.data.signature import TensorSpec
-from narrowcast.errors import InputError, TrialError, brief
+from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, F16, F32, INT8, Format
-from narrowcast.models.model import Model, model_name, open_network
-from narrowcast.progress import NO_LIMIT, Clock
-from narrowcast.runtimes.registry import OpLibraries, find_targets
+from narrowcast.models.artifact import TorchArtifact, is_saved, open_artifact
+from narrowcast.models.model import ModelSource, model_name, open_model
+from narrowcast.runtimes.context import Context
+from narrowcast.runtimes.registry import find_targets
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
-from narrowcast.store.folder import DEPLOYMENT, read_report
-from narrowcast.tools.deploy.deployment import read_deployment
+from narrowcast.runtimes.workers.remote import Launch
 
 
 @dataclass(frozen=True)
@@ -45,58 +43,42 @@ class ComparedModel:
         return {"model": self.name, "target": self.launch.target.name, "runtime_options": dict(self.launch.options)}
 
 
-def is_saved(name: str) -> bool:
-    return Path(name).is_dir() and not hub.is_pretrained(name, or_beside_onnx=False)
-
-
 def open_compared(
-    model: Model,
+    model: ModelSource,
     target: str | None,
     usual_target: str | None,
-    threads: int | None,
-    op_libraries: OpLibraries,
-    scratch: Path,
+    context: Context,
     workers: ExitStack,
-    clock: Clock = NO_LIMIT,
     as_served: bool = False,
 ) -> ComparedModel:
     """On `target`; or else a saved result's own; or else `usual_target`; or else the first that can load it.
 
     With `as_served`, a runtime is told to compute in the file's own floats, and a PyTorch result opens too.
     """
-    scratch.mkdir()
-    origin, launches = model_name(model), []
+    origin, launches, preparation, signature = model_name(model), [], None, None
     name = origin or "a ModelProto"
-    held, signature, preparation = set[Format](), None, None
     if origin is not None and is_saved(origin):
-        report = read_report(Path(origin))
-        model = Path(origin) / report["file"]
-        if model.suffix == ".pt2" and not as_served:
-            raise InputError(f"verify compares ONNX models, and {origin} holds a PyTorch program. Give an ONNX file.")
-        if target in (None, report["target"]):
-            launches = [saved_launch(Path(origin), threads, op_libraries)]
-            signature = saved_signature(Path(origin)) if model.suffix == ".pt2" or model.name == DEPLOYMENT else None
-            held = set(map(Format.parse, read_deployment(model).formats if model.name == DEPLOYMENT else ()))
-        elif model.name == DEPLOYMENT:
-            raise InputError(f"{origin} was compiled for {report['target']}. Leave the target out.")
-        elif model.suffix == ".pt2":
-            raise InputError(f"{origin} holds a PyTorch program for {report['target']}. Leave the target out.")
-        origin, preparation = saved_origin(Path(origin)), saved_preparation(Path(origin))
+        saved = open_artifact(Path(origin))
+        if isinstance(saved, TorchArtifact) and not as_served:
+            raise InputError(f"verify compares ONNX models, and {origin} holds {saved.holds}. Give an ONNX file.")
+        if target in (None, saved.saved.target):
+            launches = [saved.launch(context.threads, context.op_libraries)]
+        elif saved.holds:
+            raise InputError(f"{origin} holds {saved.holds} for {saved.saved.target}. Leave the target out.")
+        if saved.holds:
+            held, signature = saved.formats(), saved.signature()
+        model, origin, preparation = saved.file, saved.origin, saved.preparation
     if signature is None:
-        network = open_network(model, scratch)
+        network: OnnxNetwork = open_model(model, context).network
         held, signature = formats_in(read_model(network.source)), (network.inputs, network.outputs)
     floats = next((half for half in (BF16, F16) if as_served and half in held), F32)
-    for found in [] if launches else find_targets(target or usual_target, op_libraries):
-        if found.reads != "onnx":
+    for found in [] if launches else find_targets(target or usual_target, context.op_libraries):
+        if found.capabilities.reads != "onnx":
             raise InputError(f"{name} is an ONNX model, which {found.name} does not run. Choose another target.")
-        launches.append(Launch(found, network.runnable, network.options_on(found, floats, INT8 in held), threads))
-    refusals: list[str] = []
-    for launch in launches:
-        try:
-            runner = workers.enter_context(RemoteRunner(launch, clock))
-        except TrialError as error:
-            refusals.append(f"{launch.target.name} cannot load {name}: {brief(error, 240)}")
-            continue
-        formats = held | {format for format in (BF16, F16) if format.element in launch.options.values()}
-        return ComparedModel(name, origin, *signature, formats, launch, runner, refusals, preparation)
-    raise InputError(f"{' '.join(refusals)} Choose another target, or give its custom ops with --op-library.")
+        options = network.options_on(found.capabilities, floats, INT8 in held)
+        launches.append(Launch(found, network.runnable, options, context.threads))
+    launch, runner, refusals = context.open_first(launches, name)
+    formats = held | {format for format in (BF16, F16) if format.element in launch.options.values()}
+    return ComparedModel(
+        name, origin, *signature, formats, launch, workers.enter_context(runner), refusals, preparation
+    )

@@ -20,18 +20,19 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.io.files import read_model
 from narrowcast.data.drivers.decoding import RunnableGraph
-from narrowcast.data.options import DataOptions
+from narrowcast.data.options import DataOptions, check_keywords
 from narrowcast.data.readers.arrays import as_array
 from narrowcast.data.samples import Data, Generated
 from narrowcast.data.signature import Feeds, TensorSpec
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F16
-from narrowcast.models.artifact import check_keywords, sample_reader
-from narrowcast.models.model import Model
+from narrowcast.models.model import ModelSource, sample_reader
 from narrowcast.report.terminal import console
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.store.folder import DEPLOYMENT, staged
-from narrowcast.tools.verify.agreement import Agreement, Tolerance, finite, precision
+from narrowcast.store.report import finite
+from narrowcast.tools.verify.agreement import Agreement, Tolerance, precision
 from narrowcast.tools.verify.compared import ComparedModel, open_compared
 from narrowcast.tools.verify.divergence import Divergence, Match, ProbedModel
 from narrowcast.tools.verify.matching import Flow
@@ -60,8 +61,8 @@ class Verification:
 
 
 def verify(
-    model: Model,
-    other: Model,
+    model: ModelSource,
+    other: ModelSource,
     data: Data | None = None,
     *,
     target: str | None = None,
@@ -93,17 +94,17 @@ def verify(
     check_keywords("verify", data_options)
     destination = _bisect_folder(bisect) if bisect else None
     with TemporaryDirectory(prefix="narrowcast-") as folder:
-        scratch = Path(folder)
+        context = Context(Path(folder), op_libraries, threads)
         with ExitStack() as workers:
-            first = open_compared(model, target, None, threads, op_libraries, scratch / "reference", workers)
-            second = open_compared(other, other_target, target, threads, op_libraries, scratch / "other", workers)
+            first = open_compared(model, target, None, context.inside("reference"), workers)
+            second = open_compared(other, other_target, target, context.inside("other"), workers)
             limits = Tolerance(first.formats | second.formats, tolerance, atol, rtol)
             given = Generated(GENERATED_SAMPLES, seed, input_dims or {}, fills or {}) if data is None else data
-            check = check_models(first, second, limits, given, data_options, scratch, op_libraries)
+            check = check_models(first, second, limits, given, data_options, context)
         report = check.report()
         if per_op or destination:
             try:
-                report |= _look_inside(check, report, per_op, destination, scratch)
+                report |= _look_inside(check, report, per_op, destination, context.scratch)
             except TrialError as error:
                 report["notes"].append(f"The ops could not be compared one by one: {brief(error)}")
     return Verification(report)
@@ -115,15 +116,14 @@ def check_models(
     limits: Tolerance,
     data: Data | Generated,
     options: DataOptions,
-    scratch: Path,
-    op_libraries: OpLibraries,
+    context: Context,
     also: Iterable[Feeds] = (),
 ) -> _Check:
     check = _Check(first, second, limits)
     inputs = _fitting_both(first.inputs, second.inputs) if isinstance(data, Generated) else first.inputs
     reference = RunnableGraph(inputs, first.output_specs, lambda: nullcontext(first.runner))
     earlier = first.preparation or second.preparation
-    reader = sample_reader(data, reference, first.origin, options, scratch, op_libraries, earlier=earlier)
+    reader = sample_reader(data, reference, first.origin, options, context, earlier=earlier)
     with closing(iter(reader)) as samples:  # a failure ends the check early, and workers may be open
         check.run(itertools.chain((feeds for sample in samples for feeds in sample.steps()), also), reader.synthetic)
     check.notes += [] if reader.synthetic else reader.notes

@@ -13,7 +13,6 @@ from narrowcast.backends.onnx.analysis.hazards import (
     KEEP_HUGE,
     MASKED,
     POWERS,
-    AbsMax,
     find_hazards,
     fits,
     mask_inputs,
@@ -33,8 +32,10 @@ from narrowcast.backends.onnx.writers.floats import dtype_of
 from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, F16, F32, Format
 from narrowcast.quantization.layer import BOUNDARY, COMPUTE, STORAGE, Site
+from narrowcast.quantization.network import AbsMax
 from narrowcast.quantization.pins import Claim, Claims
 from narrowcast.quantization.plan import Choice
+from narrowcast.quantization.rules import FloatRequest
 
 NO_GAIN = "it only passes on f32 values"
 _CHOSEN = "as asked"
@@ -42,14 +43,8 @@ _CHOSEN = "as asked"
 
 @dataclass(frozen=True)
 class FloatConversion:
-    """What the user asked for."""
-
-    whole: Format
-    """For the ops that no pin claims."""
+    request: FloatRequest
     claims: Claims
-    listed: Callable[[str, str], bool] | None
-    """Whether `whole` applies to a node of this name and op type. None if it applies to all."""
-    convert_io: bool
     refusal: Callable[[str, int, Format], str | None]
     """Why the target cannot take an op type in a format, at an opset."""
     planned: Collection[str] = ()
@@ -69,7 +64,7 @@ def choose_floats(
             chooser.follow_readers(node)
     sites = {Site(str(node.name), COMPUTE): choice for node, choice in chooser.computes.items()}
     sites |= {Site(str(node.name), STORAGE): choice for node, choice in chooser.stores.items()}
-    if asked.convert_io:
+    if asked.request.convert_io:
         sites |= (ends := {Site(name, BOUNDARY): choice for name, choice in chooser.boundaries()})
         if not ends:
             chooser.warnings.append(
@@ -96,12 +91,12 @@ class _Chooser:
 
     def _named(self, node: ir.Node) -> bool:
         """The user asked for this very op, by its name or its type."""
-        listed = self._asked.listed
+        listed = self._asked.request.lists
         return any(claim.exact for claim in self._claims(node)) or bool(listed and listed(str(node.name), node.op_type))
 
     def choose(self, node: ir.Node) -> None:
         claims = list(self._claims(node))
-        format = claims[-1].format if claims else self._asked.whole
+        format = claims[-1].format if claims else self._asked.request.whole
         if format.is_scaled and self._is_passed_over(node):
             self.computes[node] = Choice(F32, reason="no kernel takes its weights, in their layout or with inf or NaN")
         if format.is_scaled or (not claims and format == F32):
@@ -112,13 +107,13 @@ class _Chooser:
         if not any(map(is_f32, (*node.inputs, *node.outputs))) or is_op(node, "Shape", "Size", "If", "Loop", "Scan"):
             return
         if format == F32:
-            self.computes[node] = Choice(F32, reason=str(claims[-1].pin))
-        elif not claims and self._asked.listed and not self._named(node):
+            self.computes[node] = Choice(F32, reason=str(claims[-1].rule))
+        elif not claims and self._asked.request.lists and not self._named(node):
             self.computes[node] = Choice(F32, reason="--ops leaves it out")
         elif exact:
-            self.computes[node] = Choice(format, reason=str(exact[-1].pin))
+            self.computes[node] = Choice(format, reason=str(exact[-1].rule))
             if hazard := self._hazards(format).get(node):
-                self.warnings.append(f"{node.name} is in {format} as {exact[-1].pin} asks, although {hazard}.")
+                self.warnings.append(f"{node.name} is in {format} as {exact[-1].rule} asks, although {hazard}.")
         elif reason := self._hazards(format).get(node) or self._refusal(node, format):
             self.computes[node] = Choice(F32, reason=reason)
             if reason not in (COUNTS, INDEXES) and self._can_store(node, format):
@@ -126,12 +121,14 @@ class _Chooser:
         elif self._only_passes_on_f32(node, format):
             self.computes[node] = Choice(F32, reason=NO_GAIN)
         else:
-            self.computes[node] = Choice(format, reason=str(claims[-1].pin) if claims else _CHOSEN)
+            self.computes[node] = Choice(format, reason=str(claims[-1].rule) if claims else _CHOSEN)
 
     def _is_passed_over(self, node: ir.Node) -> bool:
         """It multiplies by weights, but is no layer."""
         weighted = is_op(node, *WEIGHTED) and any(value and is_weight(value) for value in node.inputs)
-        return weighted and node.name not in self._asked.planned and (not self._asked.listed or self._named(node))
+        return (
+            weighted and node.name not in self._asked.planned and (not self._asked.request.lists or self._named(node))
+        )
 
     def _refusal(self, node: ir.Node, format: Format) -> str | None:
         if node.domain or bodies(node):
@@ -148,7 +145,7 @@ class _Chooser:
             works = [str(other) for other in (F16, BF16) if not self._objection(node, claim.name, other)]
             instead = " or ".join([*works, "f32"]) if any(map(is_f32, (*node.inputs, *node.outputs))) else "no pin"
             raise InputError(
-                f"{claim.pin} cannot be applied: the {node.op_type} {node.name!r} cannot take {claim.name!r} as "
+                f"{claim.rule} cannot be applied: the {node.op_type} {node.name!r} cannot take {claim.name!r} as "
                 f"{claim.format}, since {reason}. What would work there is {instead}."
             )
 
@@ -178,14 +175,14 @@ class _Chooser:
     def _arrives_in(self, value: ir.Value, format: Format) -> bool:
         if (producer := value.producer()) is not None:
             return producer in self.computes and self.computes[producer].format == format
-        return self._asked.convert_io and value.graph is self._model.graph
+        return self._asked.request.convert_io and value.graph is self._model.graph
 
     def follow_readers(self, node: ir.Node) -> None:
         """A value that is made from nothing, or from integers, is not made narrow only to be widened."""
         choice = self.computes.get(node)
         if choice and choice.format != F32 and not self._named(node) and not is_f32(node.inputs[0]):
             result = node.outputs[0]
-            widened = result.is_graph_output() and not self._asked.convert_io
+            widened = result.is_graph_output() and not self._asked.request.convert_io
             if widened or any(not self._reads_in(reader, choice.format) for reader in result.consumers()):
                 self.computes[node] = Choice(F32, reason=NO_GAIN)
 
@@ -199,7 +196,7 @@ class _Chooser:
                 continue
             nodes = [producer] if (producer := value.producer()) else list(value.consumers())
             claims = [claim for node in nodes for claim in self._claims(node) if claim.name == value.name]
-            format = claims[-1].format if claims else self._asked.whole
+            format = claims[-1].format if claims else self._asked.request.whole
             if format in (F16, BF16):
                 magnitude = (self._absmax or {}).get(str(value.name), 0.0)
                 reasons = [self._hazards(format).get(node) for node in nodes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -13,9 +13,7 @@ from narrowcast.backends.onnx.analysis.operands import COMPARISONS, MOVERS, SMAL
 from narrowcast.backends.onnx.analysis.powers import power_paths
 from narrowcast.backends.onnx.editing import attribute, bodies, constant, is_op, made_by, scalar
 from narrowcast.formats.floats import FloatType
-
-AbsMax = Mapping[str, float]
-"""The largest finite size that each tensor held on the samples. For the sum inside a mean, see `sum_of`."""
+from narrowcast.quantization.network import AbsMax
 
 MEANS = ("ReduceMean", "GlobalAveragePool", "AveragePool")
 COUNTS = "it computes sizes or positions"

@@ -50,11 +50,11 @@ class WeightStore:
 
     def serve(self, model: ir.Model) -> None:
         """Take the constants that passes add to `model`."""
-        model.meta["shelf"] = self
+        model.meta["weight_store"] = self
 
     @staticmethod
     def of(model: ir.Model) -> WeightStore:
-        return model.meta.get("shelf") or WeightStore()
+        return model.meta.get("weight_store") or WeightStore()
 
 
 def external_locations(proto: onnx.ModelProto) -> list[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -151,3 +152,13 @@ def source_files(model: ir.Model, path: Path) -> list[Path]:
 def model_bytes(model: ir.Model, path: Path) -> int:
     """The size of a file that was just read, with the weights that it keeps elsewhere."""
     return path.stat().st_size + int(model.meta[_EXTERNAL_BYTES])
+
+
+def files_digest(files: Iterable[Path]) -> str:
+    """Of their content, in order. For one file, that is its SHA-256."""
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()

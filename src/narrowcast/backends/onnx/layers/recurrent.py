@@ -5,12 +5,61 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import MICROSOFT, Editor, attribute, constant, inherit, made_by, operand, required
+from narrowcast.backends.onnx.editing import (
+    Editor,
+    attribute,
+    constant,
+    is_op,
+    operand,
+    required,
+)
+from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, Surroundings, float_weight, traits_of
 from narrowcast.backends.onnx.weights import Weight
+from narrowcast.backends.onnx.writers.qdq import QdqWriter
 from narrowcast.formats.format import Format
 from narrowcast.formats.integer import QParams
+from narrowcast.quantization.layer import FIXED_RECURRENCE, INPUT, LATE_RESET_GRU, UNUSUAL_RECURRENCE, WEIGHT
+from narrowcast.quantization.layer_types.recurrent import Recurrent
 
 _INITIAL_STATE = 5
+
+
+class RecurrentLayer(GraphLayer):
+    shares_inputs = False
+
+    @classmethod
+    def match(cls, node: ir.Node, around: Surroundings) -> GraphLayer | None:
+        if not is_op(node, "LSTM", "GRU") or attribute(node, "layout", 0) or constant(node.inputs[0]) is not None:
+            return None
+        weights = [weight for index in (1, 2) if (weight := float_weight(node.inputs[index])) is not None]
+        if len(weights) < 2:
+            return None
+        usual = ["sigmoid", "tanh", "tanh"][: 3 if is_op(node, "LSTM") else 2] * len(weights[0])
+        own_activations = [name.lower() for name in attribute(node, "activations", usual)] != usual
+        extras = attribute(node, "clip"), attribute(node, "input_forget"), operand(node, 4), operand(node, 7)
+        shape, state = required(node, 0).shape, operand(node, _INITIAL_STATE)
+        several_rows = shape is not None and isinstance(batch := shape[1], int) and batch > 1
+        fixed_state = several_rows and (state is None or constant(state) is not None)
+        traits = {
+            LATE_RESET_GRU: attribute(node, "linear_before_reset"),
+            FIXED_RECURRENCE: shape is None or shape.is_static() or fixed_state,
+            UNUSUAL_RECURRENCE: own_activations or any(extras),
+        }
+        return cls.of(Recurrent(), [node], 1, weights=sum(w.size for w in weights), traits=traits_of(node, traits))
+
+    def write_inputs(self, writer: QdqWriter) -> None:
+        node, format = self.node, writer.plan.at(self.layer.name, INPUT).format
+        if format.is_integer:
+            qparams = qparams_with_state(writer.calibrated.encoding(self.layer).qparams)
+            operands = dict([(0, required(node, 0)), *([] if format.dynamic else [initial_state(writer.editor, node)])])
+            encoded = writer.round_trips(self.layer.activations[INPUT], qparams, *operands.values())
+            for index, value in zip(operands, encoded, strict=True):
+                node.replace_input_with(index, value)
+
+    def write_weights(self, writer: QdqWriter) -> ir.Value:
+        read_as, stored_as = (writer.plan.at(self.layer.name, role).format for role in (INPUT, WEIGHT))
+        quantize_gates(writer.editor, self.node, stored_as, shared_scales=read_as.is_integer and not read_as.dynamic)
+        return self.result
 
 
 def quantize_gates(editor: Editor, node: ir.Node, format: Format, shared_scales: bool) -> None:
@@ -49,26 +98,3 @@ def initial_state(editor: Editor, node: ir.Node) -> tuple[int, ir.Value]:
         state = editor.op("Expand", name, zero, editor.op("Concat", name, *sizes, axis=0))
         node.resize_inputs(max(len(node.inputs), _INITIAL_STATE + 1))
     return _INITIAL_STATE, state
-
-
-def fuse_dynamic_lstm(editor: Editor, node: ir.Node) -> None:
-    """Into ONNX Runtime's kernel, which finds the range of the input and of each state as it runs."""
-    dequantize = made_by(node.inputs[0], "DequantizeLinear")
-    quantize = made_by(dequantize.inputs[0], "DynamicQuantizeLinear") if dequantize else None
-    weights = [weight for index in (1, 2) if (weight := Weight.read(node.inputs[index], 1))]
-    if quantize is None or [weight.values.dtype for weight in weights] != [np.int8, np.int8]:
-        return
-    name, quantized, all_qparams = f"{node.name}_weight", [], []
-    for weight in weights:
-        scales = np.tile(weight.channel_scales, (len(weight.values), 1))
-        quantized.append(editor.constant(name, weight.values.transpose(0, 2, 1)))
-        all_qparams += [
-            editor.constant(f"{name}_scale", scales),
-            editor.constant(f"{name}_zero", np.zeros_like(scales, np.int8)),
-        ]
-    inputs = [quantize.inputs[0], *quantized, *(operand(node, index) for index in range(3, 8)), *all_qparams]
-    settings = {key: attribute(node, key) for key in node.attributes if key != "layout"}
-    fused = editor.node("DynamicQuantizeLSTM", f"{node.name}_replaced", inputs, 3, MICROSOFT, **settings)
-    inherit(fused, node)
-    for old, new in zip(node.outputs, fused.outputs, strict=False):
-        editor.replace(old, new)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.analysis.hazards import MEANS, AbsMax, sum_of
+from narrowcast.backends.onnx.analysis.hazards import MEANS, sum_of
 from narrowcast.backends.onnx.analysis.operands import is_f32
 from narrowcast.backends.onnx.editing import Editor, attribute, bodies, is_op
 from narrowcast.data.signature import Feeds
+from narrowcast.quantization.network import AbsMax
 
 
 class AbsMaxObserver:

@@ -2,41 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableSequence, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, MutableSequence, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.editing import Editor, attribute, bodies, is_op
-from narrowcast.data.signature import Feeds
-from narrowcast.quantization.layer import INPUT, Layer
-from narrowcast.quantization.statistics import Observation, Observer
-from narrowcast.quantization.weights import WeightTensor
-
-PICKS = "narrowcast_picks"
-_MOST_ROWS, _FEWEST_ROWS = 2048, 128
-_ROW_SAMPLE_BYTES = 192 * 2**20
-# A tensor without channels is sampled by element, this many for each row that the others give.
-_ELEMENTS_PER_ROW = 32
-
-
-class Channels(NamedTuple):
-    width: int
-    spatial_axes: int
-    """How many axes follow them: a convolution's, or none."""
-
-
-class Weighted(Protocol):
-    @property
-    def layer(self) -> Layer: ...
-
-    @property
-    def weight(self) -> Any: ...
-
-    @property
-    def kernel(self) -> WeightTensor: ...
+from narrowcast.quantization.observers import ELEMENTS_PER_ROW, MOST_ROWS, PICKS, ObservedChannels
 
 
 class _Summary(NamedTuple):
@@ -50,14 +23,14 @@ class _Summary(NamedTuple):
 
 
 class _ObserverWriter:
-    def __init__(self, model: ir.Model, tensors: Mapping[str, Channels | None]) -> None:
+    def __init__(self, model: ir.Model, tensors: Mapping[str, ObservedChannels | None]) -> None:
         self._editor, self._tensors = Editor(model), tensors
-        editor, picks = self._editor, ir.val(PICKS, ir.DataType.FLOAT, ["narrowcast_rows", _ELEMENTS_PER_ROW])
+        editor, picks = self._editor, ir.val(PICKS, ir.DataType.FLOAT, ["narrowcast_rows", ELEMENTS_PER_ROW])
         model.graph.inputs.append(picks)
         self._flat, self._first = editor.integers("tap_flat", [-1]), editor.integers("tap_axes", [0])
         self._by_element = editor.op("Reshape", "tap_elements", picks, editor.integers("tap_column", [-1, 1]))
         self._by_row = editor.op("Gather", "tap_rows", picks, self._first, axis=1)
-        self._most_picks = editor.integers("tap_most", _MOST_ROWS * _ELEMENTS_PER_ROW)
+        self._most_picks = editor.integers("tap_most", MOST_ROWS * ELEMENTS_PER_ROW)
 
     def summaries(self, graph: ir.Graph) -> dict[str, _Summary]:
         """Of the tensors in `graph` and in the bodies below it, as values of `graph`."""
@@ -174,47 +147,8 @@ def _insert(among: MutableSequence[ir.Value], place: int, values: Sequence[ir.Va
         among.insert(place + offset, value)
 
 
-def add_observers(model: ir.Model, tensors: Mapping[str, Channels | None]) -> None:
+def add_observers(model: ir.Model, tensors: Mapping[str, ObservedChannels | None]) -> None:
     """Replace the model's outputs by each tensor's minimum, maximum, sum, row count and some of its rows."""
     model.graph.outputs.clear()
     found = _ObserverWriter(model, tensors).summaries(model.graph)
     model.graph.outputs.extend(_typed(found[name] for name in tensors))
-
-
-def observe_layers(
-    layers: Iterable[Weighted], read: Callable[[Mapping[str, Channels | None]], dict[str, Observer]]
-) -> dict[str, Observation]:
-    """`read` runs the samples, with a tap on each of the tensors that it is given."""
-    tensors: dict[str, Channels | None] = {}
-    readers: dict[str, list[Weighted]] = defaultdict(list)
-    for found in layers:
-        tensors |= dict.fromkeys(found.layer.activations.values())
-        if found.layer.kind in ("matmul", "conv"):
-            readers[found.layer.activations[INPUT]].append(found)
-    absmax = {}
-    for name, own in readers.items():
-        if len({found.weight.ndim for found in own}) > 1:  # its channels are another axis for each reader
-            del tensors[name]
-        else:
-            absmax[name] = np.max([found.kernel.absmax() for found in own], axis=0)
-            tensors[name] = Channels(len(absmax[name]), spatial_axes=own[0].weight.ndim - 2)
-    observers = read(tensors) if tensors else {}
-    return {name: seen for name in tensors if (seen := observers.pop(name).finish(absmax.get(name)))}
-
-
-def read_observers(
-    run: Callable[[Feeds], list[np.ndarray]], tensors: Mapping[str, Channels | None], feeds: Iterable[Feeds], count: int
-) -> dict[str, Observer]:
-    width = sum(channels.width if channels else _ELEMENTS_PER_ROW for channels in tensors.values())
-    rows = int(np.clip(_ROW_SAMPLE_BYTES // (4 * width), _FEWEST_ROWS, _MOST_ROWS))
-    observers, random = {name: Observer() for name in tensors}, np.random.default_rng(0)
-    for index, feed in enumerate(feeds):
-        share = rows * index // -count - rows * (index + 1) // -count  # the shares add up to `rows`
-        # One pick from each equal stretch of the rows, shuffled; just under 1, so that none rounds up past the end.
-        strata = (np.arange(max(share, 1))[:, None] + random.random((max(share, 1), _ELEMENTS_PER_ROW))) / max(share, 1)
-        outputs = run({**feed, PICKS: (0.99999 * random.permutation(strata)).astype(np.float32)})
-        for position, (name, channels) in enumerate(tensors.items()):
-            low, high, total, seen, sample = outputs[5 * position : 5 * position + 5]
-            sample = sample.reshape(-1, channels.width if channels else 1)[: None if share else 0]
-            observers[name].add(low.ravel(), high.ravel(), total.ravel(), int(seen[0]), sample)
-    return observers

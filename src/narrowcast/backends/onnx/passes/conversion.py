@@ -18,8 +18,8 @@ from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely, upg
 from narrowcast.backends.onnx.passes.half_precision import widen_halves
 from narrowcast.backends.onnx.passes.opset import require_opset
 from narrowcast.backends.onnx.passes.preparation import PREPARATION
-from narrowcast.backends.onnx.pipeline import Pass
 from narrowcast.formats.format import BF16, Format
+from narrowcast.quantization.passes import Pass
 
 # The first in which convolutions, pools and recurrent ops take bf16.
 _BF16_OPSET = 22
@@ -28,10 +28,16 @@ _LARGE = 8192
 
 def preparation_for(formats: Collection[Format]) -> list[Pass]:
     """Few passes, since each costs a walk of the graph, and a conversion should take seconds."""
-    upgrade = Pass.of(upgrade_for_bf16 if BF16 in formats else upgrade_opset)
+    upgrade = Pass("upgrade_for_bf16", upgrade_for_bf16) if BF16 in formats else Pass("upgrade_opset", upgrade_opset)
     if any(format.is_scaled for format in formats):
-        return [*PREPARATION, upgrade, Pass.of(infer_types)]
-    return [Pass.of(clean_up), upgrade, Pass.of(fold_without_copies), Pass.of(widen_halves), Pass.of(infer_types)]
+        return [*PREPARATION, upgrade, Pass("infer_types", infer_types)]
+    return [
+        Pass("clean_up", clean_up),
+        upgrade,
+        Pass("fold_without_copies", fold_without_copies),
+        Pass("widen_halves", widen_halves),
+        Pass("infer_types", infer_types),
+    ]
 
 
 def infer_types(model: ir.Model) -> None:

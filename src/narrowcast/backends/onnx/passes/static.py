@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
-from narrowcast.backends.onnx.pipeline import Pass, run_passes
-
-Shapes = Mapping[str, Sequence[int | None]]
-"""By input, the size of each axis. None leaves it as it is."""
+from narrowcast.backends.onnx.pipeline import run_passes
+from narrowcast.quantization.network import Shapes
+from narrowcast.quantization.passes import Pass
 
 
 def fix_shapes(model: ir.Model, shapes: Shapes) -> None:

@@ -9,6 +9,7 @@ from narrowcast.backends.onnx.analysis.operands import MOVERS, TYPE_BLIND, Opera
 from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, required
 from narrowcast.backends.onnx.writers.simulated import Simulator
 from narrowcast.formats.format import BF16, F16, F32, Format
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.layer import BOUNDARY, COMPUTE, STORAGE
 from narrowcast.quantization.plan import Plan
 
@@ -21,8 +22,8 @@ def dtype_of(format: Format) -> ir.DataType:
     return _DTYPES.get(format, ir.DataType.FLOAT)
 
 
-def write_floats(model: ir.Model, plan: Plan) -> None:
-    _FloatWriter(model, plan).run()
+def write_floats(model: ir.Model, calibrated: CalibratedPlan) -> None:
+    _FloatWriter(model, calibrated.plan).run()
 
 
 class _FloatWriter:

@@ -1,64 +1,24 @@
-"""Weight-only layers: float weights to codes in groups, with the input left in float."""
+"""What layers with weights in groups need besides those weights."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import Editor
-from narrowcast.backends.onnx.weights import Weight
+from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, operand, required
 from narrowcast.backends.onnx.writers.simulated import Simulator
 from narrowcast.formats.format import Format
-from narrowcast.formats.gptq import ErrorFeedback
-from narrowcast.formats.groups import LEAST_MX_EXPONENT, GroupQParams, clip_shares, mx_headroom
-from narrowcast.formats.integer import cast_to_format
-from narrowcast.quantization.encoding import awq_divisor, input_energy
-from narrowcast.quantization.plan import AWQ, CLIP, CORRECT_BIAS, GPTQ, Choice, Plan
-from narrowcast.quantization.statistics import TensorStatistics
-from narrowcast.quantization.weights import WeightTensor
+from narrowcast.formats.groups import LEAST_MX_EXPONENT, mx_headroom
+from narrowcast.quantization.plan import Plan
+
+_MX_DTYPES = (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
 
 
 def opset_for(plan: Plan) -> int:
     """e8m0 scales need 24. Groups, 16-bit codes and fp8 without a zero point need 21."""
     formats = {choice.format for _, choice in plan.choices if choice.format.is_scaled}
     return max((24 if f.is_mx else 21 for f in formats if not f.is_byte_integer), default=0)
-
-
-def quantize_blocks(
-    matrix: np.ndarray, bias: np.ndarray | None, choice: Choice, seen: TensorStatistics | None
-) -> tuple[Weight, np.ndarray]:
-    """The codes of weights [inputs, outputs], and their bias. Without statistics, every input counts alike."""
-    format, (inputs, outputs) = choice.format, matrix.shape
-    new_bias = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
-    divisor, importance, feedback = np.ones(inputs, np.float32), None, None
-    if seen is not None:
-        if awq := choice.method(AWQ):
-            divisor = awq_divisor(awq.values[0], seen)
-        corrected = choice.method(CORRECT_BIAS) is not None
-        importance = input_energy(seen, centred=corrected) / divisor**2
-        if choice.method(GPTQ):
-            shared = np.vstack([seen.components * seen.deviation, *([] if corrected else [seen.mean])])
-            feedback = ErrorFeedback(importance, (shared / divisor).T)
-        importance = (importance / max(importance.max(), np.finfo(np.float64).tiny)).astype(np.float32)
-    clip = choice.method(CLIP)
-    shares: Sequence[float] = (clip.values or clip_shares(format)) if clip else (1.0,)
-
-    quantized, scales, zero_points = [], [], []
-    for slab in WeightTensor.of(matrix, None).slabs():
-        values = np.multiply(matrix[:, slab], divisor[:, None], order="C")
-        qparams = GroupQParams.fit(format, values, shares, importance)
-        rounded = qparams.quantized(values, feedback)
-        if seen is not None and choice.method(CORRECT_BIAS):
-            new_bias[slab] += np.einsum("k,kn->n", seen.mean / divisor, values - qparams.values(rounded))
-        quantized.append(cast_to_format(format, rounded))
-        scales.append(qparams.scale)
-        zero_points.append(qparams.zero_point)
-    scale = np.hstack(scales)
-    scale = scale.astype(ir.DataType.FLOAT8E8M0.numpy()) if format.is_mx else scale
-    zero_point = None if format.symmetric else cast_to_format(format, np.hstack(zero_points))
-    return Weight(np.hstack(quantized), 1, scale, format.group_size(inputs), zero_point), new_bias
 
 
 def simulate_mx(editor: Editor, value: ir.Value, width: int, format: Format) -> ir.Value:
@@ -77,3 +37,36 @@ def simulate_mx(editor: Editor, value: ir.Value, width: int, format: Format) -> 
     )
     bounds = editor.integers(f"{name}_start", [0]), editor.integers(f"{name}_end", [width])
     return editor.op("Slice", name, rounded, *bounds, last)
+
+
+def expand_mx_on_load(model: ir.Model) -> None:
+    """ONNX Runtime cannot read fp4, and would expand fp8 on each call. These ops it folds, and the file stays small."""
+    editor, fp4 = Editor(model), ml_dtypes.float4_e2m1fn
+    for node in editor.walk():
+        quantized = constant(node.inputs[0]) if is_op(node, "DequantizeLinear") else None
+        if (
+            quantized is None
+            or quantized.dtype not in _MX_DTYPES
+            or not made_by(node.inputs[1], "Cast")
+            or operand(node, 2)
+        ):
+            continue
+        if not (size := attribute(node, "block_size")) or required(node, 1).dtype not in (None, ir.DataType.FLOAT):
+            continue
+        name, axis = str(node.name), attribute(node, "axis", 1)
+        if quantized.dtype == fp4:
+            indices = editor.op(
+                "Cast", name, editor.constant(name, quantized.view(ml_dtypes.uint4)), to=ir.DataType.INT32
+            )
+            table = editor.constant(f"{name}_values", np.arange(16, dtype=np.uint8).view(fp4).astype(np.float32))
+            values = editor.op("Gather", name, table, indices)
+        else:
+            values = editor.op("Cast", name, node.inputs[0], to=ir.DataType.FLOAT)
+        groups = editor.constant(f"{name}_groups", np.arange(quantized.shape[axis], dtype=np.int32) // size)
+        scales = editor.op("Gather", name, node.inputs[1], groups, axis=axis)
+        editor.replace(node.outputs[0], editor.op("Mul", name, values, scales))
+
+
+def first_columns(editor: Editor, value: ir.Value, count: int) -> ir.Value:
+    name = f"{value.name}_trimmed"
+    return editor.op("Slice", name, value, *(editor.integers(name, [bound]) for bound in (0, count, -1)))

@@ -1,32 +1,62 @@
-"""Standard ONNX, for no runtime in particular."""
+"""Standard ONNX, for no runtime in particular. The runtimes' own lists of passes are made from these."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.editing import Editor
+from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.passes.gains import fold_gains
+from narrowcast.backends.onnx.passes.opset import require_opset
+from narrowcast.backends.onnx.passes.projections import merge_projections
 from narrowcast.backends.onnx.passes.scales import fold_scales
-from narrowcast.backends.onnx.pipeline import Pass
 from narrowcast.backends.onnx.writers.floats import write_floats
-from narrowcast.backends.onnx.writers.qdq import CalibratedPlan, quantize_before_pools, write_qdq
+from narrowcast.backends.onnx.writers.groups import opset_for
+from narrowcast.backends.onnx.writers.kernel_shapes import quantize_before_pools
+from narrowcast.backends.onnx.writers.qdq import QdqWriter
 from narrowcast.formats.format import UINT8
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
+from narrowcast.quantization.capabilities import Capabilities
 from narrowcast.quantization.layer import GRU, LSTM
+from narrowcast.quantization.passes import Pass, has_groups
 from narrowcast.quantization.recipe import Recipe
 
-RECIPE = Recipe("qdq", "qdq", UINT8, no_kernel=(LSTM, GRU))
-"""ONNX has no integer form of a recurrent op, so only its weights are stored in int8."""
+
+def write_qdq(model: ir.Model, calibrated: CalibratedPlan) -> None:
+    require_opset(model, opset_for(calibrated.plan))
+    editor, layers = Editor(model), find_layers(model.graph)
+    writer = QdqWriter(editor, calibrated, layers)
+    for layer in layers:
+        calibrated.clock.check()
+        with editor.inside(layer.graph):
+            writer.write(layer)
 
 
-def passes(calibrated: CalibratedPlan, then: Sequence[Pass] = ()) -> list[Pass]:
-    """Those that follow preparation. Floats come last, since the integer passes, and `then`, read f32 weights."""
-    plan = calibrated.plan
-    integers = [
-        Pass("lower_to_qdq", partial(write_qdq, calibrated=calibrated)),
-        *calibrated.for_groups(fold_gains),
-        Pass("fold_smoothing", fold_scales),
-        Pass.of(quantize_before_pools),
-        *then,
-    ]
-    floats = [Pass("lower_floats", partial(write_floats, plan=plan))]
-    return [*(integers if plan.integer_layers else ()), *(floats if plan.narrow_floats else ())]
+WRITE_QDQ = Pass("lower_to_qdq", write_qdq, reads_plan=True)
+FOLDING_PASSES = (
+    Pass("fold_gains", fold_gains).when(has_groups),
+    Pass("fold_smoothing", fold_scales),
+    Pass("pool_on_codes", quantize_before_pools),
+)
+QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES)
+MERGE_PROJECTIONS = Pass("merge_projections", merge_projections, optional=True)
+
+
+def standard_passes(*then: Pass) -> list[Pass]:
+    """Floats come last, since the integer passes, and `then`, read f32 weights."""
+    integers = [step.when(lambda plan: plan.integer_layers) for step in (*QDQ_PASSES, *then)]
+    return [*integers, Pass("lower_floats", write_floats, reads_plan=True).when(lambda plan: plan.narrow_floats)]
+
+
+class StandardOnnx(Capabilities):
+    name = "standard ONNX"
+    takes_row_scales = True
+
+    def recipes(self, features: frozenset[str]) -> list[Recipe]:
+        """ONNX has no integer form of a recurrent op, so only its weights are stored in int8."""
+        return [Recipe("qdq", "qdq", UINT8, no_kernel=(LSTM, GRU))]
+
+    def passes(self) -> Sequence[Pass]:
+        return standard_passes()

@@ -9,14 +9,15 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.operands import is_f32
 from narrowcast.backends.onnx.editing import Editor
-from narrowcast.backends.onnx.layers.registry import GraphLayer, find_layers
+from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
+from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.passes.opset import require_opset
-from narrowcast.backends.onnx.writers.groups import opset_for
-from narrowcast.backends.onnx.writers.qdq import CalibratedPlan, QdqWriter
+from narrowcast.backends.onnx.writers.groups import expand_mx_on_load, opset_for
+from narrowcast.backends.onnx.writers.qdq import QdqWriter
 from narrowcast.backends.onnx.writers.simulated import Simulator
 from narrowcast.formats.format import F32, Format
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.layer import COMPUTE
-from narrowcast.runtimes.ort.matmul_nbits import expand_mx_on_load
 
 
 def add_switches(
@@ -39,7 +40,7 @@ def add_switches(
                 copy = _copied(editor, found)
                 if branch is quantized and (format := calibrated.plan.at(name, COMPUTE).format) != F32:
                     _round_operands(editor, copy.node, format)
-                made = [writer.lower(copy) if branch is quantized else copy.result, *copy.nodes[-1].outputs[1:]]
+                made = [writer.write(copy) if branch is quantized else copy.result, *copy.nodes[-1].outputs[1:]]
             branch.outputs.extend(made[result.index() or 0] for result in results)
             for value in branch.outputs:
                 value.dtype = ir.DataType.FLOAT

@@ -82,9 +82,9 @@ def _working_type(case: Case, op: Op, target: Target) -> str:
         return dtype if op.kind in MOVES or dtype in INDICES else "f32"
     # A target has a note on a type that it takes in a file but does not compute in.
     format = Format.parse(dtype)
-    if op.kind not in _SINGLE_OPS or (op.kind == "MatMul" and len(op.inputs) > 2) or target.float_note(format):
+    if op.kind not in _SINGLE_OPS or (op.kind == "MatMul" and len(op.inputs) > 2) or target.runtime.float_note(format):
         return "f32"
-    return "f32" if target.float_refusal(_SINGLE_OPS[op.kind], _LATER_OPSET, format) else dtype
+    return "f32" if target.capabilities.float_refusal(_SINGLE_OPS[op.kind], _LATER_OPSET, format) else dtype
 
 
 def _narrow_types(case: Case, op: Op) -> list[str]:

@@ -1,4 +1,4 @@
-"""A runtime's target, on the device that a row of the table describes."""
+"""The capabilities that a row of the device table describes, and what its runtime needs to know of it."""
 
 from __future__ import annotations
 
@@ -6,46 +6,21 @@ import importlib.util
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 from narrowcast.formats.format import F16, F32, INT8, Format
+from narrowcast.quantization.capabilities import Capabilities, Options
 from narrowcast.quantization.layer import GROUPED_TRANSPOSED_CONV, VECTOR_MATMUL, WEIGHT, Layer
-from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.plan import VNNI, Plan
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.devices import Device
-from narrowcast.runtimes.target import VNNI, Options, Target
+from narrowcast.runtimes.runtime import Runtime
 
 
-class OnDevice(Target):
-    """It goes before the runtime's own class, and puts the row in the place of what that knows of the CPU."""
+class DeviceRuntime(Runtime):
+    """It goes before a library's own Runtime among a class's bases."""
 
-    stand_in = "ort-cpu"
+    capabilities: DeviceCapabilities
     names_kernels = False  # a device's compiler fuses whole subgraphs, under names of its own
-
-    def __init__(self, device: Device, libraries: tuple[Path, ...] = ()) -> None:
-        super().__init__(libraries)
-        self.device, self.name, self.shapes = device, device.name, device.shapes
-        self.assumed_features = frozenset() if device.is_cpu else frozenset({VNNI})
-
-    def __reduce__(self) -> tuple[type[Target], tuple[Any, ...]]:
-        return type(self), (self.device, self.libraries)
-
-    @property
-    def float_options(self) -> Options:
-        return self.device.options
-
-    @property
-    def integer_options(self) -> Options:
-        return self.device.integer_options
-
-    def file_options(self, floats: Format, has_integers: bool) -> Options:
-        mixed = self.device.mixed_options if has_integers and floats == F16 else {}
-        return {**super().file_options(floats, has_integers), **mixed}
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.device.is_cpu
 
     def absence(self) -> str | None:
         return self._absence
@@ -53,7 +28,7 @@ class OnDevice(Target):
     @cached_property
     def _absence(self) -> str | None:
         problem = self._problem() if importlib.util.find_spec(self.module) else f"{self.module} is not installed"
-        return problem and f"{problem} ({self.device.setup})"
+        return problem and f"{problem} ({self.capabilities.device.setup})"
 
     @abstractmethod
     def _problem(self) -> str | None:
@@ -64,14 +39,35 @@ class OnDevice(Target):
         from narrowcast.runtimes.registry import TARGETS
 
         # Only x86 kernels saturate. oneDNN would run the probe's Q/DQ in float, so the CPU provider answers for it.
-        return TARGETS["ort-cpu"].features & {VNNI} if self.on_cpu else self.assumed_features
+        on_cpu = self.capabilities.on_cpu
+        return TARGETS["ort-cpu"].runtime.features & {VNNI} if on_cpu else self.capabilities.assumed_features
 
     def options_without(self, feature: str, options: Options) -> Options | None:
         return None
 
     def cache_refusal(self, options: Options) -> str | None:
         # An engine is for one model of device and one driver, and the key knows neither.
-        return Target.cache_refusal(self, options)
+        return Runtime.cache_refusal(self, options)
+
+    def float_note(self, format: Format) -> str:
+        return ""
+
+
+class DeviceCapabilities(Capabilities):
+    stand_in = "ort-cpu"
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.name, self.shapes, self.on_cpu = device, device.name, device.shapes, device.is_cpu
+        self.integer_options = device.integer_options
+        self.assumed_features = frozenset() if device.is_cpu else frozenset({VNNI})
+
+    @property
+    def float_options(self) -> Options:
+        return self.device.options
+
+    def file_options(self, floats: Format, has_integers: bool) -> Options:
+        mixed = self.device.mixed_options if has_integers and floats == F16 else {}
+        return {**super().file_options(floats, has_integers), **mixed}
 
     def options_on_stand_in(self, options: Options) -> Options:
         # Q/DQ is computed as it is written, so that no rewrite or kernel of the CPU's own shows in the loss.
@@ -80,9 +76,6 @@ class OnDevice(Target):
     def float_refusal(self, op: str, opset: int, format: Format) -> str | None:
         usable = format == F32 or (format == F16 and self.device.f16 != "no")
         return None if usable else f"{self.name} does not take {format}"
-
-    def float_note(self, format: Format) -> str:
-        return ""
 
     def scaled_refusal(self, format: Format) -> str | None:
         inputs = [way.activations for way in self.device.integers]
@@ -93,7 +86,7 @@ class OnDevice(Target):
 
     def layer_refusal(self, layer: Layer, plan: Plan) -> str | None:
         ways = [way for way in self.device.integers if way.form == plan.form and layer.op in way.ops]
-        if not ways or layer.kind in ("scoring", "mixing"):
+        if not ways or layer.type.in_attention:
             return f"{self.name} does not take that {layer.op} in int8, in the form {plan.form}"
         for site in layer.sites:
             format = plan.at(*site).format

@@ -1,4 +1,4 @@
-"""GPTQ rounding: each weight absorbs the rounding error of those whose inputs move with its own."""
+"""GPTQ: each weight absorbs the rounding error of those whose inputs move with its own."""
 
 from __future__ import annotations
 
@@ -6,8 +6,27 @@ from collections.abc import Callable
 
 import numpy as np
 
+from narrowcast.formats.format import Format
+from narrowcast.formats.groups import Rounder
+from narrowcast.quantization.layer import WEIGHT, Layer
+from narrowcast.quantization.methods.method import Method
+from narrowcast.quantization.site_search import SiteSearch
+
 _BLOCK = 64
 _DAMPING = 0.01
+
+
+class Gptq(Method):
+    name = "gptq"
+
+    def fits(self, layer: Layer, role: str, format: Format) -> bool:
+        return role == WEIGHT and layer.type.models_inputs
+
+    def is_tried(self, site: SiteSearch) -> bool:
+        return site.settings.allows(self) and not site.layer.traits
+
+    def rounder(self, variance: np.ndarray, factors: np.ndarray) -> Rounder:
+        return ErrorFeedback(variance, factors).round
 
 
 class ErrorFeedback:

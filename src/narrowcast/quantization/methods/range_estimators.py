@@ -1,4 +1,4 @@
-"""Calibration rules: how much of a tensor's observed range to keep."""
+"""The estimators of `--calibration`: how much of a tensor's observed range to keep."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _entropy(values: np.ndarray, low: float, high: float) -> Range:
     return _least(divergence, low, high)
 
 
-RULES = {"minmax": _minmax, "percentile": _percentile, "entropy": _entropy, "mse": _mse}
+ESTIMATORS = {"minmax": _minmax, "percentile": _percentile, "entropy": _entropy, "mse": _mse}
 
 
 def kept_shares(rule: str, rows: np.ndarray, low: float, high: float) -> Range:
@@ -73,7 +73,7 @@ def kept_shares(rule: str, rows: np.ndarray, low: float, high: float) -> Range:
     low, high = min(low, 0.0), max(high, 0.0)
     if low == high:
         return 1.0, 1.0
-    below, above = RULES[rule](rows.ravel(), low, high)
+    below, above = ESTIMATORS[rule](rows.ravel(), low, high)
 
     def share(kept: float, whole: float) -> float:
         return round(float(np.clip(kept / whole, 0.001, 1)), 4) if whole else 1.0

@@ -19,14 +19,14 @@ _SECONDS, _FEWEST_CALLS = 1.5, 80
 _SHARE_OF_LIMIT = 0.04
 
 
-def survey(
+def rank_layers(
     analyst: Target, sample_seconds: float, outcome: Outcome, testbed: Testbed, comparison: Comparison
 ) -> Sensitivity | None:
     """Of the result's plan or, if that lowers no single layer, of the candidate that lowers most. None if none does."""
     plans = [trial.plan for trial in testbed.trials if trial.status != "failed"]
     plan = max(plans, key=lambda plan: len(plan.widenable_layers), default=outcome.winner.plan)
     plan = outcome.winner.plan if outcome.winner.plan.widenable_layers else plan
-    quantized, clock = plan.widenable_layers, testbed.clock
+    quantized, clock = plan.widenable_layers, testbed.context.clock
     if not (layers := [layer for layer in outcome.layers if layer.name in quantized]):
         return None
     seconds = clock.allowance(max(_SECONDS, _FEWEST_CALLS * sample_seconds), _SHARE_OF_LIMIT)
@@ -37,5 +37,5 @@ def survey(
     groups = [tuple(layer.name for layer in group) for group in group_layers(layers, max(int(calls), 2))]
     indices = comparison.samples.search[: int(np.clip(calls / len(groups), 1, _MOST_SAMPLES))]
     opener = partial(testbed.open_file, analyst)
-    sensitivities = measure_sensitivities(testbed, plan, outcome.statistics, groups, comparison, indices, opener)
+    sensitivities = measure_sensitivities(testbed, plan, groups, comparison, indices, opener)
     return Sensitivity(dict(zip(groups, sensitivities, strict=True)), rounded_to(plan), len(indices))

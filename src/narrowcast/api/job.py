@@ -1,0 +1,151 @@
+"""One call of `optimize`, from its opened model to its outcome."""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from narrowcast.api.arguments import Candidates, Scoring, Serving
+from narrowcast.api.identity import job_identity, samples_digest
+from narrowcast.data.drivers.decoding import RunnableGraph
+from narrowcast.data.options import DataOptions
+from narrowcast.data.probes import Prober
+from narrowcast.data.samples import Data, SampleReader, Samples
+from narrowcast.data.serving import serving_feed
+from narrowcast.data.signature import Feeds
+from narrowcast.errors import InputError, require_one_of
+from narrowcast.measure.comparison import Comparison
+from narrowcast.measure.evaluator import Evaluator
+from narrowcast.models.model import Model
+from narrowcast.progress import Clock
+from narrowcast.quantization.fixed_shapes import fit_shapes
+from narrowcast.quantization.network import Network
+from narrowcast.quantization.quantizer import Quantizer
+from narrowcast.report.evidence import RankLayers
+from narrowcast.report.sensitivity import rank_layers
+from narrowcast.search.candidates import add_original, analysis_target, open_baseline
+from narrowcast.search.cluster_scoring import ClusterScoring
+from narrowcast.search.loop import Search
+from narrowcast.search.outcome import Goal, Outcome
+from narrowcast.search.recipes import filter_by_pins, gather_recipes
+from narrowcast.search.replay import Replay
+from narrowcast.search.testbed import Testbed
+from narrowcast.search.trial import Trial
+from narrowcast.store.journal import Journal
+from narrowcast.store.workdir import Workdir
+from narrowcast.tasks.registry import METRICS
+
+
+class Job:
+    testbed: Testbed
+    _baseline: Trial
+
+    def __init__(self, model: Model[Network], candidates: Candidates, scoring: Scoring, work: Workdir) -> None:
+        self.model, self.candidates, self.scoring, self._work = model, candidates, scoring, work
+        self.targets, self.notes = candidates.targets, list(model.notes)
+        self.quantizer = Quantizer(model.network, candidates.rules, candidates.objective.for_size)
+        self.evaluator: Evaluator | None = None
+        self.reader: SampleReader | None = None
+        self.data_sha256: str | None = None
+        self.rank_layers: RankLayers | None = None
+        for output in scoring.output_kinds:
+            require_one_of("output", output, [spec.name for spec in model.network.outputs])
+        self._replay = None
+        if candidates.plan:
+            stored, file, target = candidates.plan
+            self._replay = Replay.read(stored, file, self.quantizer, target)
+            given = self.targets if candidates.targets_given else None
+            self._replay.check_agrees(given, candidates.families, candidates.portable)
+            self.targets = [target] if target.capabilities.stand_in else self.targets
+
+    def prepare_without_data(self) -> None:
+        assert self._replay is not None
+        self.testbed = Testbed(self.quantizer, {}, self.model.context, self._work.journal(None))
+        baseline = add_original(self.testbed, self._replay.target)
+        assert baseline is not None
+        self._baseline = baseline
+
+    def prepare(self, data: Data, options: DataOptions, serving: Serving, cluster: ClusterScoring | None) -> None:
+        """Read the samples, open the float model, and make the samples that stand for other lengths and batches."""
+        model, network, scoring, policy = self.model, self.model.network, self.scoring, self.candidates.policy
+        self.reader = reader = model.reader(data, options, shapes=serving.input_dims)
+        samples = self._read_samples(reader, options)
+        timed = serving_feed(
+            samples.typical(), network.inputs, self._batch(serving), serving.input_dims, network.outputs
+        )
+        fit_shapes(network, [target.capabilities for target in self.targets], samples, timed)
+        offers = (
+            []
+            if self._replay
+            else gather_recipes(self.targets, self.candidates.families, self.candidates.portable, policy)
+        )
+        offers, ruled_out = filter_by_pins(offers, self.candidates.rules, network)
+        self.notes += ruled_out
+
+        self.testbed = testbed = Testbed(self.quantizer, timed, model.context, self._journal(samples, timed), cluster)
+        self._baseline, self._sample_seconds = open_baseline(testbed, self.targets, samples[samples.median].feeds)
+        open_float, progress = partial(testbed.open, self._baseline), model.context.progress
+        if not policy.at_face_value:
+            with progress.stage("Making longer inputs, batches and streams"), ExitStack() as runners:
+                graph = RunnableGraph(network.inputs, network.outputs, open_float)
+                prober = Prober(samples, graph, self._sample_seconds, runners)
+                prober.add_state(serving.state)
+                prober.add_lengths(reader)
+                prober.add_serving_shape(timed)
+        self.notes += reader.notes
+        if samples.labelled and not (scoring.metric or scoring.evaluate):
+            self.notes.append("The data has labels, but no metric was named, so they were not used.")
+
+        metric, file = METRICS.get(scoring.metric or ""), model.context.scratch / "outputs"
+        anywhere = partial(testbed.open_anywhere, self._baseline)
+        comparison = Comparison(
+            samples, network.outputs, open_float, scoring.output_kinds, metric, file, progress, anywhere
+        )
+        self.evaluator = Evaluator(
+            comparison, scoring.budget, scoring.evaluate, scoring.higher_is_better, metric, progress
+        )
+        analyst = analysis_target(testbed, model.cpu_targets[0], self._baseline)
+        self._goal = Goal(offers, analyst, self.candidates.objective, policy)
+        self.rank_layers = None if policy.at_face_value else partial(rank_layers, analyst, self._sample_seconds)
+
+    def run(self, clock: Clock) -> Outcome:
+        """The time limit starts to bind here: without the float model there would be no result at all."""
+        if self._replay:
+            if math.isfinite(clock.limit):
+                self.notes.append("A plan is not searched for, so the time limit was not used.")
+            outcome = self._replay.run(self.testbed, self.evaluator, self._baseline)
+        else:
+            assert self.evaluator is not None
+            self.testbed.context = replace(self.testbed.context, clock=clock)
+            outcome = Search(self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds).run()
+        cluster = self.testbed.cluster
+        outcome.warnings = [*self.notes, *outcome.warnings, *(cluster.warnings if cluster else ())]
+        return outcome
+
+    def _read_samples(self, reader: SampleReader, options: DataOptions) -> Samples:
+        context, metric = self.model.context, self.scoring.metric
+        if reader.synthetic and metric:
+            raise InputError(f"Random data has no labels, so it has no {metric}. Give real data, or no metric.")
+        with context.progress.stage("Reading the samples"):
+            samples = Samples(reader, context.scratch / "samples", holds_out=not self.candidates.policy.at_face_value)
+        self.scoring.check_samples(samples, reader, options.get("labels"))
+        return samples
+
+    def _batch(self, serving: Serving) -> int | None:
+        is_free = any(spec.shape and not spec.fixed(0) for spec in self.model.network.inputs)
+        is_free &= all(target.capabilities.shapes == "free" for target in self.targets)
+        return serving.batch or (self.candidates.objective.batch if is_free and not serving.input_dims else None)
+
+    def _journal(self, samples: Samples, timed: Feeds) -> Journal:
+        self.data_sha256 = samples_digest(samples)
+        if self._work.folder is None or self._replay:
+            return self._work.journal(None)
+        scoring, targets = self.scoring, [*self.targets, self.model.cpu_targets[0]]
+        settings = {
+            "threads": self.model.context.threads,
+            "metric": scoring.metric,
+            "output_kinds": dict(scoring.output_kinds),
+        }
+        return self._work.journal(job_identity(self.model.network.sha256, self.data_sha256, timed, targets, settings))

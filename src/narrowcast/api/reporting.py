@@ -1,0 +1,106 @@
+"""A finished job as a Result, with its report."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+
+from narrowcast.api.job import Job
+from narrowcast.api.result import Result
+from narrowcast.data import hub
+from narrowcast.data.serving import rows_in
+from narrowcast.progress import Clock
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
+from narrowcast.quantization.fixed_shapes import with_shapes
+from narrowcast.quantization.plan import cpu_features
+from narrowcast.report.coverage import describe_coverage
+from narrowcast.report.evidence import Evidence, list_warnings
+from narrowcast.report.layers import describe_layers, describe_sensitivity
+from narrowcast.report.summary import describe_host, describe_quality, describe_step, nearest_miss
+from narrowcast.report.verdict import BUSY_MACHINE, verdict
+from narrowcast.search.calibration import CALIBRATION
+from narrowcast.search.outcome import Outcome
+from narrowcast.search.testbed import Testbed
+from narrowcast.store.plan_file import PlanFile
+from narrowcast.store.report import Measurement, Repeat, Report
+from narrowcast.store.scratch import Scratch
+from narrowcast.versioned import Json
+
+
+def make_result(
+    job: Job, outcome: Outcome, repeat: Repeat, trace: bool, traces: Path | None, clock: Clock, scratch: Scratch
+) -> Result:
+    testbed, network, evaluator, objective = job.testbed, job.model.network, job.evaluator, job.candidates.objective
+    winner, baseline, launch = outcome.winner, outcome.baseline, testbed.launches[outcome.winner]
+    target, name, synthetic = launch.target, job.model.name, bool(job.reader and job.reader.synthetic)
+    stand_in = target.runtime.executor.name if target.runtime.stands_in else None
+    timed = {} if stand_in else testbed.feeds
+    evidence = Evidence.gather(outcome, testbed, evaluator, job.rank_layers)
+    quality = describe_quality(outcome, evaluator, job.scoring.method, synthetic)
+    coverage = describe_coverage(evaluator.comparison.samples, outcome.final, timed) if evaluator else None
+    busy = outcome.busy or any(trial.status in ("chosen", "not scored", "no faster") for trial in testbed.disturbed)
+    decided = verdict(outcome, testbed.trials, objective.for_size, quality.in_budget, synthetic, stand_in)
+    remarks = [coverage.text if coverage and outcome.final else "", BUSY_MACHINE if busy else ""]
+    interrupted, miss = outcome.ending == "interrupted", nearest_miss(testbed.trials)
+    passes = _trace(testbed, outcome, traces) if trace and not interrupted else None
+    files = network.files(launch.file)
+    report = Report(
+        model=name and (name if name.startswith(hub.SCHEME) else Path(name).name),
+        target=target.name,
+        file=files[0].name,
+        runtime_options=dict(launch.options),
+        threads=launch.threads,
+        cpu_features=cpu_features(winner.plan, outcome.layers) if target.capabilities.on_cpu else [],
+        op_libraries=[file.name for file in target.runtime.libraries],
+        preparation=dict(job.reader.preparation) if job.reader else None,
+        verdict=" ".join(filter(None, [decided, *remarks])),
+        objective=objective.name,
+        budget=str(job.scoring.budget),
+        quality=quality,
+        coverage=coverage,
+        speedup=Measurement.of(outcome.speedup),
+        latency_ms=Measurement.of(winner.latency),
+        float_latency_ms=Measurement.of(baseline.latency),
+        samples_per_second=1000 * rows_in(timed) / winner.latency.value if winner.latency else None,
+        decoder=describe_step(outcome, network, timed),
+        timed_shapes={name: list(array.shape) for name, array in timed.items()},
+        size_bytes=winner.size or 0,
+        float_size_bytes=baseline.size or 0,
+        outputs=[spec.name for spec in network.outputs],
+        busy=busy,
+        interrupted=interrupted,
+        replayed=outcome.ending == "replayed",
+        portable=job.candidates.portable,
+        cross={"stand_in": stand_in} if stand_in else None,
+        cluster=testbed.cluster.to_json() if testbed.cluster else None,
+        measurements={"new": testbed.journal.measured, "reused": testbed.journal.reused},
+        kernels=evidence.kernels,
+        layers=describe_layers(outcome, evidence.times, evidence.on_float_kernels, network.has_halves),
+        sensitivity=describe_sensitivity(outcome.sensitivity),
+        time_outside_layers=evidence.outside_layers,
+        not_measured=evidence.missing,
+        nearest_miss=miss.record() if miss else None,
+        warnings=[*outcome.warnings, *list_warnings(outcome, testbed, evidence, objective)],
+        trials=[trial.record() for trial in testbed.trials],
+        host=describe_host(job.targets),
+        code=target.runtime.plain_code(files[0].name, launch.options, launch.threads),
+        repeat=repeat,
+        seconds=round(clock.elapsed, 1),
+        trace=passes,
+    )
+    if not interrupted:
+        testbed.journal.drop_arrays(CALIBRATION)  # it is large, and holds rows of the samples
+    scratch.keep_only(files[0].parent)
+    plan = with_shapes(winner.plan, network, target.capabilities)
+    stored = PlanFile.of(target.name, plan, job.quantizer.statistics, network.sha256)
+    return Result(report, stored, files, network.source_files, scratch)
+
+
+def _trace(testbed: Testbed, outcome: Outcome, folder: Path | None) -> Json | None:
+    """The winner's passes or, if the original won, those of the first candidate that was built."""
+    trial = next((t for t in (outcome.winner, *testbed.launches) if t.plan.form != "original"), None)
+    if trial is None:
+        return None
+    passes = testbed.launches[trial].target.capabilities.passes()
+    records = testbed.network.trace(CalibratedPlan(trial.plan, testbed.quantizer.statistics), passes, folder)
+    return {"trial": trial.name, "target": trial.target, "passes": list(map(asdict, records))}

@@ -1,0 +1,93 @@
+"""What every method has. A subclass overrides only the hooks that it needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import numpy as np
+
+from narrowcast.formats.format import Format
+from narrowcast.formats.groups import GroupQParams, Rounder
+from narrowcast.quantization.layer import Layer
+from narrowcast.quantization.statistics import TensorStatistics
+
+if TYPE_CHECKING:
+    from narrowcast.quantization.plan import Choice
+    from narrowcast.quantization.site_search import SiteSearch
+
+Values = tuple[float, ...]
+
+
+class Method:
+    name: ClassVar[str]
+    """As plans store it and `--method` takes it."""
+    span: ClassVar[tuple[float, float] | None] = None
+    """The numbers that a user may set it to, besides on and off."""
+    settable: ClassVar[bool] = True
+    needs_statistics: ClassVar[bool] = True
+    adds_op: ClassVar[bool] = False
+    """Unless it folds into the op before the layer."""
+    scales_rows: ClassVar[bool] = False
+    """Each row of an activation is divided by its absmax on each call, so no calibrated range is used."""
+    corrects_bias: ClassVar[bool] = False
+    """The bias takes in the mean of the error that rounding the weights leaves."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    # Where it can be used.
+
+    def fits(self, layer: Layer, role: str, format: Format) -> bool:
+        raise NotImplementedError
+
+    def objection(self, values: Values, choice: Choice, weights: Format) -> str | None:
+        """What a user's plan should have instead of these values. `weights` is the format of the layer's."""
+        return f"Write {self.name} alone" if values else None
+
+    # How it is chosen.
+
+    def is_tried(self, site: SiteSearch) -> bool:
+        return site.settings.allows(self)
+
+    def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
+        """`chosen` holds what the methods before it in the registry chose. It may leave itself out."""
+        return (*chosen, AppliedMethod(self))
+
+    # What it does to the layer's input. The weights and the bias are changed to match.
+
+    def shift(self, seen: TensorStatistics) -> np.ndarray | None:
+        """What is taken from each channel."""
+        return None
+
+    def divisor(self, values: Values, seen: TensorStatistics, absmax: np.ndarray) -> np.ndarray | None:
+        """What each channel is then divided by. `absmax` is the channels', after any shift."""
+        return None
+
+    def kept_range(self, values: Values) -> Values | None:
+        """The shares of the calibrated minimum and maximum that the quantized range spans."""
+        return None
+
+    # What it does to the weights.
+
+    def fit_groups(
+        self, values: Values, qparams: GroupQParams, weights: np.ndarray, importance: np.ndarray | None
+    ) -> GroupQParams:
+        """Better scales and zero points for weights [inputs, outputs]. `importance` prices each input's error."""
+        return qparams
+
+    def rounder(self, variance: np.ndarray, factors: np.ndarray) -> Rounder | None:
+        """In the place of rounding to nearest, for inputs of this variance, of which `factors` [inputs, k] is shared."""
+        return None
+
+
+class AppliedMethod(NamedTuple):
+    """A method at one site, written `centre`, `smooth=0.7` or `clip=0.8:1`."""
+
+    method: Method
+    values: Values = ()
+
+    def __str__(self) -> str:
+        return f"{self.method}={':'.join(map(repr, self.values))}" if self.values else str(self.method)
+
+
+Methods = tuple[AppliedMethod, ...]

@@ -1,0 +1,67 @@
+"""Moving range from an input's large channels into the weights: SmoothQuant, and its form for convolutions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from narrowcast.formats.format import Format
+from narrowcast.quantization.layer import INPUT, Layer
+from narrowcast.quantization.methods.method import AppliedMethod, Method, Methods, Values
+from narrowcast.quantization.plan import Choice
+from narrowcast.quantization.site_search import SiteSearch
+from narrowcast.quantization.statistics import TensorStatistics
+
+_EXPONENTS = (0.35, 0.5, 0.65, 0.8)
+# A channel that was quiet in calibration may not stay so. None is taken as narrower than this share of the median.
+_QUIET_CHANNEL = 0.25
+
+
+def floor_quiet_channels(sizes: np.ndarray) -> np.ndarray:
+    live = sizes[sizes > 0]
+    return np.maximum(sizes, _QUIET_CHANNEL * np.median(live)) if live.size else np.ones_like(sizes)
+
+
+class ChannelScaling(Method):
+    """A method whose one value is the exponent of a scale for each input channel."""
+
+    span = (0.0, 1.0)
+
+    def objection(self, values: Values, choice: Choice, weights: Format) -> str | None:
+        usable = len(values) == 1 and 0 <= values[0] <= 1
+        return None if usable else f"Write an exponent from 0 to 1, as in {self.name}=0.5"
+
+
+class SmoothQuant(ChannelScaling):
+    name = "smooth"
+    adds_op = True
+
+    def fits(self, layer: Layer, role: str, format: Format) -> bool:
+        return role == INPUT and layer.type.rowwise
+
+    def options(self, site: SiteSearch, chosen: Methods) -> list[Methods]:
+        fixed = site.settings.value(self)
+        exponents = _EXPONENTS if fixed is None else [fixed]
+        return [(*chosen, AppliedMethod(self, (exponent,))) for exponent in exponents]
+
+    def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
+        return site.best(self, self.options(site, chosen), chosen)
+
+    def divisor(self, values: Values, seen: TensorStatistics, absmax: np.ndarray) -> np.ndarray:
+        inputs, weights = floor_quiet_channels(absmax), floor_quiet_channels(seen.weight_reach)
+        return np.asarray(inputs ** values[0] / weights ** (1 - values[0]))
+
+
+class Equalization(SmoothQuant):
+    """Only where it folds into the convolution before, as a Mul between the two would part their integer kernels."""
+
+    name = "equalize"
+    adds_op = False
+
+    def fits(self, layer: Layer, role: str, format: Format) -> bool:
+        return role == INPUT and layer.type.models_inputs and not layer.type.rowwise
+
+    def is_tried(self, site: SiteSearch) -> bool:
+        return site.settings.allows(self) and site.scales_fold and site.maker_takes_scales
+
+
+SMOOTH_QUANT: SmoothQuant = SmoothQuant()

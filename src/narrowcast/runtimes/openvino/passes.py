@@ -1,0 +1,49 @@
+"""The passes that make a file for OpenVINO."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, only_reader, required
+from narrowcast.backends.onnx.passes.attention import transpose_keys_late
+from narrowcast.backends.onnx.passes.pools import shield_padded_pools
+from narrowcast.backends.onnx.writers.groups import first_columns
+from narrowcast.backends.onnx.writers.standard import MERGE_PROJECTIONS, QDQ_PASSES
+from narrowcast.quantization.passes import Pass, has_groups
+
+
+def fill_last_groups(model: ir.Model) -> None:
+    """OpenVINO takes only whole groups. So a MatMul's input gains zeros, and a table's rows lose theirs."""
+    editor = Editor(model)
+    for node in editor.walk():
+        size = attribute(node, "block_size") if is_op(node, "DequantizeLinear") else None
+        if not size or (quantized := constant(node.inputs[0])) is None or quantized.ndim != 2:
+            continue
+        name, axis, result = str(node.name), attribute(node, "axis", 1), node.outputs[0]
+        if not (missing := -quantized.shape[axis] % size):
+            continue
+        pads = [(0, missing if index == axis else 0) for index in range(2)]
+        lookups = [reader for reader in result.consumers() if is_op(reader, "Gather") and not attribute(reader, "axis")]
+        if axis == 0 and (matmul := only_reader(result, "MatMul")) and made_by(matmul.inputs[1], node.op_type) is node:
+            sizes, last = editor.integers(f"{name}_pads", [0, missing]), editor.integers(f"{name}_axis", [-1])
+            matmul.replace_input_with(0, editor.op("Pad", name, required(matmul, 0), sizes, None, last))
+        elif axis == 1 and len(lookups) == len(result.consumers()):
+            for lookup in lookups:
+                assert isinstance(lookup.graph, ir.Graph)
+                with editor.inside(lookup.graph):
+                    rows = editor.succeed(lookup, "Gather", *lookup.inputs)
+                    editor.replace(lookup.outputs[0], first_columns(editor, rows, quantized.shape[1]))
+        else:
+            continue
+        node.replace_input_with(0, editor.constant(name, np.pad(quantized.view(np.uint8), pads).view(quantized.dtype)))
+        result.shape = None
+
+
+PASSES = (
+    *QDQ_PASSES,
+    Pass("shield_padded_pools", shield_padded_pools),
+    Pass("transpose_keys_late", transpose_keys_late, optional=True),
+    MERGE_PROJECTIONS,
+    Pass("fill_last_groups", fill_last_groups).when(has_groups),
+)

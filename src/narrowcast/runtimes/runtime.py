@@ -1,0 +1,142 @@
+"""What opens and profiles a target's files."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from narrowcast.data.signature import Feeds
+from narrowcast.errors import brief
+from narrowcast.formats.format import Format
+from narrowcast.quantization.capabilities import Capabilities, Options
+from narrowcast.quantization.plan import BF16_KERNELS, VNNI
+from narrowcast.runtimes.contents import Weights, no_weights, onnx_weights
+from narrowcast.runtimes.engine_cache import EngineCache
+from narrowcast.runtimes.runner import Runner
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    """One line of a runtime's profile."""
+
+    nodes: tuple[str, ...]
+    """The names under which the runtime knows the nodes that this kernel ran."""
+    op: str
+    multiplies: bool
+    """It is a matrix product or a convolution, not a step between them."""
+    integer: bool
+    """It reads its weights as codes."""
+    milliseconds: float
+    precision: str = "unknown"
+    """The type that it computes on, in the spelling of `--dt`."""
+
+
+class Runtime(ABC):
+    """A subclass imports its library on first use."""
+
+    module: ClassVar[str]
+    names_kernels = True
+    """Its profile shows which layers ran on integer kernels."""
+    stands_in = False
+    """It runs the files of a device that is not here, so they can be scored but not timed."""
+
+    def __init__(self, capabilities: Capabilities, libraries: tuple[Path, ...] = ()) -> None:
+        self.capabilities, self.name, self.libraries = capabilities, capabilities.name, libraries
+        """Of custom ops, for this runtime or another."""
+
+    def __reduce__(self) -> tuple[type[Runtime], tuple[Any, ...]]:
+        return type(self), (self.capabilities, self.libraries)  # a worker makes its own, without the library's objects
+
+    def with_libraries(self, libraries: tuple[Path, ...]) -> Runtime:
+        (twin := copy.copy(self)).libraries = libraries
+        return twin
+
+    @property
+    def executor(self) -> Runtime:
+        """The one that does the work, where this only passes it on."""
+        return self
+
+    @contextmanager
+    def _custom_ops(self, register: Callable[[str], object]) -> Iterator[None]:
+        """A library serves one runtime, so one that this runtime refuses matters only if the model then fails."""
+        refusals = []
+        for library in self.libraries:
+            try:
+                register(str(library))
+            except Exception as error:  # the runtimes share no base class for their errors
+                refusals.append(f"It refused the op library {library.name}: {brief(error, 120)}")
+        try:
+            yield
+        except Exception as error:
+            if not refusals:
+                raise
+            raise RuntimeError(" ".join([brief(error, 180), *refusals])) from error
+
+    def absence(self) -> str | None:
+        """Why this target cannot run here, and what to do about it."""
+        return None if importlib.util.find_spec(self.module) else f"it is not installed (pip install {self.module})"
+
+    def version(self) -> str:
+        return str(importlib.import_module(self.module).__version__).partition("-")[0]
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What the runtime can do on this CPU, found by asking it and by running probes, not from the CPU's name."""
+        found = {VNNI: self.sums_exactly(self.capabilities.float_options), BF16_KERNELS: self._has_bf16()}
+        return frozenset(feature for feature, present in found.items() if present)
+
+    def probe(self) -> frozenset[str]:
+        """`features`, as a call that can be made in another process."""
+        return self.features
+
+    def sums_exactly(self, options: Options) -> bool:
+        from narrowcast.runtimes.probe import sums_exactly
+
+        with tempfile.TemporaryDirectory() as folder:
+            return sums_exactly(lambda path: self.open(path, options, threads=1), Path(folder))
+
+    def _has_bf16(self) -> bool:
+        return False
+
+    def options_without(self, feature: str, options: Options) -> Options | None:
+        """Options under which a file that relies on `feature` is still right without it, if there are any."""
+        return None
+
+    def float_note(self, format: Format) -> str:
+        """What the runtime really does with ops in a narrow float."""
+        return ""
+
+    def scaled_note(self, format: Format) -> str:
+        """What the runtime really does with a format other than plain int8."""
+        return f"It has no kernel for {format.element}, and multiplies in f32."
+
+    def sources(self, path: Path) -> dict[Path, Weights]:
+        """All that opening this file reads: itself, then the op libraries, each with the way to find its weights."""
+        weights = onnx_weights if self.capabilities.reads == "onnx" else no_weights
+        return {path: weights, **dict.fromkeys(self.libraries, no_weights)}
+
+    def cache_refusal(self, options: Options) -> str | None:
+        """Why the engine cache cannot keep what it compiles."""
+        return f"narrowcast cannot keep the engines of {self.name}"
+
+    def open_cached(self, path: Path, options: Options, threads: int | None, cache: EngineCache) -> Runner:
+        """As `open`, for a target that has no `cache_refusal`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def open(self, path: Path, options: Options, threads: int | None) -> Runner: ...
+
+    @abstractmethod
+    def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]: ...
+
+    @abstractmethod
+    def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
+        """Python that runs the file without narrowcast."""

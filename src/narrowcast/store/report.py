@@ -1,0 +1,192 @@
+"""report.json: what a search found, with the evidence. Every view is drawn from it. docs/report.md has the keys."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from narrowcast.measure.estimate import Estimate
+from narrowcast.versioned import Json, Stored
+
+Status = Literal[
+    "chosen", "in budget", "over budget", "too close", "failed final check", "no faster", "not scored", "failed"
+]
+Shape = list[int]
+
+
+class Figure(BaseModel):
+    """With its 95% interval. JSON has no infinity, so an end without bound is null."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+    samples: int | None
+
+    @classmethod
+    def of(cls, estimate: Estimate | None) -> Self | None:
+        if estimate is None:
+            return None
+        low, high = estimate.interval or (None, None)
+        return cls(value=finite(estimate.value), low=finite(low), high=finite(high), samples=estimate.samples)
+
+
+def finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
+
+
+class Measurement(Figure):
+    value: float
+
+
+class TrialRecord(BaseModel):
+    name: str
+    target: str
+    status: Status
+    note: str
+    form: str
+    runtime_options: dict[str, str]
+    integer_layers: int
+    latency_ms: Measurement | None
+    size_bytes: int | None
+    loss: Figure | None
+    score: float | None
+
+    @property
+    def milliseconds(self) -> float:
+        return self.latency_ms.value if self.latency_ms else math.inf
+
+
+class QualityRecord(BaseModel):
+    """The defaults are those of a plan that was built without data."""
+
+    method: str | None = None
+    output_kinds: dict[str, str] = {}
+    float_score: float | None = None
+    score: float | None = None
+    loss: Figure | None = None
+    distance: Figure | None = None
+    in_budget: bool | None = None
+    certain: bool = False
+    conclusion: str = "No data was given, so nothing was measured."
+    samples: dict[str, int] = {"calibration": 0, "search": 0, "held_out": 0}
+
+
+class LayerRecord(BaseModel):
+    name: str
+    op: str
+    weights: int
+    format: str
+    formats: dict[str, str]
+    methods: list[str]
+    float_reason: str | None
+    on_float_kernel: bool
+    sensitivity: Json | None
+    time: Json | None
+
+
+class Kernels(BaseModel):
+    lowered_layers: int
+    not_on_integer_kernels: list[str]
+    integer_share_of_time: float
+
+
+class DecoderStep(BaseModel):
+    batch: int
+    new_tokens: int
+    cached_tokens: int
+    tokens_per_second: float | None
+    float_tokens_per_second: float | None
+
+
+class Coverage(BaseModel):
+    shapes: dict[str, dict[str, Shape]]
+    state: dict[str, str]
+    steps: int
+    checks: list[Json]
+    text: str
+
+
+class Repeat(BaseModel):
+    command: str | None = None
+    call: list[str] = []
+    settings: Json = {}
+    objects: dict[str, str] = {}
+    model_sha256: str | None = None
+    data_sha256: str | None = None
+    versions: dict[str, str] = {}
+    finished: str = ""
+
+
+class Host(BaseModel):
+    cpu: str
+    cores: int | None
+    system: str
+    narrowcast: str
+    targets: dict[str, Json]
+
+
+def _add_later_keys(old: Json) -> Json:
+    """Version 1 gained keys from release to release. It had a result's data options only among `repeat`'s."""
+    options = (old.get("repeat") or {}).get("settings") or {}
+    absent: Json = dict.fromkeys(("coverage", "cross", "cluster", "decoder", "sensitivity", "time_outside_layers"))
+    absent |= dict.fromkeys(("busy", "interrupted", "replayed"), False) | {"layers": [], "code": [], "repeat": {}}
+    absent |= {"op_libraries": [], "not_measured": {}, "measurements": {"new": 0, "reused": 0}}
+    return absent | {"preparation": {"options": options, "preprocessor": None}} | old
+
+
+class SavedModel(Stored):
+    """All that opening a saved folder needs of its report."""
+
+    FIX = "Give the folder that `narrowcast optimize` wrote."
+    UPGRADES: ClassVar = {1: _add_later_keys}
+
+    format: int = 2
+    target: str
+    file: str
+    runtime_options: dict[str, str]
+    cpu_features: list[str]
+    threads: int | None = None
+    op_libraries: list[str] = Field(default_factory=list)
+    model: str | None = None
+    preparation: Json | None = None
+
+
+class Report(SavedModel):
+    model_config = ConfigDict(extra="allow")
+
+    verdict: str
+    objective: str
+    budget: str
+    quality: QualityRecord
+    coverage: Coverage | None
+    speedup: Measurement | None
+    latency_ms: Measurement | None
+    float_latency_ms: Measurement | None
+    samples_per_second: float | None
+    decoder: DecoderStep | None
+    timed_shapes: dict[str, Shape]
+    size_bytes: int
+    float_size_bytes: int
+    outputs: list[str]
+    busy: bool
+    interrupted: bool
+    replayed: bool
+    portable: bool
+    cross: dict[str, str] | None
+    cluster: Json | None
+    measurements: dict[str, int]
+    kernels: Kernels | None
+    layers: list[LayerRecord]
+    sensitivity: Json | None
+    time_outside_layers: dict[str, float] | None
+    not_measured: dict[str, str]
+    nearest_miss: TrialRecord | None
+    warnings: list[str]
+    trials: list[TrialRecord]
+    host: Host
+    code: list[str]
+    repeat: Repeat
+    seconds: float
+    trace: Json | None = None

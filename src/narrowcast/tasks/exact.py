@@ -1,0 +1,36 @@
+"""Labels, ids and text. The loss is the share of them that change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from narrowcast.data.signature import TensorSpec, kind_of
+from narrowcast.tasks.channels import Answers
+from narrowcast.tasks.task import Task, Terms
+
+
+@dataclass(frozen=True)
+class Exact(Task):
+    name = "exact"
+
+    answers: Answers | None = None
+
+    @classmethod
+    def recognizes(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> bool:
+        return kind_of(examples[0].dtype) != "f"
+
+    @classmethod
+    def fit(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> Task:
+        return cls(Answers.common_in(examples) if kind_of(examples[0].dtype) in "iub" else None)
+
+    @property
+    def channels(self) -> int:
+        return len(self.answers or ())
+
+    def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
+        changed = np.ravel(reference != output)
+        by_answer = self.answers.terms(reference.ravel(), changed, np.ones(len(changed))) if self.answers else 0
+        return (int(np.count_nonzero(changed)), reference.size), by_answer
