@@ -1,6 +1,6 @@
-"""A lowered language model beside ONNX Runtime's round-to-nearest int4 quantizer: size, perplexity and decode speed.
+"""A quantized language model beside ONNX Runtime's round-to-nearest int4 quantizer: size, perplexity and decode speed.
 
-The text must be one that the lowered model was not calibrated on. export_decoder.py makes a float model with a cache.
+The text must be one that the quantized model was not calibrated on. export_decoder.py makes a float model with a cache.
 """
 
 from __future__ import annotations
@@ -19,8 +19,12 @@ from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
 from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.measure.timing import time_interleaved
+from narrowcast.models.artifact import open_artifact
+from narrowcast.models.model import open_model
 from narrowcast.progress import NO_LIMIT
+from narrowcast.report.summary import describe_host
 from narrowcast.report.terminal import console, say, size_text, table
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
@@ -52,7 +56,7 @@ def perplexity(runner: Runner, decoder: Decoder, windows: np.ndarray) -> float:
 
 
 def compare(given: argparse.Namespace, folder: Path) -> None:
-    network = open_network(given.model, folder)
+    network = open_model(given.model, Context(folder)).network
     decoder = Decoder.of(network.inputs, network.outputs)
     if decoder is None or decoder.follows_encoder or not decoder.takes_prompts:
         raise SystemExit(f"{given.model} is not a language model with a KV cache. See docs/decoders.md.")
@@ -69,7 +73,7 @@ def compare(given: argparse.Namespace, folder: Path) -> None:
     launches = {name: Launch(ORT, file, {}, given.threads) for name, file in files.items()}
     for ours in given.ours:
         plain = Launch(ORT, ours, {}, given.threads)
-        launches[str(ours)] = saved_launch(ours, given.threads, ()) if ours.is_dir() else plain
+        launches[str(ours)] = open_artifact(ours).launch(given.threads) if ours.is_dir() else plain
     openers = {name: partial(RemoteRunner, launch, NO_LIMIT) for name, launch in launches.items()}
 
     with openers[FLOAT]() as runner:
@@ -88,7 +92,7 @@ def compare(given: argparse.Namespace, folder: Path) -> None:
     out.print(table(columns, rows, right=columns[2:]))
     for name, reason in timings.failures.items():
         say(out, f"{name} did not run: {reason}")
-    say(out, f"{host_json([])['cpu']}. One token after {given.cached}; {count} windows of {given.length} tokens.")
+    say(out, f"{describe_host([]).cpu}. One token after {given.cached}; {count} windows of {given.length} tokens.")
 
 
 def main() -> None:

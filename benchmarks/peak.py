@@ -17,15 +17,19 @@ from onnx import TensorProto, helper, numpy_helper, save
 
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
-from narrowcast.data.samples import SampleReader, Samples
+from narrowcast.data.samples import Sample, SampleReader, Samples
 from narrowcast.data.signature import Feeds
 from narrowcast.measure.timing import time_interleaved
-from narrowcast.progress import Clock
+from narrowcast.progress import Clock, Progress
+from narrowcast.quantization.calibration import Calibration
 from narrowcast.quantization.layer import INPUT
-from narrowcast.quantization.planner import Planner
+from narrowcast.quantization.methods.settings import MethodSettings
+from narrowcast.quantization.quantizer import Quantizer
+from narrowcast.quantization.rules import Rules
 from narrowcast.runtimes.registry import find_target, find_targets
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
+from narrowcast.store.folder import read_saved
 
 ROWS, WEIGHTS = 512, 2**24
 WIDTHS = (512, 1024, 2048)  # which one peaks depends on the caches
@@ -51,12 +55,12 @@ def open_float(file: Path) -> Runner:
 def operations(network: OnnxNetwork, feeds: Feeds) -> float:
     """Two for each multiply-add that is left after the exact rewrites."""
     seen = network.observe([feeds], 1, open_float)
-    weighted = [layer for layer in network.layers() if layer.kind in ("matmul", "conv")]
+    weighted = [layer for layer in network.layers() if layer.type.linear]
     return sum(2 * layer.weights * seen[layer.activations[INPUT]].rows_per_call / layer.stride for layer in weighted)
 
 
 def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Callable[[], Runner]]:
-    """A chain of them, lowered to each static int8 form of every target. The work is the same at any width."""
+    """A chain of them, quantized to each static int8 form of every target. The work is the same at any width."""
     folder.mkdir()
     random, depth = np.random.default_rng(0), WEIGHTS // width**2
     feeds = {"x0": random.standard_normal((1, ROWS, width), np.float32)}
@@ -67,8 +71,11 @@ def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Ca
     graph = helper.make_graph(nodes, "peak", ends[:1], ends[1:], constants)
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10), folder / "peak.onnx")
     network = OnnxNetwork(folder / "peak.onnx", folder)
-    rules = MethodRules.parse("minmax", {"smooth": False, "centre": False, "gptq": False})
-    planner, openers = Planner(network, network.observe([feeds], 1, open_float), rules), {}
+    rules = Rules(methods=MethodSettings.parse("minmax", {"smooth": False, "centre": False, "gptq": False}))
+    quantizer, openers = Quantizer(network, rules), {}
+    quantizer.calibrate(
+        Calibration(Samples([Sample(dict(feeds), None)], folder / "peak"), open_float, Progress(), 1, 1)
+    )
     for target in find_targets(None):
         static = [
             r
@@ -76,14 +83,14 @@ def large_matmuls(folder: Path, width: int, threads: int | None) -> dict[str, Ca
             if r.activations and not (r.activations.dynamic or r.weights)
         ]
         for form, recipe in {f"{recipe.family} {recipe.floats}": recipe for recipe in static}.items():
-            plan = planner.plan(recipe, weight_format(target))
-            launch = Launch(target, network.build(plan, planner.statistics, target), dict(plan.options), threads)
+            plan = quantizer.plan(recipe, target.capabilities)
+            launch = Launch(target, quantizer.build(plan, target.capabilities.passes()), dict(plan.options), threads)
             openers[f"{target.name} {form} at width {width}"] = partial(WithOwnFeed, launch, feeds)
     return openers
 
 
 def measure(model: str, data: Path, result: Path, folder: Path) -> None:
-    report, network = read_report(result), OnnxNetwork(hub.model_file(model), folder)
+    report, network = read_saved(result).model_dump(), OnnxNetwork(hub.model_file(model), folder)
     reader = SampleReader(data, network.inputs, {}, model)
     samples = Samples(reader, folder / "samples")
     feeds, threads = samples[samples.median].feeds, report["threads"]

@@ -22,11 +22,10 @@ from narrowcast.data import hub
 from narrowcast.data.samples import SampleReader, Samples
 from narrowcast.data.signature import Feeds
 from narrowcast.errors import brief
-from narrowcast.formats.format import BF16
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import Clock, Progress
-from narrowcast.quantization.plan import VNNI
+from narrowcast.quantization.plan import BF16_KERNELS, VNNI
 from narrowcast.report.terminal import console, say, table
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
@@ -81,7 +80,7 @@ def nncf_static(model: Path, feeds: Sequence[Feeds], file: Path, transformer: bo
 
 
 def peers(network: OnnxNetwork, feeds: Sequence[Feeds], folder: Path, threads: int | None) -> dict[str, Launch]:
-    transformer = any(layer.kind == "scoring" for layer in network.layers())
+    transformer = any(layer.type.in_attention for layer in network.layers())
     builders: dict[str, Callable[[Path, Sequence[Feeds], Path], None]] = {
         "ORT dynamic.onnx": ort_dynamic,
         "ORT static.onnx": ort_static,
@@ -96,7 +95,7 @@ def peers(network: OnnxNetwork, feeds: Sequence[Feeds], folder: Path, threads: i
             print(f"{Path(name).stem} failed: {brief(error)}")
     launches = {name: Launch(ORT, file, {}, threads) for name, file in files.items() if name != "NNCF"}
     for name in sorted(files.keys() & {FLOAT, "NNCF"}):
-        for precision in ["f32", *([BF16] if BF16 in OPENVINO.features else [])]:
+        for precision in ["f32", *([BF16_KERNELS] if BF16_KERNELS in OPENVINO.features else [])]:
             options = {"INFERENCE_PRECISION_HINT": precision}
             launches[f"{name}, {precision}"] = Launch(OPENVINO, files[name], options, threads)
     return launches

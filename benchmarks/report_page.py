@@ -17,6 +17,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from narrowcast.report.page import render_page
+from narrowcast.store.report import Report
 
 FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 REPEATS = 5
@@ -45,7 +46,7 @@ def main() -> None:
     copies = zip(range(arguments.layers), itertools.cycle(report["layers"]))
     report["layers"] = [layer | {"name": f"{layer['name']}/{number}"} for number, layer in copies]
     started = time.perf_counter()
-    html = render_page(report)
+    html = render_page(Report.parse(report, arguments.folder))
     print(f"write: {1000 * (time.perf_counter() - started):.0f} ms, {len(html.encode()) / 2**20:.1f} MiB")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         (file := Path(folder) / "report.html").write_text(html, "utf-8")

@@ -14,7 +14,9 @@ from narrowcast.quantization.layer import WEIGHT
 from narrowcast.quantization.plan import VNNI
 from narrowcast.quantization.planner import Planner
 from narrowcast.quantization.recipe import FAMILIES, Recipe
+from narrowcast.quantization.rules import Rules, parse_pins
 from narrowcast.runtimes.registry import TARGETS
+from narrowcast.search.recipes import filter_by_pins
 
 from building import ORT, Calibrated, recipe_of
 from converting import (
@@ -29,6 +31,7 @@ from converting import (
     run_narrow,
     weight_types,
 )
+from faulty import RefusesAll, on_ort
 from graphs import (
     convnet,
     convnet_feeds,
@@ -257,16 +260,15 @@ def test_external_weights_are_named_after_the_file_and_a_failure_leaves_the_old_
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert before.keys() == {"converted.onnx", "converted.onnx.data"}
     assert error_energy(run(mlp(), FEEDS[0]), run(converted.file, FEEDS[0])) < 1e-4
-    monkeypatch.setattr("narrowcast.api.convert._load_failure", lambda launch: "it is broken.")
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(RefusesAll))
     with pytest.raises(InputError, match="ort-cpu cannot load"):
         convert(mlp(), "bf16", converted.file, target="ort-cpu")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_search_plan_holds_its_pins(tmp_path):
-    calibrated, pins = Calibrated(mlp(), FEEDS, tmp_path), Pins.parse("w1", {"y_node": "int8/channel"})
-    planner = Planner(calibrated.network, calibrated.observations, MethodRules(), pins=pins)
-    plan = planner.plan(recipe_of(ORT, "qdq"), INT7_WEIGHTS)
+    calibrated, rules = Calibrated(mlp(), FEEDS, tmp_path), Rules(parse_pins("w1", {"y_node": "int8/channel"}))
+    plan = Planner(calibrated.network, calibrated.observations, rules, False).plan(recipe_of(ORT, "qdq"), INT7_WEIGHTS)
     assert (plan.integer_layers, plan.widenable_layers) == ({"second_node", "y_node"}, {"second_node"})
     assert [str(plan.at(name, WEIGHT).format) for name in ("second_node", "y_node")] == [
         "int8/channel/7bit",
@@ -282,7 +284,7 @@ def test_recipes_that_would_override_a_pin_are_ruled_out(tmp_path):
     ]
 
     def left(keep_f32=None, **pins):
-        return {recipe.family for _, recipe in respecting(Pins.parse(keep_f32, pins), network, recipes)[0]}
+        return {recipe.family for _, recipe in filter_by_pins(recipes, Rules(parse_pins(keep_f32, pins)), network)[0]}
 
     assert left("w1") == set(FAMILIES) - {"bf16", "f16"}
     assert left(w1="int8") == {"qoperator", "qdq"}

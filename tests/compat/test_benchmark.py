@@ -15,10 +15,11 @@ from narrowcast import InputError
 from narrowcast.compat import benchmark
 from narrowcast.compat.config import BenchmarkConfig
 from narrowcast.measure import cores
-from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.runtimes.ort.runtime import OrtRuntime
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.runtimes.runner import Runner
 
+from faulty import on_ort
 from graphs import mlp, normal, saved
 
 USABLE = psutil.Process().cpu_affinity() if cores.CAN_PIN else []
@@ -39,7 +40,7 @@ class Sleeper(Runner):
         time.sleep(0.02)
 
 
-class Sleeps(OrtCpu):
+class Sleeps(OrtRuntime):
     def open(self, path, options, threads):
         return Sleeper(threads)
 
@@ -55,7 +56,7 @@ def figure(name, text):
 @needs_two_cpus
 def test_instances_run_at_once_on_their_own_cores(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(TARGETS, "ort-cpu", Sleeps())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(Sleeps))
     conf = BenchmarkConfig(warmup=2, iteration=25, cores_per_instance=1, num_of_instance=2)
     benchmark.fit(mlp(), config=conf, b_dataloader=batches(5))
     logs = {file.stem: np.loadtxt(file) for file in tmp_path.glob("*.calls")}

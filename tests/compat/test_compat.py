@@ -21,9 +21,10 @@ from narrowcast.compat import (
 )
 from narrowcast.compat.config import AccuracyCriterion, TuningCriterion
 from narrowcast.compat.data import DataLoader
-from narrowcast.runtimes.ort.capabilities import OrtDevice
+from narrowcast.runtimes.ort.providers import OrtProvider
 from narrowcast.runtimes.registry import TARGETS
 
+from faulty import unprobed
 from graphs import convnet, encoder, encoder_feeds, error_energy, mlp, normal, ops, saved
 from in_process import run_workers_here
 
@@ -310,7 +311,7 @@ def test_a_config_is_checked_again_once_the_script_has_changed_it():
 
 def test_an_absent_device_gets_the_cores_error(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    monkeypatch.setitem(TARGETS, "ort-dml", OrtDevice(TARGETS["ort-dml"].device))
+    monkeypatch.setitem(TARGETS, "ort-dml", unprobed(TARGETS["ort-dml"]))
     with pytest.raises(InputError, match=r"ort-dml cannot run here.*onnxruntime-directml"):
         quantization.fit(mlp(), PostTrainingQuantConfig(backend="onnxrt_dml_ep", device="npu"), loader())
 
@@ -320,10 +321,10 @@ def mock_devices(monkeypatch):
     """Every provider is here, and is really the CPU's. It computes Q/DQ in float, so that nothing saturates."""
 
     def open_on_cpu(self, path, options, threads):
-        return TARGETS["ort-cpu"].runtime.open(path, self.options_on_stand_in(options), threads)
+        return TARGETS["ort-cpu"].runtime.open(path, self.capabilities.options_on_stand_in(options), threads)
 
-    monkeypatch.setattr(OrtDevice, "absence", lambda self: None)
-    monkeypatch.setattr(OrtDevice, "open", open_on_cpu)
+    monkeypatch.setattr(OrtProvider, "absence", lambda self: None)
+    monkeypatch.setattr(OrtProvider, "open", open_on_cpu)
 
 
 @pytest.mark.usefixtures("mock_devices")

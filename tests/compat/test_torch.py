@@ -90,7 +90,7 @@ def test_a_module_is_calibrated_by_a_function_saved_loaded_and_timed(tmp_path, c
 
 
 def test_mixed_precision_is_scored_by_a_metric(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(CPU, "features", frozenset({"bf16"}))  # a CPU without it emulates it
+    monkeypatch.setattr(CPU.runtime, "features", frozenset({"bf16"}))  # a CPU without it emulates it
     batches = [((X, GATE), torch.zeros(12, 4))]
     conf = MixedPrecisionConfig(op_name_dict={"body": FP32}, accuracy_criterion=AccuracyCriterion(False))
     result = mix_precision.fit(Net(), conf, eval_dataloader=batches, eval_metric=Metric("MSE"))
@@ -138,7 +138,7 @@ def test_a_module_that_is_evaluated_as_by_a_trainer_keeps_its_loss_and_signature
     ],
 )
 def test_refusals(call, message, monkeypatch):
-    monkeypatch.setattr(CPU, "features", frozenset())
+    monkeypatch.setattr(CPU.runtime, "features", frozenset())
     with pytest.raises(InputError, match=message):
         call()
 

@@ -13,6 +13,8 @@ from narrowcast.data import hub
 from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
+from narrowcast.models.model import open_model
+from narrowcast.runtimes.context import Context
 
 from graphs import normal, parse
 
@@ -145,7 +147,7 @@ def shared_blobs(snapshot, tmp_path):
 
 @pytest.mark.parametrize("by_name", [True, False])
 def test_weights_in_the_shared_store_load_on_every_runtime(shared_blobs, tmp_path, target, by_name):
-    network = open_network(f"hf://a/b@{COMMIT}" if by_name else shared_blobs / "model.onnx", tmp_path)
+    network = open_model(f"hf://a/b@{COMMIT}" if by_name else shared_blobs / "model.onnx", Context(tmp_path)).network
     (found,) = target.runtime.open(network.runnable, target.capabilities.float_options, 1)({"x": normal(2, 32)})
     np.testing.assert_allclose(found, normal(2, 32) @ normal(32, 32), atol=1e-4)
 
@@ -155,4 +157,4 @@ def test_a_link_out_of_the_cache_is_still_refused(shared_blobs, tmp_path):
     (shared_blobs / "weights").unlink()
     (shared_blobs / "weights").symlink_to(tmp_path / "private")
     with pytest.raises(narrowcast.InputError, match="leads outside its folder"):
-        open_network("hf://a/b", tmp_path)
+        open_model("hf://a/b", Context(tmp_path)).network

@@ -9,6 +9,7 @@ from onnx.numpy_helper import to_array
 from narrowcast import InputError, convert
 from narrowcast.formats.format import Format
 from narrowcast.measure.profile import layers_run_in_float
+from narrowcast.quantization.plan import cpu_features
 
 from building import ORT, Calibrated, recipe_of
 from converting import converter, nodes_of
@@ -121,7 +122,7 @@ def test_eight_bit_groups_do_not_saturate_on_any_cpu(target, tmp_path, sign):
     runner = target.runtime.open(calibrated.build(target, plan), dict(plan.options), 1)
     for x in (feed["x"], -feed["x"][:1]):
         np.testing.assert_allclose(runner({"x": x})[0], x @ weight, rtol=0.02)
-    assert relied_on(plan, calibrated.network.layers()) == []
+    assert cpu_features(plan, calibrated.network.layers()) == []
 
 
 @pytest.mark.parametrize("width", [64, 37])

@@ -1,4 +1,4 @@
-"""What the lowering computes, and what each method buys."""
+"""What the writer computes, and what each method buys."""
 
 from dataclasses import replace
 
@@ -7,10 +7,11 @@ import onnx
 import pytest
 
 from narrowcast.formats.format import F32, INT8_WEIGHTS
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.encoding import Encoding
 from narrowcast.quantization.network import SWITCH
-from narrowcast.quantization.plan import VNNI, Plan
-from narrowcast.quantization.planner import Planner
+from narrowcast.quantization.plan import VNNI
+from narrowcast.store.plan_file import PlanFile
 
 from building import ORT, Calibrated, recipe_of
 from graphs import (
@@ -186,7 +187,7 @@ def test_a_lean_plan_smooths_only_where_no_op_is_added(tmp_path):
     calibrated, full = Calibrated(model, as_feeds(normal(512, 64)), tmp_path), recipe_of(ORT, "qoperator")
     for recipe, smoothed, norms in ((full, [True, True], 3), (replace(full, lean=True), [True, False], 2)):
         plan = calibrated.plan(ORT, recipe)
-        assert [bool(plan.at(name, "input").method("smooth")) for name in ("first_node", "second_node")] == smoothed
+        assert ["smooth" in str(plan.at(name, "input").methods) for name in ("first_node", "second_node")] == smoothed
         left = ops(onnx.load(calibrated.build(ORT, plan)))
         assert (left["LayerNormalization"], left["Mul"]) == (norms, 0)
 
@@ -199,20 +200,22 @@ def test_integer_attention_declines_a_mask_that_is_not_all_or_nothing(tmp_path):
     assert error_energy(run(model, feed), run(file, feed)) < 2e-3
 
 
-def test_a_switch_lowers_one_group_and_no_other(tmp_path):
+def test_a_switch_quantizes_one_group_and_no_other(tmp_path):
     calibrated, feed = Calibrated(mlp(), mlp_feeds(32), tmp_path), mlp_feeds(1, seed=1)[0]
     plan = calibrated.plan(ORT, QDQ)
     layers = sorted(plan.integer_layers)
-    switched = calibrated.network.build_switched(plan, calibrated.statistics, [[layer] for layer in layers])
+    switched = calibrated.network.build_switched(
+        CalibratedPlan(plan, calibrated.statistics), [[layer] for layer in layers]
+    )
     for index, layer in enumerate(layers):
-        alone = plan.widened(dict.fromkeys(set(layers) - {layer}, ""), F32)
+        alone = plan.widen(dict.fromkeys(set(layers) - {layer}, ""), F32)
         wanted = run(calibrated.build(ORT, alone), feed)
         np.testing.assert_allclose(run(switched, {**feed, SWITCH: np.array(index)}), wanted, atol=1e-3)
 
 
 def test_a_plan_is_hashable_and_survives_json(tmp_path):
     plan = Calibrated(encoder(), encoder_feeds(8), tmp_path).plan(ORT, QDQ)
-    assert {plan: "found"}[Plan.from_json(plan.to_json())] == "found"
+    assert {plan: "found"}[PlanFile(target="ort-cpu", **plan.to_json()).plan] == "found"
 
 
 @pytest.mark.parametrize(
@@ -222,7 +225,7 @@ def test_a_plan_is_hashable_and_survives_json(tmp_path):
 def test_full_range_weights_are_right_on_the_kernel_that_load_falls_back_to(recipe, build, feeds, tmp_path):
     """Only a CPU without VNNI can fail this: there, an op that the runtime does not move to that kernel saturates."""
     calibrated, feed = Calibrated(build(), feeds(16), tmp_path), feeds(1, seed=1)[0]
-    plan = Planner(calibrated.network, calibrated.observations, MethodRules()).plan(recipe, INT8_WEIGHTS)
+    plan = calibrated.planner().plan(recipe, INT8_WEIGHTS)
     runner = ORT.runtime.open(calibrated.build(ORT, plan), ORT.runtime.options_without(VNNI, dict(plan.options)), 1)
     unfused = calibrated.build(ORT, replace(plan, form="qdq", rewrites=()))
     assert error_energy(run(unfused, feed), runner(feed)) < error_energy(run(build(), feed), run(unfused, feed)) / 2

@@ -8,7 +8,6 @@ import pytest
 
 import narrowcast
 from narrowcast.formats.format import INT7_WEIGHTS
-from narrowcast.quantization.planner import Planner
 
 from building import ORT, Calibrated, recipe_of
 from graphs import (
@@ -139,7 +138,7 @@ def test_scales_follow_the_output_channels(node, weight, shape, tmp_path):
     text = f"g (float{list(shape)} x) => (float[{', '.join('?' * len(shape))}] y) {{ y = {node}(x, w, b) }}"
     model, feeds = parse(text, w=weight, b=SIZES), [{"x": normal(*shape, seed=seed)} for seed in range(8)]
     calibrated = Calibrated(model, feeds, tmp_path)
-    planner = Planner(calibrated.network, calibrated.observations, MethodRules(), by_size=True)
+    planner = calibrated.planner(for_size=True)
     file = calibrated.build(ORT, planner.plan(recipe_of(ORT, "qdq"), INT7_WEIGHTS))
     onnx.checker.check_model(file, full_check=True)
     for wanted, got in zip(*(run(source, feeds[0])[0].swapaxes(0, 1) for source in (model, file)), strict=True):
@@ -147,7 +146,7 @@ def test_scales_follow_the_output_channels(node, weight, shape, tmp_path):
 
 
 @pytest.mark.parametrize("before", ["Relu", "Neg"])
-def test_a_transposed_convolution_is_lowered_only_onto_an_integer_kernel(before, target, tmp_path):
+def test_a_transposed_convolution_is_quantized_only_onto_an_integer_kernel(before, target, tmp_path):
     model = parse(
         f"""g (float[1, 32, 6, 6] x) => (float[1, 32, 13, 13] y) {{
             r = {before}(x)  y = ConvTranspose<strides = [2, 2]>(r, w, b) }}""",
@@ -196,7 +195,7 @@ def test_one_tensor_with_channels_on_two_axes(side, target, tmp_path):
     means = np.arange(side, dtype=np.float32)
     feeds = [{"x": normal(1, 8, 6, side, seed=seed) + means} for seed in range(8)]
     calibrated = Calibrated(model, feeds, tmp_path)
-    seen = {layer.kind: calibrated.statistics[layer.activations["input"]] for layer in calibrated.network.layers()}
+    seen = {layer.type.name: calibrated.statistics[layer.activations["input"]] for layer in calibrated.network.layers()}
     np.testing.assert_allclose(seen["matmul"].mean, means, atol=0.2)
     np.testing.assert_allclose(seen["conv"].mean, np.full(8, means.mean()), atol=0.2)
     (tmp_path / "again").mkdir()

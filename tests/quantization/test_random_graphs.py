@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from narrowcast.formats.format import BF16, Format
+from narrowcast.formats.format import Format
+from narrowcast.quantization.plan import BF16_KERNELS
 
 from building import ORT, Calibrated
 from converting import converter
@@ -31,8 +32,8 @@ def test_each_recipe(target, tmp_path_factory, graph, in_a_branch, methods):
     calibrated = Calibrated(graph.model(in_a_branch), feeds, tmp_path_factory.mktemp("graph"))
     feed = feeds[0]
     # int8 beside bf16 is two formats at once, and is in the targets' own tests.
-    alone = [recipe for recipe in target.capabilities.recipes(target.runtime.features) if recipe.family == BF16]
-    for recipe in dict.fromkeys([*target.capabilities.recipes(target.runtime.features - {BF16}), *alone]):
+    alone = [recipe for recipe in target.capabilities.recipes(target.runtime.features) if recipe.family == BF16_KERNELS]
+    for recipe in dict.fromkeys([*target.capabilities.recipes(target.runtime.features - {BF16_KERNELS}), *alone]):
         if recipe.note or recipe.weights:  # the first differ in attention alone, and the others have their own test
             continue
         plan = calibrated.plan(target, recipe, clip=False, **dict.fromkeys(("smooth", "centre", "equalize"), methods))

@@ -21,7 +21,7 @@ CHANGES = [{"one_weight_scale": True}, {"activations": INT8}, {"one_weight_scale
 def test_both_forms_are_close_to_float_and_on_integer_kernels(build, feeds, tmp_path):
     model, unseen = build(), feeds(4, seed=1)
     calibrated = Calibrated(model, feeds(96), tmp_path)
-    products = {layer.name for layer in calibrated.network.layers() if layer.kind in ("matmul", "conv")}
+    products = {layer.name for layer in calibrated.network.layers() if layer.type.linear}
     wanted = [run(model, feed)[0] for feed in unseen]
     for recipe in (replace(recipe_of(ORT, form), **change) for form in ("qdq", "qoperator") for change in CHANGES):
         plan = calibrated.plan(ORT, recipe)

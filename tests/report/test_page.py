@@ -20,8 +20,10 @@ from narrowcast.errors import TrialError
 from narrowcast.measure.profile import time_by_layer
 from narrowcast.progress import Clock
 from narrowcast.report.plot import lay_out, pareto_front
-from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.report.repeat import describe_call
+from narrowcast.runtimes.registry import TARGETS
 from narrowcast.runtimes.runtime import KernelRun
+from narrowcast.store.report import TrialRecord
 
 from graphs import convnet, convnet_feeds, dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
 from places import SAMPLES
@@ -104,7 +106,7 @@ def twins():
     )
 
 
-def test_sensitivity_is_what_lowering_that_layer_alone_does():
+def test_sensitivity_is_what_quantizing_that_layer_alone_does():
     found = layers(optimize(twins()).report)
     assert found["loud_node"]["sensitivity"]["share"] == pytest.approx(100 / 101, abs=0.005)
     optimize(twins(), keep_f32="faint_node").save("out")
@@ -127,7 +129,7 @@ def test_a_repair_gives_its_reason_and_its_ranking_is_not_measured_twice():
     widened = [layer for layer in report["layers"] if layer["float_reason"]]
     assert widened
     for layer in widened:
-        assert f"raised for the budget: {layer['sensitivity']['share']:.1%} of the error" in layer["float_reason"]
+        assert f"fell back for the budget: {layer['sensitivity']['share']:.1%} of the error" in layer["float_reason"]
     assert next(Path("work").glob("*/journal.jsonl")).read_text().count('"kind": "harms"') == 1
 
 
@@ -237,7 +239,9 @@ def test_a_loop_is_not_counted_beside_the_nodes_inside_it():
         always=True,
         w=dense(64, 64, 1),
     )
-    ops = {run.op for run in OrtCpu().profile(saved(model, Path("loop.onnx")), {}, 1, mlp_feeds(1)[0])}
+    ops = {
+        run.op for run in TARGETS["ort-cpu"].runtime.profile(saved(model, Path("loop.onnx")), {}, 1, mlp_feeds(1)[0])
+    }
     assert "MatMul" in ops
     assert "Loop" not in ops
 
@@ -274,7 +278,8 @@ def test_the_command_and_the_call_repeat_the_run(cli):
 def repeated(**changes):
     parameters = inspect.signature(narrowcast.optimize).parameters
     arguments = {name: parameter.default for name, parameter in parameters.items()}
-    return repeat_json(narrowcast.optimize, arguments | {"model": "m.onnx", "data_options": {}} | changes, "", None)
+    given = arguments | {"model": "m.onnx", "data_options": {}} | changes
+    return describe_call(narrowcast.optimize, given, "", None).model_dump()
 
 
 def test_every_argument_that_a_command_spells_is_a_flag(cli):
@@ -337,11 +342,12 @@ TRIALS = st.fixed_dictionaries(
 @settings(derandomize=True, max_examples=200, deadline=None, phases=[Phase.generate])
 @given(st.lists(TRIALS, min_size=1, max_size=6), st.sampled_from([0, 1e-6, 0.01, 50]), st.booleans())
 def test_every_trial_is_drawn_once_and_only_a_measured_loss_has_a_height(trials, budget, by_size):
-    plot = lay_out(trials, budget, True, by_size)
+    blank = {"target": "", "note": "", "form": "", "runtime_options": {}, "integer_layers": 0, "score": None}
+    plot = lay_out([TrialRecord(**blank | trial) for trial in trials], budget, True, by_size)
     others = [mark for lane in (*plot.lanes.values(), plot.unplaced) for mark in lane]
     assert sorted(mark.number for mark in [*plot.marks, *others]) == list(range(1, len(trials) + 1))
     for mark in plot.marks:
-        loss = mark.trial["loss"]["value"]
+        loss = mark.trial.loss.value
         assert 0 < mark.x < 100
         assert 0 < mark.y < 100
         assert mark.y <= plot.budget if loss > budget else mark.y >= plot.budget

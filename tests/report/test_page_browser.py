@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 import narrowcast
 from narrowcast.report.page import render_page
+from narrowcast.store.report import Report
 
 from graphs import mlp, mlp_feeds
 from places import SAMPLES
@@ -41,7 +42,7 @@ def show(browser, tmp_path):
     file, trouble = tmp_path / "report.html", []
 
     def open_page(report, width=1280, **settings):
-        file.write_text(render_page(report), "utf-8")
+        file.write_text(render_page(Report.parse(report, file)), "utf-8")
         page = browser.new_page(viewport={"width": width, "height": 900}, offline=True, **settings)
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda found: trouble.append(found))
@@ -64,7 +65,7 @@ def report():
 def with_layers(report, count):
     """Every seventh is in float, and has no sensitivity."""
     first = report["layers"][0]
-    floating = {"format": "f32", "float_reason": "raised for the budget", "sensitivity": None}
+    floating = {"format": "f32", "float_reason": "fell back for the budget", "sensitivity": None}
     report["layers"] = [
         first
         | {"name": f"block{n}/dense", "sensitivity": {"share": n * 37 % count / count**2, "layers": 1}}

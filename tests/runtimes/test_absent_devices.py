@@ -14,6 +14,7 @@ from narrowcast.runtimes.devices import OPENVINO_DEVICES, ORT_DEVICES
 from narrowcast.runtimes.probe import start_failure
 from narrowcast.runtimes.registry import TARGETS, find_targets
 
+from faulty import unprobed
 from graphs import convnet, error_energy, mlp, mlp_feeds, normal, run, saved
 from in_process import run_workers_here
 
@@ -28,8 +29,8 @@ def no_devices(monkeypatch):
     """Whatever this machine has."""
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
     for row in (*ORT_DEVICES, *OPENVINO_DEVICES):
-        monkeypatch.setitem(TARGETS, row.name, fresh := type(TARGETS[row.name])(row))
-        fresh._core = SimpleNamespace(available_devices=["CPU"])
+        monkeypatch.setitem(TARGETS, row.name, fresh := unprobed(TARGETS[row.name]))
+        fresh.runtime._core = SimpleNamespace(available_devices=["CPU"])
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def sessions(monkeypatch, stopwatch):
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     for row in ORT_DEVICES:
-        TARGETS[row.name]._absence = None
+        TARGETS[row.name].runtime._absence = None
     run_workers_here(monkeypatch)
     return asked
 
@@ -136,7 +137,7 @@ def build_with_directml(monkeypatch, knows_npus):
 def test_a_stock_build_of_directml_takes_the_gpu(sessions, monkeypatch, tmp_path):
     build_with_directml(monkeypatch, knows_npus=False)
     target = TARGETS["ort-dml"]
-    assert target._problem() is None
+    assert target.runtime._problem() is None
     assert {recipe.options for recipe in target.capabilities.recipes(target.runtime.features)} == {()}
     target.runtime.open(saved(mlp(), tmp_path / "model.onnx"), {}, 1)
     assert sessions[-1].providers == ["DmlExecutionProvider", CPU]

@@ -11,7 +11,7 @@ import narrowcast
 from narrowcast import InputError
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.runtimes.devices import OPENVINO_DEVICES, ORT_DEVICES
-from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.runtimes.ort.runtime import OrtRuntime
 from narrowcast.runtimes.registry import TARGETS, find_target
 
 from graphs import convnet, encoder, encoder_feeds, error_energy, mlp, mlp_feeds, normal, ops, parse, run, saved
@@ -125,7 +125,7 @@ def test_the_report_and_the_terminal_say_that_speed_was_not_measured(cli, tmp_pa
     assert "have not run on its hardware" in " ".join(report["warnings"])
 
 
-def test_the_most_lowered_plan_in_budget_wins(tmp_path):
+def test_the_most_quantized_plan_in_budget_wins(tmp_path):
     def winner(budget):
         report, _ = built(
             tmp_path / "out", mlp(), mlp_feeds(90), "ort-migraphx", budget=budget, output_kinds={"y": "values"}
@@ -268,10 +268,10 @@ def test_the_largest_products_do_not_saturate_on_the_stand_in(name, family, tmp_
 
 
 def test_a_stand_in_without_vnni_takes_its_safe_path_or_refuses(monkeypatch, tmp_path):
-    monkeypatch.setattr(TARGETS["ort-cpu"], "features", frozenset())
+    monkeypatch.setattr(TARGETS["ort-cpu"].runtime, "features", frozenset())
     file = saved(mlp(), tmp_path / "model.onnx")
     options = find_target("ort-dml", cross=True).runtime.open(file, {}, 1).model.get_session_options()
     assert options.get_session_config_entry("session.x64quantprecision") == "1"
-    monkeypatch.setattr(OrtCpu, "sums_exactly", lambda self, options: False)
+    monkeypatch.setattr(OrtRuntime, "sums_exactly", lambda self, options: False)
     with pytest.raises(RuntimeError, match="cannot stand in"):
         find_target("ort-dml", cross=True).runtime.open(file, {}, 1)

@@ -9,12 +9,13 @@ import numpy as np
 import onnx
 import pytest
 
-from narrowcast.backends.onnx.analysis.float_types import FloatConversion
 from narrowcast.errors import TrialError
 from narrowcast.formats.format import F32
 from narrowcast.measure.profile import layers_run_in_float
 from narrowcast.progress import Clock
 from narrowcast.quantization.plan import VNNI
+from narrowcast.quantization.rules import FloatRequest, Rules
+from narrowcast.quantization.validation import align_floats
 from narrowcast.runtimes.probe import sums_exactly
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
@@ -38,25 +39,29 @@ SUM_AND_PRODUCT = """g (float[n, 4] a, float[n, 4] b) => (float[n, 4] sum, float
     product = Mul(a, b)  sum = Add(a, b)  largest = ArgMax<axis = 1, keepdims = 0>(a) }"""
 
 
-@pytest.fixture(params=[name for name, found in TARGETS.items() if found.reads == "onnx" and not found.absence()])
+@pytest.fixture(
+    params=[
+        name for name, found in TARGETS.items() if found.capabilities.reads == "onnx" and not found.runtime.absence()
+    ]
+)
 def target(request):
     return TARGETS[request.param]
 
 
 def lowest_error(target):
     """Of a float model. A device that has no true f32 keeps at least the bits of f16."""
-    return 1e-10 if target.capabilities.stand_in is None or target.device.true_f32 else 1e-5
+    return 1e-10 if target.capabilities.stand_in is None or target.capabilities.device.true_f32 else 1e-5
 
 
 def fitted(model, target):
     """With a batch of 1, for a target that takes no other."""
-    for value in (*model.graph.input, *model.graph.output) if target.shapes != "free" else ():
+    for value in (*model.graph.input, *model.graph.output) if target.capabilities.shapes != "free" else ():
         value.type.tensor_type.shape.dim[0].dim_value = 1
     return model
 
 
 def needs_free_shapes(target):
-    if target.shapes != "free":
+    if target.capabilities.shapes != "free":
         pytest.skip(f"{target.name} fixes shapes, and test_devices.py covers it")
 
 
@@ -115,13 +120,15 @@ def test_every_recipe_is_valid_close_to_float_and_on_integer_kernels(target, bui
         needs_free_shapes(target)
     model, unseen = fitted(build(), target), feeds(4, seed=1)
     calibrated = Calibrated(model, feeds(96), tmp_path)
-    products = {layer.name for layer in calibrated.network.layers() if layer.kind in ("matmul", "conv")}
+    products = {layer.name for layer in calibrated.network.layers() if layer.type.linear}
     wanted = [run(model, feed)[0] for feed in unseen]
     for recipe in dict.fromkeys(r for r in target.capabilities.recipes(target.runtime.features) if not r.weights):
         plan = calibrated.plan(target, recipe)
         if recipe.floats_by_layer:
-            asked = FloatConversion(recipe.floats, {}, None, False, target.capabilities.float_refusal)
-            plan = aligned(calibrated.network.narrowed(plan, asked, None)[0])
+            asked = FloatRequest(recipe.floats)
+            plan = align_floats(
+                calibrated.network.choose_floats(plan, Rules(), asked, target.capabilities, lambda: None)[0]
+            )
         file = calibrated.build(target, plan)
         built = onnx.load(file)
         onnx.checker.check_model(built)
@@ -148,7 +155,7 @@ def test_the_profile_shows_a_layer_that_ran_in_float(target, tmp_path):
 
 
 def test_the_largest_products_do_not_saturate(target, tmp_path):
-    rows = 64 if target.shapes == "static" else "n"
+    rows = 64 if target.capabilities.shapes == "static" else "n"
     model = parse(
         f"g (float[1, {rows}, 64] x) => (float[1, {rows}, 64] y) {{ y = MatMul(x, w) }}",
         w=np.ones((64, 64), np.float32),

@@ -1,4 +1,4 @@
-"""Searches that stay in PyTorch. Compiling takes long, so most run the lowered program as it stands."""
+"""Searches that stay in PyTorch. Compiling takes long, so most run the quantized program as it stands."""
 
 import json
 import shutil
@@ -13,8 +13,8 @@ import transformers
 
 import narrowcast
 from narrowcast import InputError
-from narrowcast.formats.format import BF16, INT8_WEIGHTS
-from narrowcast.quantization.plan import VNNI
+from narrowcast.formats.format import INT8_WEIGHTS
+from narrowcast.quantization.plan import BF16_KERNELS, VNNI
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.runtimes.torch import engines as torch_engines
 
@@ -32,12 +32,12 @@ PRESENT = [
 @pytest.fixture
 def uncompiled(monkeypatch):
     monkeypatch.setattr(torch_engines, "compiled", torch_engines.eager)
-    monkeypatch.setitem(vars(CPU), "features", CPU.runtime.features - {BF16})
+    monkeypatch.setitem(vars(CPU.runtime), "features", CPU.runtime.features - {BF16_KERNELS})
 
 
 @pytest.fixture
 def with_bf16(monkeypatch, stopwatch, uncompiled):
-    monkeypatch.setitem(vars(CPU), "features", CPU.runtime.features | {BF16})
+    monkeypatch.setitem(vars(CPU.runtime), "features", CPU.runtime.features | {BF16_KERNELS})
     stopwatch.milliseconds = lambda trial: 10 - sum(choice.format.bits < 32 for _, choice in trial.plan.choices) / 2
 
 
@@ -52,7 +52,7 @@ def search(model, data, folder, recipes="qdq", target="torch-cpu", **settings):
 
 @pytest.mark.parametrize("name", PRESENT)
 def test_compiled_int8_loads_in_a_new_process_and_keeps_the_contract(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(vars(TARGETS[name]), "features", TARGETS[name].runtime.features - {BF16})
+    monkeypatch.setitem(vars(TARGETS[name].runtime), "features", TARGETS[name].runtime.features - {BF16_KERNELS})
     model = seeded(Reader)
     report, formats = search(model, sentences(45), tmp_path / "out", target=name)
     assert sorted(file.name for file in (tmp_path / "out").iterdir() if file.stem == "model") == ["model.pt2"]
@@ -89,7 +89,7 @@ torch.save(answer.states.cpu(), "states.pt")"""
 
 
 def test_compiled_convolutions_run_on_integer_kernels_and_the_printed_code_agrees(tmp_path, monkeypatch):
-    monkeypatch.setitem(vars(CPU), "features", CPU.runtime.features - {BF16})
+    monkeypatch.setitem(vars(CPU.runtime), "features", CPU.runtime.features - {BF16_KERNELS})
     model, images = seeded(Residual), torch.cat(tensors(3, 1, 3, 12, 12, seed=2))
     report, formats = search(model, tensors(45, 1, 3, 12, 12), tmp_path, calibration="minmax")
     assert formats == dict.fromkeys(["stem", "block", "block#2", "along", "linear"], "int8")
@@ -127,7 +127,7 @@ def test_only_the_layer_that_loses_too_much_leaves_bf16(tmp_path, with_bf16):
     model, rows = touchy(), torch.cat(tensors(50, 1, 32, seed=2))
     report, formats = search(model, tensors(60, 1, 32), tmp_path, "bf16")
     assert formats == {"0": "bf16", "2": "f32", "4": "bf16"}
-    assert report["cpu_features"] == [BF16]
+    assert report["cpu_features"] == [BF16_KERNELS]
     assert 1e-7 < error(model(rows), narrowcast.load(tmp_path).model(rows)) < 1e-3
 
 
@@ -171,11 +171,11 @@ def test_a_hugging_face_model_is_called_as_before(tmp_path, uncompiled, cli):
 
 
 def test_without_vnni_a_full_range_model_runs_uncompiled(tmp_path, monkeypatch, uncompiled):
-    monkeypatch.setitem(vars(CPU), "features", frozenset({VNNI}))
+    monkeypatch.setitem(vars(CPU.runtime), "features", frozenset({VNNI}))
     monkeypatch.setattr("narrowcast.search.candidates.INT7_WEIGHTS", INT8_WEIGHTS)  # as a stored folder may have
     model, rows = seeded(perceptron), torch.cat(tensors(50, 1, 32, seed=2))
     search(model, tensors(60, 1, 32), tmp_path, budget="90%")
-    monkeypatch.setitem(vars(CPU), "features", frozenset())
+    monkeypatch.setitem(vars(CPU.runtime), "features", frozenset())
     monkeypatch.setattr(torch_engines, "compiled", None)
     with pytest.warns(UserWarning, match="relies on the CPU feature vnni"):
         assert error(model(rows), narrowcast.load(tmp_path).model(rows)) < 0.01

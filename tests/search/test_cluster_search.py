@@ -17,7 +17,7 @@ from narrowcast.runtimes.registry import TARGETS
 from narrowcast.runtimes.workers.pool import Pool
 
 from clusters import LoopbackCluster, eventually
-from faulty import Logged
+from faulty import Logged, on_ort
 from graphs import error_energy, mlp, mlp_feeds, normal, run, saved
 
 
@@ -32,7 +32,7 @@ def servers(tmp_path_factory):
 def calls(monkeypatch, stopwatch, servers, tmp_path):
     """Gives each call so far, as `Logged` wrote it down."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(TARGETS, "ort-cpu", Logged())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(Logged))
     monkeypatch.setenv("CALL_LOG", str(log := servers.folder / "calls"))
     log.write_text("")
     saved(mlp(), tmp_path / "model.onnx")
@@ -75,7 +75,7 @@ def test_the_final_check_never_takes_a_workers_reading(servers, calls):
 
 
 def test_an_unlike_worker_scores_nothing_and_a_killed_one_loses_nothing(servers, calls, monkeypatch):
-    monkeypatch.setitem(vars(TARGETS["ort-cpu"]), "features", frozenset({VNNI}))
+    monkeypatch.setitem(vars(TARGETS["ort-cpu"].runtime), "features", frozenset({VNNI}))
     (alike,) = servers.add_workers(FEATURES=VNNI)
     feeds, pid, evaluated = mlp_feeds(6, seed=1), servers.processes[alike].pid, []
 

@@ -90,4 +90,4 @@ def test_a_format_without_a_kernel_is_tried_on_request_and_reported(stopwatch):
 def test_mxfp4_layers_can_be_ranked_and_raised(stopwatch):
     stopwatch.milliseconds = by_bits
     result = optimize(branches(), feeds(40), budget="0.3%", recipes=["mxfp4"], **ORT_ONLY)
-    assert [trial["name"] for trial in result.report["trials"] if trial["status"] == "chosen"] == ["mxfp4, 1 raised"]
+    assert [trial["name"] for trial in result.report["trials"] if trial["status"] == "chosen"] == ["mxfp4, 1 fell back"]

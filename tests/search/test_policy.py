@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 import narrowcast
-from narrowcast.formats.format import DYNAMIC_UINT8
+from narrowcast.formats.format import DYNAMIC_UINT8, INT8
+from narrowcast.quantization.rules import Rule, Rules
 from narrowcast.search.policy import Policy
 
 from graphs import mlp, mlp_feeds
@@ -58,9 +59,11 @@ def test_any_loss_is_still_measured():
 
 
 def test_a_layer_can_follow_its_own_recipe_or_stay_in_float():
-    def exceptions(layers, recipe):
-        return {layers[0].name: "as asked", layers[1].name: replace(recipe, activations=DYNAMIC_UINT8)}
+    class ByPlace(Rules):
+        def for_layers(self, layers, recipe):
+            dynamic = Rule(INT8, recipe=replace(recipe, activations=DYNAMIC_UINT8))
+            return {layers[0].name: Rule(flag="as asked"), layers[1].name: dynamic}
 
-    inputs = [roles["input"] for roles in search(Policy(exceptions=exceptions))._plan["layers"].values()]
-    assert [choice["format"] for choice in inputs] == ["f32", str(DYNAMIC_UINT8), "uint8"]
-    assert inputs[0]["reason"] == "as asked"
+    inputs = [roles["input"] for roles in search(Policy(), _rules=ByPlace())._plan.layers.values()]
+    assert [choice.format for choice in inputs] == ["f32", str(DYNAMIC_UINT8), "uint8"]
+    assert inputs[0].reason == "as asked"

@@ -11,8 +11,11 @@ import onnx
 import pytest
 
 import narrowcast
+from narrowcast.quantization.quantizer import Quantizer
+from narrowcast.quantization.validation import complete_plan
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.search.replay import Replay
+from narrowcast.store.plan_file import PlanFile
 
 from building import ORT, Calibrated
 from graphs import (
@@ -140,10 +143,10 @@ def test_every_plan_of_the_search_is_valid_and_stays_right_with_sites_in_float(t
         target.runtime.features - {"bf16"}
     ):  # under that option, no site can be f32
         whole = calibrated.plan(target, recipe)
-        assert settled(whole, network.layers()) == (whole, [])
+        assert complete_plan(whole, network.layers()) == (whole, [])
         if not whole.integer_layers:
             continue
-        stored = plan_json(target.name, whole, calibrated.statistics, "")
+        stored = PlanFile.of(target.name, whole, calibrated.statistics, "").model_dump()
         for roles in stored["layers"].values():
             for role in roles:
                 if random.random() < 0.3:
@@ -151,10 +154,12 @@ def test_every_plan_of_the_search_is_valid_and_stays_right_with_sites_in_float(t
         gates = stored["layers"].get("states_node")
         if gates and not recipe.expands_weights and gates["input"]["format"] == "f32" != gates["weight"]["format"]:
             with pytest.raises(narrowcast.InputError, match="The input of 'states_node' must be uint8"):
-                Replay.read(Path(write(stored)), network, "", ())
+                Replay.read(PlanFile.parse(stored, Path("plan.json")), Path("plan.json"), Quantizer(network), target)
             gates["weight"]["format"] = "f32"
-        edited = Replay.read(Path(write(stored)), network, "", ()).plan
-        runner = target.runtime.open(network.build(edited, calibrated.statistics, target), dict(edited.options), 1)
+        edited = Replay.read(
+            PlanFile.parse(stored, Path("plan.json")), Path("plan.json"), Quantizer(network), target
+        ).plan
+        runner = target.runtime.open(calibrated.build(target, edited), dict(edited.options), 1)
         assert error_energy(wanted, runner(feed)) < 0.01
 
 
@@ -165,7 +170,7 @@ def site(role, **changes):
 BAD_EDITS = {
     "unknown key 'layer'": lambda plan: plan.update(layer={}),
     "has no 'form'": lambda plan: plan.pop("form"),
-    "Upgrade narrowcast": lambda plan: plan.update(format=2),
+    "Upgrade narrowcast": lambda plan: plan.update(format=99),
     "Unknown target 'tpu'": lambda plan: plan.update(target="tpu"),
     "Unknown form 'int8'": lambda plan: plan.update(form="int8"),
     "but the form is float": lambda plan: plan.update(form="float"),
@@ -224,7 +229,7 @@ def test_a_key_written_twice_is_refused(cli, plan):
 
 
 def test_a_plan_that_needs_vnni_is_measured_on_the_exact_kernel(plan, monkeypatch, opened):
-    monkeypatch.setattr(ORT, "features", frozenset())
+    monkeypatch.setattr(ORT.runtime, "features", frozenset())
     site("weight", format="int8/channel")(plan)
     report = narrowcast.optimize(STORED / "source.onnx", [{"x": normal(8, 32)}], plan=write(plan)).report
     assert report["runtime_options"]["session.x64quantprecision"] == "1"
@@ -235,7 +240,7 @@ def test_a_plan_that_needs_vnni_is_measured_on_the_exact_kernel(plan, monkeypatc
 
 @pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO has no wheel here")
 def test_with_no_exact_kernel_such_a_plan_is_built_with_a_warning_and_never_measured(plan, monkeypatch):
-    monkeypatch.setattr(TARGETS["openvino-cpu"], "features", frozenset())
+    monkeypatch.setattr(TARGETS["openvino-cpu"].runtime, "features", frozenset())
     site("weight", format="int8/channel")(plan)
     write(plan | {"target": "openvino-cpu", "rewrites": [], "options": {}})
     report = narrowcast.optimize(STORED / "source.onnx", plan="plan.json").report

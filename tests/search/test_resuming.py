@@ -18,7 +18,7 @@ import pytest
 import narrowcast
 from narrowcast.api.result import Interrupted
 from narrowcast.errors import TrialError
-from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.runtimes.ort.runtime import OrtRuntime
 from narrowcast.runtimes.workers.remote import KILLED
 from narrowcast.store.journal import Journal
 
@@ -137,7 +137,7 @@ def test_nothing_stale_is_reused(monkeypatch):
     rewrite("ops.so", 0)
     assert is_fresh(op_libraries="ops.so")
     for where, name, value in (
-        (OrtCpu, "version", lambda self: "99"),
+        (OrtRuntime, "version", lambda self: "99"),
         (sys.modules["narrowcast.report.summary"], "__version__", "99"),
         (sys.modules["archspec.cpu"], "brand_string", lambda: "Another CPU"),
     ):
@@ -150,7 +150,7 @@ def test_a_full_disk_is_one_message_and_no_candidates_failure(cli, monkeypatch):
         raise FULL
 
     with monkeypatch.context() as patch:
-        patch.setattr("narrowcast.backends.onnx.writers.qdq.write_qdq", full)
+        patch.setattr("narrowcast.backends.onnx.writers.standard.opset_for", full)
         status, _, err = cli(*COMMAND, "--recipe=qdq", "--quiet")
     assert (status, err.count("\n")) == (2, 1)
     assert "No space is left" in err
@@ -201,7 +201,7 @@ def test_a_real_process_is_stopped_and_resumed(cli, stop):
     script = (
         "import signal, faulty, narrowcast.cli.app, narrowcast.runtimes.registry as registry\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "registry.TARGETS['ort-cpu'] = faulty.HangsHoldingTheLock()\n"
+        "registry.TARGETS['ort-cpu'] = faulty.on_ort(faulty.HangsHoldingTheLock)\n"
         "narrowcast.cli.app.main()"
     )
     command = [sys.executable, "-c", script, *COMMAND, "--recipe=qoperator", "--quiet"]

@@ -12,7 +12,7 @@ from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.search.trial import Trial
 
-from faulty import CrashesOnIntegerOps, Hangs, RefusesAll
+from faulty import CrashesOnIntegerOps, Hangs, RefusesAll, on_ort
 from graphs import dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
 
 pytestmark = pytest.mark.usefixtures("stopwatch")
@@ -91,7 +91,7 @@ def test_random_data_says_that_its_accuracy_means_nothing():
 
 @pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO has no wheel here")
 def test_a_model_that_onnx_runtime_refuses_is_calibrated_where_it_loads(monkeypatch):
-    monkeypatch.setitem(TARGETS, "ort-cpu", RefusesAll())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(RefusesAll))
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="openvino-cpu", recipes="qdq", portable=True).report
     assert report["verdict"].startswith("Chose int8 qdq on openvino-cpu.")
 
@@ -142,10 +142,10 @@ def test_only_the_harmful_layer_is_raised(tmp_path):
     feeds = [{"x": normal(8, 64, seed=seed), "common": normal(8, 1, seed=seed, scale=100)} for seed in range(60)]
     result = narrowcast.optimize(model, feeds, methods={"clip": 1.25}, **QUICK)  # which rules out a scale for each row
     result.save(tmp_path)
-    assert (statuses(result)["int8 qdq"], statuses(result)["int8 qdq, 1 raised"]) == ("over budget", "chosen")
+    assert (statuses(result)["int8 qdq"], statuses(result)["int8 qdq, 1 fell back"]) == ("over budget", "chosen")
     layers = json.loads((tmp_path / "plan.json").read_text())["layers"]
     assert [name for name, sites in layers.items() if sites["weight"]["format"] == "f32"] == ["fragile_node"]
-    assert "raised for the budget" in layers["fragile_node"]["weight"]["reason"]
+    assert "fell back for the budget" in layers["fragile_node"]["weight"]["reason"]
 
 
 def test_when_nothing_fits_the_nearest_miss_is_shown():
@@ -231,7 +231,7 @@ def test_labels_and_a_named_metric(tmp_path):
 
 @pytest.mark.workers
 def test_a_crash_or_a_refusal_costs_one_trial(monkeypatch, stopwatch):
-    monkeypatch.setitem(TARGETS, "ort-cpu", CrashesOnIntegerOps())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(CrashesOnIntegerOps))
     stopwatch.milliseconds = lambda trial: {"qoperator": 1, "qdq": 2}.get(trial.plan.form, 9)
     result = narrowcast.optimize(mlp(), mlp_feeds(60), targets="ort-cpu", threads=1)
     notes = {trial["name"]: trial["note"] for trial in result.report["trials"] if trial["status"] == "failed"}
@@ -241,7 +241,7 @@ def test_a_crash_or_a_refusal_costs_one_trial(monkeypatch, stopwatch):
 
 @pytest.mark.workers
 def test_the_time_limit_ends_even_a_runtime_that_hangs(monkeypatch):
-    monkeypatch.setitem(TARGETS, "ort-cpu", Hangs())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(Hangs))
     result = narrowcast.optimize(mlp(), mlp_feeds(9), targets="ort-cpu", recipes="qoperator", time_limit=4)
     assert statuses(result)["original"] == "chosen"
     assert "time limit" in result.report["verdict"]
@@ -263,9 +263,9 @@ def test_the_throughput_objective_times_a_batch():
 def test_a_model_with_nothing_to_lower_comes_back_with_the_reason():
     model = parse("g (float[n, 64] x) => (float[n, 64] y) { y = Tanh(x) }")
     feeds = [{**feed, "spare": 0} for feed in mlp_feeds(5)]
-    assert "no layer that can be lowered" in narrowcast.optimize(model, feeds, **QUICK).report["verdict"]
+    assert "no layer that can be quantized" in narrowcast.optimize(model, feeds, **QUICK).report["verdict"]
 
 
-def test_bf16_by_option_alone_counts_as_lowered():
+def test_bf16_by_option_alone_counts_as_quantized():
     plans = [Plan("float", options=(("INFERENCE_PRECISION_HINT", hint),)) for hint in ("bf16", "f32")]
     assert [Trial("hinted", "openvino-cpu", plan).quantized for plan in plans] == [True, False]

@@ -10,7 +10,10 @@ import pytest
 
 import narrowcast
 from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.runtimes.registry import TARGETS
+from narrowcast.store.folder import read_stored
+from narrowcast.store.plan_file import PlanFile
 
 from graphs import encoder, encoder_feeds, error_energy, mlp, mlp_feeds, run, saved
 from places import SAMPLES
@@ -34,21 +37,25 @@ def edit_report(folder, **changes):
     (folder / "report.json").write_text(json.dumps(report | changes))
 
 
+def rebuild(source, folder, scratch):
+    stored = read_stored(PlanFile, folder / "plan.json")
+    assert stored.plan.integer_layers
+    passes = TARGETS[stored.target].capabilities.passes()
+    return OnnxNetwork(source, scratch).build(CalibratedPlan(stored.plan, stored.statistics), passes)
+
+
 def test_a_format_1_folder_opens_and_its_plan_rebuilds_it(tmp_path):
     sample, arrays = STORED / "format-1", np.load(STORED / "format-1/arrays.npz")
     feed = {"x": arrays["x"]}
     np.testing.assert_allclose(narrowcast.load(sample / "result")(feed)[0], arrays["y"], atol=1e-5)
-    name, plan, statistics = read_plan(sample / "result/plan.json")
-    rebuilt = OnnxNetwork(sample / "source.onnx", tmp_path).build(plan, statistics, TARGETS[name])
+    rebuilt = rebuild(sample / "source.onnx", sample / "result", tmp_path)
     assert error_energy([arrays["y"]], run(rebuilt, feed)) < 1e-5
 
 
 def test_the_plan_and_its_statistics_determine_the_file(stopwatch, tmp_path):
     source = saved(encoder(), tmp_path / "source.onnx")
     narrowcast.optimize(source, encoder_feeds(30), targets="ort-cpu", recipes="qoperator").save(tmp_path / "out")
-    name, plan, statistics = read_plan(tmp_path / "out/plan.json")
-    assert plan.integer_layers
-    rebuilt = OnnxNetwork(source, tmp_path).build(plan, statistics, TARGETS[name])
+    rebuilt = rebuild(source, tmp_path / "out", tmp_path)
     assert rebuilt.read_bytes() == (tmp_path / "out/model.onnx").read_bytes()
 
 
@@ -64,7 +71,7 @@ def test_the_report_names_vnni_just_when_the_weights_need_it(stopwatch, target, 
 
 
 def test_without_vnni_onnx_runtime_takes_its_exact_kernel(folder, monkeypatch):
-    monkeypatch.setattr(TARGETS["ort-cpu"], "features", frozenset())
+    monkeypatch.setattr(TARGETS["ort-cpu"].runtime, "features", frozenset())
     edit_report(folder, cpu_features=["vnni"])
     with pytest.warns(UserWarning, match="relies on the CPU feature vnni"):
         session = narrowcast.load(folder).model
@@ -73,7 +80,7 @@ def test_without_vnni_onnx_runtime_takes_its_exact_kernel(folder, monkeypatch):
 
 @pytest.mark.skipif(bool(TARGETS["openvino-cpu"].runtime.absence()), reason="OpenVINO has no wheel here")
 def test_openvino_refuses_without_vnni_and_runs_f32_without_bf16(folder, monkeypatch):
-    monkeypatch.setattr(TARGETS["openvino-cpu"], "features", frozenset())
+    monkeypatch.setattr(TARGETS["openvino-cpu"].runtime, "features", frozenset())
     bf16 = {"INFERENCE_PRECISION_HINT": "bf16"}
     edit_report(folder, target="openvino-cpu", runtime_options=bf16, cpu_features=["bf16", "vnni"])
     with pytest.raises(narrowcast.InputError, match=r"vnni.*--portable"), pytest.warns(UserWarning, match="bf16"):

@@ -1,4 +1,4 @@
-"""Targets that misbehave on lowered files. A worker imports them from here."""
+"""Targets that misbehave on quantized files. A worker imports them from here."""
 
 import ctypes
 import json
@@ -88,3 +88,9 @@ class _Logging(OrtRunner):
 def on_ort(runtime):
     """The target ort-cpu, with this class for its runtime."""
     return Target(capabilities := OrtCpu(), runtime(capabilities))
+
+
+def unprobed(device):
+    """A twin of a device's target that has found out nothing about this machine yet."""
+    capabilities = type(device.capabilities)(device.capabilities.device)
+    return Target(capabilities, type(device.runtime)(capabilities))

@@ -46,7 +46,7 @@ def run(model, feeds):
 
 def rewritten(model, *rewrites):
     edited = ir.serde.deserialize_model(onnx.load_from_string(model.SerializeToString()))
-    run_passes(edited, [Pass.of(step) for step in (clean_up, infer_shapes, *rewrites)])
+    run_passes(edited, [Pass(step.__name__, step) for step in (clean_up, infer_shapes, *rewrites)])
     return ir.serde.serialize_model(edited)
 
 

@@ -1,4 +1,4 @@
-"""Small random graphs of the ops that are lowered, and the error that rounding should leave in their result."""
+"""Small random graphs of the ops that are quantized, and the error that rounding should leave in their result."""
 
 from dataclasses import dataclass, field
 

@@ -73,7 +73,7 @@ def optimize(
 
     With a `workdir`, the same call resumes a search that was cut off. Ctrl-C raises Interrupted, which holds the best
     result so far. With a `plan`, that is built and nothing is searched. With `cross`, the one target need not be here:
-    nothing is timed, and the most-lowered plan that is in budget on the CPU wins. With the address of a dask
+    nothing is timed, and the most-quantized plan that is in budget on the CPU wins. With the address of a dask
     `cluster`, its workers score the candidates, while timing and the final check stay here.
     """
     given = dict(locals())

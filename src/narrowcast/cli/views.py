@@ -72,13 +72,13 @@ def show_model(contents: Mapping[str, Any]) -> None:
     out.print(table(("", "Name", "Type", "Shape"), rows))
     out.print()
     if not contents["layers"]:
-        say(out, "No layer can be lowered to integers.")
+        say(out, "No layer can be quantized to integers.")
         return
     layers = [
         (layer["name"], layer["kind"], f"{layer['weights']:,}" if layer["weights"] else "")
         for layer in contents["layers"]
     ]
-    out.print(table(("Layer that can be lowered", "Kind", "Weights"), layers, right=("Weights",)))
+    out.print(table(("Layer that can be quantized", "Kind", "Weights"), layers, right=("Weights",)))
 
 
 def show_host(host: Mapping[str, Any]) -> None:

@@ -77,7 +77,7 @@ class LayerConfig:
     def _following(self, rules: Sequence[OpRule], recipe: Recipe) -> Recipe | str:
         setters = {key: rule for rule in rules for key in rule.settings}
         settings = {key: rule.settings[key] for key, rule in setters.items()}
-        # Beside settings for weights that are lowered alone, a float activation only says what is so anyway.
+        # Beside settings for weights that are quantized alone, a float activation only says what is so anyway.
         alone = recipe.weights and any(part == WEIGHT for part, _ in rules[-1].settings)
         for key in [(WEIGHT, "dtype")] if alone else [(WEIGHT, "dtype"), (ACTIVATION, "dtype")]:
             if (dtype := settings.get(key)) in FLOATS and (recipe.activations or Format.parse(dtype) != recipe.floats):
@@ -95,7 +95,7 @@ class LayerConfig:
         """Once the search has shown what the rules match."""
         for rule in self.rules:
             if self._matched is not None and str(rule) not in self._matched:
-                no_effect(str(rule), "it matches no layer that can be lowered")
+                no_effect(str(rule), "it matches no layer that can be quantized")
             else:
                 self._passed_over.update(rule.lacking)
         for what, why in self._passed_over.items():
@@ -116,7 +116,7 @@ def group_format(settings: Settings) -> Format:
 
 
 def _in_groups(recipe: Recipe, settings: Settings) -> _Shaped:
-    reasons = {key: "the weights alone are lowered" for key in settings if key[0] == ACTIVATION}
+    reasons = {key: "the weights alone are quantized" for key in settings if key[0] == ACTIVATION}
     if settings.get((ACTIVATION, "dtype")) == "fp32":
         del reasons[ACTIVATION, "dtype"]
     reasons[WEIGHT, "granularity"] = "group_size sets what shares a scale"

@@ -1,4 +1,4 @@
-"""A lowered module that can stand in for the original in a script, and in Hugging Face's Trainer."""
+"""A quantized module that can stand in for the original in a script, and in Hugging Face's Trainer."""
 
 from __future__ import annotations
 

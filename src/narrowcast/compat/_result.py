@@ -45,7 +45,7 @@ class _Saved:
 
 
 class QuantizedModel:
-    """A lowered model. For PyTorch it is called like the module, and has the module's attributes."""
+    """A quantized model. For PyTorch it is called like the module, and has the module's attributes."""
 
     def __init__(self, result: Result, framework: str, config: object, sources: Sequence[Path]) -> None:
         self._config, self._sources = config, sources

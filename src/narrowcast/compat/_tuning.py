@@ -40,7 +40,7 @@ _STAND_INS = 8
 
 @dataclass(frozen=True)
 class Wish:
-    """What is to be lowered, and how."""
+    """What is to be quantized, and how."""
 
     families: Sequence[str]
     layers: LayerConfig
@@ -69,7 +69,9 @@ def stand_ins(source: Source, conf: Config) -> Iterable[Any]:
     if source.framework != PYTORCH:
         return generate_feeds(source.inputs, _STAND_INS)
     if conf.example_inputs is None:
-        raise InputError("A module has to be called to be lowered. Give example_inputs, a dataloader or an eval_func.")
+        raise InputError(
+            "A module has to be called to be quantized. Give example_inputs, a dataloader or an eval_func."
+        )
     return [as_item(conf.example_inputs)]
 
 
@@ -158,7 +160,7 @@ def _criteria(accuracy: AccuracyCriterion, tuning: TuningCriterion, evaluator: S
 
 def _warn_of_idle_settings(source: Source, conf: Config, evaluator: ScriptEvaluator | None) -> None:
     tuning, usual, one_search = conf.tuning_criterion, TuningCriterion(), "narrowcast has one search"
-    unscored = "there is no eval_func or eval_metric, so the model is lowered once"
+    unscored = "there is no eval_func or eval_metric, so the model is quantized once"
     for what, idle, why in (
         ("strategy", tuning.strategy != usual.strategy, one_search),
         ("strategy_kwargs", tuning.strategy_kwargs, one_search),

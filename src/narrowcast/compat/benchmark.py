@@ -76,7 +76,7 @@ def _launch(source: Source, loader: Any, threads: int) -> tuple[Launch, Iterator
     elif saved:
         launch = open_artifact(saved[0]).launch(threads)
         if launch.target.name != target.name:
-            raise InputError(f"The model was lowered for {launch.target.name}, and the config names {target.name}.")
+            raise InputError(f"The model was quantized for {launch.target.name}, and the config names {target.name}.")
     else:
         # A worker gets the module's export, since its class may be in the script.
         loader, first = tee(loader) if isinstance(loader, Iterator) else (loader, loader)

@@ -1,4 +1,4 @@
-"""Lowering to bf16 or fp16."""
+"""Quantizing to bf16 or fp16."""
 
 from __future__ import annotations
 

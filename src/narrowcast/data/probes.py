@@ -106,7 +106,7 @@ class Prober:
     def add_state(self, given: Mapping[str, str]) -> None:
         samples, model = self._samples, self._model
         if Decoder.of(model.inputs, model.outputs) and not given:
-            return  # a Passage already runs on its own cache
+            return  # a TokenSequence already runs on its own cache
         if not may_have_state(model.inputs, given):
             return
         try:

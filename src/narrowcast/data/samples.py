@@ -201,7 +201,7 @@ class Samples:
         self._spool: Spool[Sample] = Spool(file)
         sizes, self.labelled = [], 0
         self.decoder: Decoder | None = None
-        """If each sample is a Passage."""
+        """If each sample is a TokenSequence."""
         self._calibrated: list[Sequence[int]] = []
         """For each sample, where those of its steps start that calibration uses."""
         self.probes: list[Probe] = []

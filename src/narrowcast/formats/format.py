@@ -117,7 +117,7 @@ class Format:
         return isinstance(self.granularity, int)
 
     def group_size(self, inputs: int) -> int:
-        """Never odd: OpenVINO reads such a group's four-bit codes wrongly, without a word."""
+        """Never odd: OpenVINO reads such a group's four-bit values wrongly, without a word."""
         assert isinstance(self.granularity, int)
         whole = inputs + inputs % 2
         return min(self.granularity or whole, whole)
@@ -129,7 +129,7 @@ class Format:
 
     @property
     def is_scaled(self) -> bool:
-        """Values are codes times a scale, as in Q/DQ. `fp8_e4m3` is scaled, and `e4m3` is the bare type."""
+        """Values are quantized values times a scale, as in Q/DQ. `fp8_e4m3` is scaled, and `e4m3` is the bare type."""
         has_scale = self.granularity != "tensor" or self.dynamic or not self.symmetric
         return has_scale or self.is_integer or self.element.startswith("fp8")
 
@@ -148,7 +148,7 @@ class Format:
 
     @property
     def code_type(self) -> FloatType:
-        """That of a scaled float's codes, which always saturate."""
+        """That of a scaled float's quantized values, which always saturate."""
         return replace(self.float_type, saturate=True)
 
     @property
@@ -159,7 +159,7 @@ class Format:
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The least and greatest code."""
+        """The least and greatest quantized value."""
         if not self.is_integer:
             return -int(self.float_type.largest), int(self.float_type.largest)
         bits = self.used_bits or self.bits

@@ -28,7 +28,7 @@ def mx_headroom(format: Format) -> int:
 
 @dataclass(frozen=True)
 class GroupQParams:
-    """A weight in row `k` is `(code - zero_point[k // size]) * scale[k // size]`."""
+    """A weight in row `k` is `(quantized - zero_point[k // size]) * scale[k // size]`."""
 
     format: Format
     size: int
@@ -70,7 +70,7 @@ class GroupQParams:
 
 
 def split_groups(matrix: np.ndarray, size: int) -> np.ndarray:
-    """[groups, size, outputs]. Zeros fill the last group, and every grid holds zero."""
+    """[groups, size, outputs]. Zeros fill the last group, and zero is always exact."""
     if missing := -len(matrix) % size:
         matrix = np.pad(matrix, ((0, missing), (0, 0)))
     return matrix.reshape(-1, size, matrix.shape[1])
@@ -93,7 +93,7 @@ def _covering(format: Format, low: np.ndarray, high: np.ndarray, share: float) -
         exponent = np.frexp(share * np.maximum(-low, high))[1] - 1 - mx_headroom(format)
         return np.ldexp(np.float32(1), np.maximum(exponent, LEAST_MX_EXPONENT)), np.zeros_like(low)
     least, greatest = _limits(format)
-    # A signed type has one code more below zero than above. The scale's sign gives that code to the largest weight.
+    # A signed type has one value more below zero than above. The scale's sign gives that value to the largest weight.
     scale = np.where(high > -low, high, low) / least if format.symmetric else (high - low) / greatest
     scale = np.where(np.abs(scale) < SMALLEST_SCALE, np.float32(SMALLEST_SCALE), scale)
     return share * scale, np.zeros_like(low) if format.symmetric else np.rint(-low / scale)

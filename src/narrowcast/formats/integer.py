@@ -1,4 +1,4 @@
-"""Scales, zero points and rounding for the formats whose values are codes times a scale."""
+"""Scales, zero points and rounding for the formats whose values are quantized values times a scale."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def cast_to_format(format: Format, quantized: ArrayLike) -> np.ndarray:
 
 @dataclass(frozen=True)
 class QParams:
-    """The real values that a format's codes stand for: `(code - zero_point) * scale`."""
+    """The real values that a format's quantized values stand for: `(quantized - zero_point) * scale`."""
 
     format: Format
     scale: np.ndarray
@@ -42,7 +42,7 @@ class QParams:
 
     @classmethod
     def covering(cls, format: Format, low: ArrayLike, high: ArrayLike) -> QParams:
-        """The finest grid that spans `low` to `high` and holds zero exactly."""
+        """The finest steps that span `low` to `high` and hold zero exactly."""
         low, high = np.minimum(low, 0.0, dtype=np.float64), np.maximum(high, 0.0, dtype=np.float64)
         least, greatest = format.limits
         middle = (least + greatest + 1) // 2

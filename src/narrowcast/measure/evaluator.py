@@ -65,7 +65,7 @@ class Quality:
 
 
 class Candidate(Protocol):
-    """A candidate to be judged. It may answer with what `measure` gave for the same key before.
+    """A candidate to be scored. It may answer with what `measure` gave for the same key before.
 
     What it remembers is raw, so it holds for any budget.
     """

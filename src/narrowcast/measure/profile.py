@@ -1,4 +1,4 @@
-"""Reading a runtime's profile to see where the time goes, and which lowered layers really ran on an integer kernel."""
+"""Reading a runtime's profile to see where the time goes, and which quantized layers really ran on an integer kernel."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def time_by_layer(
 
 
 def layers_run_in_float(runs: Sequence[KernelRun], layers: Collection[str], quantized: Collection[str]) -> list[str]:
-    """Those of `lowered` that no integer kernel accounts for. `layers` names every matrix product and convolution."""
+    """Those of `quantized` that no integer kernel accounts for. `layers` names every matrix product and convolution."""
     integer: set[str] = set()
     floating: set[str] = set()
     unexplained = False

@@ -26,7 +26,7 @@ _FEWEST_QUIET = 0.1
 
 @dataclass(frozen=True)
 class Timings(Generic[Key]):
-    """Milliseconds for each round, in which every model ran one short burst. Drift hits a round's figures alike."""
+    """Milliseconds for each round, in which every model ran one short run of calls. Drift hits a round's figures alike."""
 
     rounds: Mapping[Key, np.ndarray]
     failures: Mapping[Key, str]

@@ -78,7 +78,7 @@ class Capabilities(ABC):
         return None
 
     def scaled_refusal(self, format: Format) -> str | None:
-        """Why the runtime would not compute what a file with codes in this format says."""
+        """Why the runtime would not compute what a file with quantized values in this format says."""
         return None
 
     def layer_refusal(self, layer: Layer, plan: Plan) -> str | None:

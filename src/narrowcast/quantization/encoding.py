@@ -17,13 +17,13 @@ LEAST_ROW_SCALE = 1e-12
 
 @dataclass(frozen=True)
 class Encoding:
-    """An activation becomes `(x - shift) / divisor`, by channel, and is then rounded to `grid`."""
+    """An activation becomes `(x - shift) / divisor`, by channel, and is then rounded to `qparams`."""
 
     shift: np.ndarray
     divisor: np.ndarray
     qparams: QParams
     by_row: bool = False
-    """Each row is first divided by its largest magnitude, so `grid` ends at 1 and nothing is ever clipped."""
+    """Each row is first divided by its largest magnitude, so `qparams` ends at 1 and nothing is ever clipped."""
 
     is_shifted: bool = False
     is_divided: bool = False

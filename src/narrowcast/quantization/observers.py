@@ -43,7 +43,7 @@ class Weighted(Protocol):
 def observe_layers(
     layers: Iterable[Weighted], read: Callable[[Mapping[str, ObservedChannels | None]], dict[str, Observer]]
 ) -> dict[str, Observation]:
-    """`read` runs the samples, with a tap on each of the tensors that it is given."""
+    """`read` runs the samples, with an observer on each of the tensors that it is given."""
     tensors: dict[str, ObservedChannels | None] = {}
     readers: dict[str, list[Weighted]] = defaultdict(list)
     for found in layers:

@@ -49,7 +49,7 @@ class Plan:
 
     @property
     def integer_layers(self) -> set[str]:
-        """Those that hold codes and scales, which may also be fp8 or fp4."""
+        """Those that hold quantized values and scales, which may also be fp8 or fp4."""
         return {site.layer for site, choice in self.choices if choice.format.is_scaled}
 
     @property

@@ -53,13 +53,13 @@ class Recipe:
     """The name by which a user asks for it."""
     form: Form
     activations: Format | None = None
-    """For the inputs of layers with weights. None lowers nothing, and f32 lowers the weights alone."""
+    """For the inputs of layers with weights. None quantizes nothing, and f32 quantizes the weights alone."""
     floats: Format = F32
     """What the runtime computes everything else in."""
     attention: bool = False
     """Attention's own two products are in int8 too."""
     rounds_last_conv: bool = True
-    """A convolution's result is rounded even where no lowered layer reads it, as some integer kernels require."""
+    """A convolution's result is rounded even where no quantized layer reads it, as some integer kernels require."""
     lean: bool = False
     """An input is smoothed and centred only where that adds no op."""
     rewrites: tuple[str, ...] = ()
@@ -79,7 +79,7 @@ class Recipe:
     one_weight_scale: bool = False
     """A layer's int8 weights share one scale, where otherwise each output channel has its own."""
     ops: tuple[str, ...] | None = None
-    """The only types of layer that it lowers, on a device that does not take all."""
+    """The only types of layer that it quantizes, on a device that does not take all."""
     row_scales: Literal["never", "heavy tails", "always"] = "never"
     """When a MatMul's input takes a scale for each row, in the place of a calibrated range."""
 
@@ -92,7 +92,7 @@ class Recipe:
 
     @property
     def fallback(self) -> Format:
-        """For a layer that is not to be lowered."""
+        """For a layer that is not to be quantized."""
         return F32 if self.floats_by_layer else self.floats
 
     def in_format(self, format: Format) -> Recipe:

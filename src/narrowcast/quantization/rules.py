@@ -85,7 +85,7 @@ def parse_pins(keep_f32: str | Iterable[str] | None, pins: Mapping[str, str] | N
 
 
 def _serves(recipe: Recipe, inputs: Format, weights: Format) -> bool:
-    """Any recipe that lowers can give a layer weights in groups. Inputs need a recipe of their own kind."""
+    """Any recipe that quantizes can give a layer weights in groups. Inputs need a recipe of their own kind."""
     if recipe.activations is None or inputs == F32:
         return recipe.activations is not None
     return recipe.activations in (UINT8, INT8) if inputs == UINT8 else recipe.family == family_of(inputs, weights)

@@ -15,7 +15,7 @@ _EXTREME_SHARE = 1 / 1024
 
 @dataclass(frozen=True)
 class TensorStatistics:
-    """One entry for each channel. With a Plan, these determine the lowered model."""
+    """One entry for each channel. With a Plan, these determine the quantized model."""
 
     low: np.ndarray
     high: np.ndarray

@@ -23,7 +23,7 @@ from narrowcast.quantization.statistics import Statistics
 def complete_plan(
     plan: Plan, layers: Sequence[Layer], in_file: Collection[Format] = (), ops: Collection[str] = ()
 ) -> tuple[Plan, list[str]]:
-    """`plan` with a choice at every site, which the lowering will write rightly, and notes on what that changed.
+    """`plan` with a choice at every site, which the writer will write rightly, and notes on what that changed.
 
     `in_file` are the narrow floats that the target takes layer by layer, and `ops` the nodes that can be given one.
     """
@@ -90,7 +90,7 @@ def _check_op(site: Site, choice: Choice, ops: Collection[str], formats: Sequenc
 def _check_site(site: Site, choice: Choice, layers: dict[str, Layer], plan: Plan, unscaled: Sequence[Format]) -> None:
     if not (layer := layers.get(site.layer)):
         raise InputError(
-            f"The model has no layer {site.layer!r} that can be lowered. Give the model that the plan was made for, "
+            f"The model has no layer {site.layer!r} that can be quantized. Give the model that the plan was made for, "
             f"or name one that `narrowcast inspect` lists: {some(list(layers)) or 'it has none'}."
         )
     if site not in layer.sites:

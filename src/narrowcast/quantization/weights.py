@@ -22,7 +22,7 @@ _SLAB_ELEMENTS = 2**22
 
 @dataclass(frozen=True)
 class WeightTensor:
-    """MatMul and Conv weights seen alike, as [input channels of one group, taps, output channels]."""
+    """MatMul and Conv weights seen alike, as [input channels of one group, kernel positions, output channels]."""
 
     values: np.ndarray
     groups: int = 1
@@ -143,7 +143,7 @@ def quantize_channels(
     quantized, scale = np.empty(weights.values.shape, cast_to_format(format, 0).dtype), np.empty(outputs, np.float32)
 
     def scaled(slab: slice) -> tuple[np.ndarray, np.ndarray]:
-        """The weights, and how far each output channel's grid must reach."""
+        """The weights, and the absmax that each output channel must hold."""
         values = np.multiply(weights.values[:, :, slab], divisor, order="C")
         absmax = np.maximum(values.max(axis=(0, 1)), -values.min(axis=(0, 1)))
         # Kernels may add the bias in int32, in steps of the two scales' product: tiny weights must not overflow it.

@@ -51,7 +51,7 @@ def conversion_json(
     }
     notes = list(warnings)
     if not plan.formats:
-        notes.append("Nothing was lowered.")
+        notes.append("Nothing was quantized.")
     if all(load.failure for load in loads):
         notes.append("No runtime here can load the file. --target makes one for a runtime.")
     return {

@@ -124,9 +124,9 @@ def list_warnings(outcome: Outcome, testbed: Testbed, evidence: Evidence, object
             "Dynamic int8 takes its scales from the whole batch, so a row's result depends on its batch mates."
         )
     if floats := evidence.on_float_kernels:
-        warnings.append(f"The runtime's profile shows no integer kernel for these lowered layers: {some(floats)}.")
+        warnings.append(f"The runtime's profile shows no integer kernel for these quantized layers: {some(floats)}.")
     if outcome.speedup and outcome.speedup.value < 1:
-        best = "The smallest model in budget" if objective.for_size else "The lowered model"
+        best = "The smallest model in budget" if objective.for_size else "The quantized model"
         subject = "The plan's model" if outcome.ending == "replayed" else best
         warnings.append(f"{subject} is slower than the original.")
     if failed := [trial for trial in testbed.trials if trial.status == "failed" and trial.note not in outcome.warnings]:

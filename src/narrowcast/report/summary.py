@@ -60,7 +60,7 @@ def describe_step(outcome: Outcome, network: Network, timed: Feeds) -> DecoderSt
 
 
 def nearest_miss(trials: Sequence[Trial]) -> Trial | None:
-    """The lowered trial that came closest, if none was chosen."""
+    """The quantized trial that came closest, if none was chosen."""
     scored = [trial for trial in trials if trial.quantized and trial.loss]
     if any(trial.status == "chosen" for trial in scored):
         return None

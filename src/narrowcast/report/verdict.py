@@ -53,11 +53,15 @@ def _why_float(outcome: Outcome, trials: Sequence[Trial], by_size: bool, timed: 
     if outcome.ending == "out of time":
         return "The time limit came before any lower precision passed its checks"
     if outcome.ending == "unprepared":
-        return "The model could not be prepared for lowering"
+        return "The model could not be prepared for quantizing"
     if outcome.baseline.status == "failed" or (timed and not outcome.winner.latency):
         return "The original failed while it was being timed, and nothing could be compared with it"
     if not (quantized := [trial for trial in trials if trial.quantized]):
-        return "The recipes found no layer to lower" if outcome.layers else "The model has no layer that can be lowered"
+        return (
+            "The recipes found no layer to quantize"
+            if outcome.layers
+            else "The model has no layer that can be quantized"
+        )
     if not (ran := [trial for trial in quantized if (trial.latency or not timed) and trial.status != "failed"]):
         return "No lower precision could be run and scored"
     ones = "lower precision" if len(ran) == len(quantized) else "lower precision that ran"

@@ -19,7 +19,7 @@ class Integers:
     form: Form
     activations: Format
     ops: tuple[str, ...]
-    """The layers that it lowers. A Relu, Clip or MaxPool after one goes with it."""
+    """The layers that it quantizes. A Relu, Clip or MaxPool after one goes with it."""
     occasion: Occasion = "always"
 
 
@@ -92,7 +92,7 @@ ORT_DEVICES = (
         (
             f"{_ORT}: docs/execution-providers/TensorRT-ExecutionProvider.md",  # the options, and CUDA as second
             f"{_PROVIDERS}/tensorrt/tensorrt_execution_provider.cc",  # with the int8 flag, f16 needs its own
-            "onnx/onnx-tensorrt: docs/operators.md",  # zero points of 0; no int32 codes, int8 Gather or QLinear ops
+            "onnx/onnx-tensorrt: docs/operators.md",  # zero points of 0; no int32 values, int8 Gather or QLinear ops
         ),
         (Integers("qdq", INT8, ("Conv", "ConvTranspose", "MatMul", "Add")),),
         float_bias=True,
@@ -108,7 +108,7 @@ ORT_DEVICES = (
         "put onnxruntime-migraphx in the place of onnxruntime, and install AMD's driver, ROCm and MIGraphX",
         (
             f"{_ORT}: docs/execution-providers/MIGraphX-ExecutionProvider.md",
-            "ROCm/AMDMIGraphX: src/simplify_qdq.cpp",  # signed codes into two ops; a zero point costs a second product
+            "ROCm/AMDMIGraphX: src/simplify_qdq.cpp",  # signed integers into two ops; a zero point costs a second product
         ),
         (Integers("qdq", INT8, ("Conv", "MatMul")),),
         f16="in the file",

@@ -47,7 +47,7 @@ class Runner(ABC):
         return map(work, items)
 
     def _time(self, feeds: Feeds, seconds: float) -> list[float]:
-        """How long each call of a burst takes, after a call that warms the caches."""
+        """How long each call of a run takes, after a call that warms the caches."""
         return self._time_calls([feeds], 1, 2, seconds)
 
     def _time_calls(self, batches: Sequence[Feeds], warmup: int, calls: int, seconds: float) -> list[float]:

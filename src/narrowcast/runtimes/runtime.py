@@ -33,7 +33,7 @@ class KernelRun:
     multiplies: bool
     """It is a matrix product or a convolution, not a step between them."""
     integer: bool
-    """It reads its weights as codes."""
+    """It reads its weights as quantized values."""
     milliseconds: float
     precision: str = "unknown"
     """The type that it computes on, in the spelling of `--dt`."""

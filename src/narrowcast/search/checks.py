@@ -49,7 +49,7 @@ class Checks:
         """For a trial that only a probe ruled out, the samples that did."""
 
     def quick_check(self, trial: Trial) -> bool:
-        """Whether the trial runs. If so, it has a drift."""
+        """Whether the trial runs. If so, it has an output error."""
         if trial not in self.output_errors:
             try:
                 with self._testbed.candidate(trial, anywhere=True) as candidate:
@@ -81,7 +81,7 @@ class Checks:
         else:
             trial.status = "too close"
             trial.note = "it leaves no room for noise" if measured > 1 else _MAY_LOSE_MORE
-        # A count of changed answers is mostly chance, so where the scores foretell less, the next step is a small one.
+        # A count of changed answers is mostly chance, so where the scores suggest less, the next step is a small one.
         return (
             max(estimated, min(measured, max(2 * estimated, 1.2)))
             if 0 < estimated < 1 < measured < 4
@@ -143,7 +143,7 @@ class Checks:
         outcome.speedup, outcome.busy = speedup, outcome.winner in self._testbed.disturbed
 
     def _gain(self, trial: Trial, seconds: float) -> Estimate | None:
-        """Its speed-up over the original. None if the race rules it out."""
+        """Its speed-up over the original. None if the timing rules it out."""
         testbed, outcome = self._testbed, self._outcome
         baseline, best = outcome.baseline, outcome.winner
         entrants = list(dict.fromkeys([baseline, best, trial]))
@@ -153,7 +153,7 @@ class Checks:
         rivalry = rivalry or timings
         if timings.failures or rivalry.failures:
             return None
-        if best is not baseline and together:  # its latency now comes from this race, so its speed-up must too
+        if best is not baseline and together:  # its latency now comes from this timing, so its speed-up must too
             outcome.speedup = timings.speedup(best, over=baseline)
         speedup = timings.speedup(trial, over=baseline)
         if self._objective.for_size:

@@ -30,7 +30,7 @@ _MOST_PROBES = 2  # each is a long input, or a whole stream
 
 @dataclass(frozen=True)
 class Fallback:
-    """A recipe's full plan, and how many of its units, most harmful for their cost first, are raised."""
+    """A recipe's full plan, and how many of its units, most sensitive for their cost first, fall back."""
 
     recipe: Recipe
     whole: Plan
@@ -77,7 +77,7 @@ class FallbackPlanner:
         return sorted(units, key=lambda unit: -unit.sensitivity / unit.cost)
 
     def sensitivity(self, fallback: Fallback | None) -> Sensitivity | None:
-        """What the repairs have already measured of this lineage, or of any if there is none."""
+        """What the fallbacks have already measured of this plan, or of any if there is none."""
         for plan, found in self._rankings.items():
             if fallback is None or plan == fallback.whole:
                 return found
@@ -90,7 +90,7 @@ class FallbackPlanner:
         if fallback.whole.integer_layers - fallback.whole.widenable_layers:  # pinned layers stay, so all others may go
             return replace(fallback, widened=widened, steps=fallback.steps + 1) if widened > fallback.widened else None
         if widened == len(ranked) and fallback.widened < len(ranked) - 1:
-            widened -= 1  # the prediction is rough, so the most harmless unit gets its chance
+            widened -= 1  # the prediction is rough, so the least sensitive unit gets its chance
         return replace(fallback, widened=widened, steps=fallback.steps + 1) if widened < len(ranked) else None
 
     def plan(self, fallback: Fallback) -> Plan:

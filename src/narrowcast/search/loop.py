@@ -133,7 +133,7 @@ class Search:
         return answer if math.isinf(limit) else self._testbed.steer("clock", [question, float(limit)], answer)
 
     def _seconds(self, seconds: float, share: float) -> float:
-        """For a heat. Small models need less, as each burst holds more calls."""
+        """For a group. Small models need less, as each run holds more calls."""
         return self._clock.allowance(seconds * min(max(self._sample_seconds / 0.01, 0.2), 1.0), share)
 
     def _add(self, recipes: Sequence[tuple[Target, Recipe]], untimed: list[Trial]) -> None:
@@ -158,7 +158,7 @@ class Search:
         self._queue += new
 
     def _add_floats(self) -> None:
-        """Full-precision candidates, left until nothing lower is clearly out of their reach."""
+        """Full-precision candidates, left until nothing quantized is clearly out of their reach."""
         others = {target for target, _ in self._deferred if target.name != self._baseline.target}
         recipes, self._deferred = self._deferred, []
         self._add(recipes, [trial for target in others if (trial := add_original(self._testbed, target))])
@@ -250,7 +250,7 @@ class Search:
             or len(self._parents) >= _MOST_FALLBACKS
         ):
             return
-        # A lean plan's best repair is already in the queue: the same plan with all of its smoothing.
+        # A lean plan's best fallback is already in the queue: the same plan with all of its smoothing.
         if self._outcome.winner is not self._baseline or fallback.recipe.lean:
             return
         if not fallback.widened:  # its layers are ranked on the samples that it failed on
@@ -260,7 +260,7 @@ class Search:
             safer = self._fallback_planner.safer(fallback, keep=0.95 * 0.7**fallback.steps / excess)
         except TrialError as error:
             stop_if_disk_full(error)
-            self._outcome.warnings.append(f"The layers could not be ranked, so none was raised: {error}")
+            self._outcome.warnings.append(f"The layers could not be ranked, so none fell back: {error}")
             self._fallback_planner = None
             return
         if safer:
@@ -277,7 +277,7 @@ class Search:
             self._add([(target, replace(recipe, row_scales="always", lean=False, note="row scales"))], [])
 
     def _try_fewer_widened(self, winner: Trial) -> None:
-        """A repair that overshot gets one more trial, halfway back to the plan that missed."""
+        """A fallback that overshot gets one more trial, halfway back to the plan that missed."""
         parent = self._parents.get(winner)
         if (
             parent
@@ -298,7 +298,7 @@ class Search:
             self._enqueue([trial], self._seconds(2, 0.02), beside=parent)
 
     def _score_one_quantized(self) -> None:
-        """When nothing lower won, the user should still learn what the best of them would have lost."""
+        """When nothing quantized won, the user should still learn what the best of them would have lost."""
         quantized = [
             trial for trial in self._testbed.trials if trial.quantized and trial.latency and trial.status != "failed"
         ]

@@ -20,7 +20,7 @@ from narrowcast.search.policy import Policy
 from narrowcast.search.sensitivity import typical_rows
 from narrowcast.search.testbed import Testbed
 
-# Fewer fit in a core's cache and in a fraction of a megabyte, so narrowing them alone gains nothing.
+# Fewer fit in a core's cache and in a fraction of a megabyte, so quantizing them alone gains nothing.
 _FEWEST_WEIGHTS = 2**16
 
 Offer = tuple[Target, Recipe]

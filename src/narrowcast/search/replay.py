@@ -74,12 +74,12 @@ class Replay:
             if layer.type.multiplies and self.plan.at(layer.name, WEIGHT).format.is_scaled
         }
         if named and None not in named:
-            return min(filter(None, named))  # a repaired w4 plan also holds w8 layers
+            return min(filter(None, named))  # a w4 plan with fallbacks also holds w8 layers
         dynamic = any(choice.format.dynamic for site, choice in self.plan.choices if site.layer in products)
         return "dynamic" if dynamic else self.plan.form
 
     def run(self, testbed: Testbed, evaluator: Evaluator | None, baseline: Trial) -> Outcome:
-        """Without a judge there are no samples, and the file is only built and opened."""
+        """Without an evaluator there are no samples, and the file is only built and opened."""
         outcome = Outcome(baseline, baseline, layers=self.layers, ending="replayed")
         outcome.warnings += testbed.quantizer.warnings
         options = self._options_here(outcome.warnings, measured=evaluator is not None)

@@ -1,4 +1,4 @@
-"""Which layers buy the most quality for what it costs to raise them."""
+"""Which layers buy the most quality for what it costs to keep them in a wider format."""
 
 from __future__ import annotations
 
@@ -28,21 +28,21 @@ _MOST_GROUPS = 200
 
 @dataclass(frozen=True)
 class Unit:
-    """Layers that are raised together, because they read one tensor or form one attention."""
+    """Layers that fall back together, because they read one tensor or form one attention."""
 
     layers: tuple[str, ...]
     sensitivity: float
-    """How far the outputs drift when these layers alone are lowered."""
+    """How far the outputs move when these layers alone are quantized."""
     cost: float
-    """This unit's share of what lowering saves."""
+    """This unit's share of what quantizing saves."""
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     sensitivities: Mapping[tuple[str, ...], float]
-    """How far the outputs drift when one group of layers alone is lowered."""
+    """How far the outputs move when one group of layers alone is quantized."""
     formats: Sequence[Format]
-    """What they were lowered to."""
+    """What they were quantized to."""
     samples: int
 
 
@@ -117,7 +117,7 @@ def measure_sensitivities(
 def sensitivities(
     switched: Runner, count: int, comparison: Comparison, indices: Sequence[int], advance: Callable[[], None]
 ) -> list[float]:
-    """A few samples for each group, always the same ones, through one model that can lower any group."""
+    """A few samples for each group, always the same ones, through one model that can quantize any group."""
     found = []
     for group in range(count):
         results = [comparison.read(partial(_with_switch, switched, group), index) for index in indices]
@@ -131,9 +131,9 @@ def _with_switch(switched: Runner, group: int, feeds: Feeds) -> list[np.ndarray]
 
 
 def count_to_widen(ranked: Sequence[Unit], widened: int, keep: float) -> int:
-    """The shortest run of `ranked`, beyond the first `raised`, that leaves at most the share `keep` of the harm."""
+    """The shortest run of `ranked`, beyond the first `widened`, that leaves at most the share `keep` of the error."""
     left = np.cumsum([unit.sensitivity for unit in ranked][::-1])[::-1]
-    if left[widened] <= 0:  # the samples show no harm, so there is nothing to steer by: raise half of the rest
+    if left[widened] <= 0:  # the samples show no error, so there is nothing to steer by: widen half of the rest
         return widened + max((len(ranked) - widened) // 2, 1)
     return next(
         (count for count in range(widened + 1, len(ranked)) if left[count] <= keep * left[widened]), len(ranked)

@@ -28,14 +28,14 @@ from narrowcast.search.cluster_scoring import ClusterScoring
 from narrowcast.search.trial import Trial, milliseconds
 from narrowcast.store.journal import BUSY, NOTE, Arrays, Journal, Value, fingerprint, stop_if_disk_full
 
-# Every model in a heat is in memory at once, and a runtime may hold a float model twice over.
+# Every model in a group is in memory at once, and a runtime may hold a float model twice over.
 GROUP_SIZE = 4
 _FLOAT_GROUP_SIZE = 2
 _LARGE_BYTES = 10**9
 _LARGE_SHARE = 1.1
 """For a large model, the files that are open at once add up to no more than this share of it."""
 _PATIENCE_SECONDS = 20.0
-"""How long a race waits for a busy machine to fall quiet. After one has waited in vain, the next waits less."""
+"""How long a timing waits for a busy machine to fall quiet. After one has waited in vain, the next waits less."""
 _SHORT_PATIENCE_SECONDS = 2.0
 
 
@@ -52,7 +52,7 @@ class Testbed:
     keys: dict[Trial, str] = field(default_factory=dict)
     """What the journal knows a trial by: its target, its options and the content of its file."""
     disturbed: set[Trial] = field(default_factory=set)
-    """Those whose latency comes from a race on a busy machine."""
+    """Those whose latency comes from a timing on a busy machine."""
     _was_busy: bool = False
 
     @property
@@ -97,7 +97,7 @@ class Testbed:
         return _LARGE_SHARE * source if source > _LARGE_BYTES else math.inf
 
     def fitting(self, trials: Sequence[Trial], most: int = GROUP_SIZE) -> list[Trial]:
-        """As many of the first as one race can hold, and never fewer than two."""
+        """As many of the first as one interleaved timing can hold, and never fewer than two."""
         totals = itertools.accumulate(trial.size or 0 for trial in trials[:most])
         return list(trials[: max(sum(total <= self._room for total in totals), 2)])
 
@@ -123,7 +123,7 @@ class Testbed:
         return self.context.open(self.context.float_launch(target, file))
 
     def time_new(self, trials: Sequence[Trial], seconds: float, beside: Trial | None = None) -> None:
-        """In heats, each beside a trial that already has a latency, which ties the heat to the others."""
+        """In groups, each beside a trial that already has a latency, which ties the group to the others."""
         waiting = list(trials)
         while waiting:
             timed = [trial for trial in self.trials if trial.latency and trial.status != "failed"]

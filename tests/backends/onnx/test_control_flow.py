@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from narrowcast.formats.format import F32, INT7_WEIGHTS
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.network import SWITCH
-from narrowcast.quantization.planner import Planner
 
 from building import ORT, Calibrated, recipe_of
 from graphs import all_nodes, dense, error_energy, normal, parse, run
@@ -99,7 +99,7 @@ def int8_matrices(file):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_weights_are_lowered_inside_and_the_result_is_right(case, target, tmp_path):
+def test_weights_are_quantized_inside_and_the_result_is_right(case, target, tmp_path):
     model, weights, feeds = case()
     calibrated = Calibrated(model, feeds, tmp_path)
     for family in {recipe.family for recipe in target.capabilities.recipes(target.runtime.features)} & {
@@ -170,7 +170,7 @@ RECURRENT = {
 
 
 @pytest.mark.parametrize("case", RECURRENT)
-def test_a_recurrent_layer_is_lowered_where_the_target_has_a_kernel(case, target, tmp_path):
+def test_a_recurrent_layer_is_quantized_where_the_target_has_a_kernel(case, target, tmp_path):
     settings, able = RECURRENT[case]
     model, _, feeds = recurrent(**settings)
     calibrated = Calibrated(model, feeds, tmp_path)
@@ -191,7 +191,7 @@ def test_a_recurrent_layer_is_lowered_where_the_target_has_a_kernel(case, target
 def test_for_size_a_layer_without_a_kernel_still_stores_int8(tmp_path):
     model, _, feeds = recurrent("GRU")
     calibrated = Calibrated(model, feeds, tmp_path)
-    planner = Planner(calibrated.network, calibrated.observations, MethodRules(), by_size=True)
+    planner = calibrated.planner(for_size=True)
     file = calibrated.build(ORT, planner.plan(recipe_of(ORT, "qoperator"), INT7_WEIGHTS))
     assert int8_matrices(file) == 2
     assert 0 < error_energy(run(model, feeds[0]), run(file, feeds[0])) < 1e-3
@@ -203,8 +203,10 @@ def test_layers_inside_can_be_ranked_one_by_one(case, tmp_path):
     calibrated = Calibrated(model, feeds, tmp_path)
     plan = replace(calibrated.plan(ORT, recipe_of(ORT, "qoperator")), form="qdq")
     layers = sorted(plan.integer_layers)
-    switched = calibrated.network.build_switched(plan, calibrated.statistics, [[layer] for layer in layers])
+    switched = calibrated.network.build_switched(
+        CalibratedPlan(plan, calibrated.statistics), [[layer] for layer in layers]
+    )
     for index, layer in enumerate(layers):
-        alone = calibrated.build(ORT, plan.widened(dict.fromkeys(set(layers) - {layer}, ""), F32))
+        alone = calibrated.build(ORT, plan.widen(dict.fromkeys(set(layers) - {layer}, ""), F32))
         for feed in feeds[1:3]:
             assert error_energy(run(alone, feed), run(switched, {**feed, SWITCH: np.array(index)})) < 1e-6

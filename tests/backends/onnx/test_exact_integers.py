@@ -7,7 +7,7 @@ import pytest
 import narrowcast
 from narrowcast.backends.onnx.analysis.integers import large_integer_use
 from narrowcast.backends.onnx.network import OnnxNetwork
-from narrowcast.errors import InputError, TrialError
+from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16
 from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.engine_cache import EngineCache
@@ -81,15 +81,14 @@ def test_a_layer_whose_result_is_thresholded_is_still_converted(converted):
 
 @needs_openvino
 def test_openvinos_bf16_hint_is_ruled_out_only_where_floats_feed_an_index(tmp_path):
-    plan = Plan("float", options=tuple(OPENVINO.options_for(BF16).items()))
+    plan = Plan("float", options=tuple(OPENVINO.capabilities.options_for(BF16).items()))
     (tmp_path / "ids").mkdir()
     network = OnnxNetwork(saved(lookup("sub"), tmp_path / "ids.onnx"), tmp_path / "ids")
-    with pytest.raises(TrialError, match="every op in bf16, and 'id' feeds an index"):
-        network.build(plan, {}, OPENVINO)
-    assert network.options_on(OPENVINO, BF16, False) == OPENVINO.float_options
+    assert "every op in bf16, and 'id' feeds an index" in network.refusal(plan, OPENVINO.capabilities)
+    assert network.options_on(OPENVINO.capabilities, BF16, False) == OPENVINO.capabilities.float_options
     network = OnnxNetwork(saved(encoder(), tmp_path / "encoder.onnx"), tmp_path)
-    assert network.build(plan, {}, OPENVINO).is_file()
-    assert network.options_on(OPENVINO, BF16, False) == dict(plan.options)
+    assert network.refusal(plan, OPENVINO.capabilities) is None
+    assert network.options_on(OPENVINO.capabilities, BF16, False) == dict(plan.options)
 
 
 INTEGERS = {

@@ -191,7 +191,7 @@ def test_a_mask_that_is_an_input_stays_f32(converted, dt, convert_io):
 def test_with_every_op_excluded_nothing_changes(converted, dt, options):
     result = converted(two_layers(), dt, [X], **options)
     assert result.SerializeToString() == two_layers().SerializeToString()
-    assert converted.report["warnings"] == ["Nothing was lowered."]
+    assert converted.report["warnings"] == ["Nothing was quantized."]
 
 
 @pytest.mark.parametrize(("dt", "dtype"), NARROW)
@@ -253,7 +253,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("op", BODIES)
-def test_bodies_are_lowered_and_watched_for_overflow(converted, op):
+def test_bodies_are_quantized_and_watched_for_overflow(converted, op):
     inner = f"u = MatMul({'h' if op == 'If' else 's'}, w)  "
     inner += "v = Tanh(u)  g = Mul(v, gain)  e = Exp(g)  l = Log(e)  p = Tanh(l)"
     text = f"m (float[2, 64] x, bool go) => (float[2, 64] y) {{ h = Relu(x)  {BODIES[op].replace('INNER', inner)} }}"

@@ -11,6 +11,8 @@ from onnx import TensorProto, helper
 import narrowcast
 from narrowcast.backends.onnx.io.files import files_of
 from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.models.model import open_model
+from narrowcast.runtimes.context import Context
 
 from building import ORT, Calibrated, recipe_of
 from graphs import all_nodes, dense, error_energy, mlp, mlp_feeds, normal, parse, run, saved
@@ -26,7 +28,7 @@ def quantized(model, feeds, folder, family="qdq"):
     return onnx.load(file)
 
 
-def test_a_half_precision_model_is_lowered_and_keeps_its_types(tmp_path):
+def test_a_half_precision_model_is_quantized_and_keeps_its_types(tmp_path):
     model = parse(
         """g (float16[n, 32] x, bool flag) => (float16[n, 32] y, float16[n, 32] h, float[n, 32] z) {
             h = Gemm(x, w, b)  z = Cast<to = 1>(h)  r = Relu(z)  back = Cast<to = 10>(r)
@@ -78,7 +80,9 @@ def test_odd_duplicate_and_missing_names(tmp_path):
     (tmp_path / "proto").mkdir()
     wanted = run(mlp(), mlp_feeds(64)[0])
     assert error_energy(wanted, run(result, feeds[0])) < 3e-3
-    np.testing.assert_array_equal(run(open_network(model, tmp_path / "proto").runnable, feeds[0]), wanted)
+    np.testing.assert_array_equal(
+        run(open_model(model, Context(tmp_path / "proto")).network.runnable, feeds[0]), wanted
+    )
 
 
 @pytest.mark.parametrize("opset", [11, 20])
@@ -94,7 +98,7 @@ def test_an_input_with_a_default_can_still_be_fed(opset, tmp_path):
         assert error_energy(run(model, feed), run(result, feed)) < 1e-3
 
 
-def test_weights_listed_as_inputs_are_lowered(tmp_path):
+def test_weights_listed_as_inputs_are_quantized(tmp_path):
     model = parse("g (float[n, 8] x, float[8, 8] w) => (float[n, 8] y) { y = MatMul(x, w) }", 9, w=dense(8, 8, 0))
     assert [value.name for value in quantized(model, [{"x": normal(64, 8)}], tmp_path).graph.input] == ["x"]
 
@@ -180,7 +184,7 @@ def test_a_hub_models_weights_are_fetched_into_a_cache_of_links(monkeypatch, tmp
         return link
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    network = open_network("hf://owner/name", tmp_path)
+    network = open_model("hf://owner/name", Context(tmp_path)).network
     np.testing.assert_array_equal(network.weights_by_input("second_node"), dense(128, 128, 2))
     assert (snapshot / "onnx/weights").is_file()
 
@@ -325,7 +329,7 @@ EXPORTS = {
 
 
 @pytest.mark.parametrize("case", EXPORTS)
-def test_what_exporters_write_is_lowered_and_right(case, tmp_path):
+def test_what_exporters_write_is_quantized_and_right(case, tmp_path):
     constants = {"w": WEIGHT, "ones": ONES, "down": dense(128, 4, 1), "up": dense(4, 128, 2), "two": [2], "zero": [0]}
     model = parse(*EXPORTS[case], **constants, turns=2, none=np.zeros(0), scales=[1.5, 2.0])
     model.opset_import.add(domain="mine", version=1)
@@ -363,7 +367,7 @@ def test_an_op_that_changed_or_left_keeps_its_result(op, opset, tmp_path):
 
 
 @pytest.mark.parametrize("flat", [True, False])
-def test_a_sparse_weight_is_lowered(flat, tmp_path):
+def test_a_sparse_weight_is_quantized(flat, tmp_path):
     model, weight = parse(f"{ROWS} {{ y = MatMul(x, w) }}"), np.triu(WEIGHT)
     places = np.flatnonzero(weight) if flat else np.argwhere(weight)
     parts = onnx.numpy_helper.from_array(weight[weight != 0], "w"), onnx.numpy_helper.from_array(places)
@@ -372,7 +376,7 @@ def test_a_sparse_weight_is_lowered(flat, tmp_path):
     assert 1e-6 < error_energy([feed["x"] @ weight], run(quantized(model, [feed], tmp_path), feed)) < 2e-3
 
 
-def test_a_half_precision_layer_after_an_unknown_op_is_lowered(tmp_path):
+def test_a_half_precision_layer_after_an_unknown_op_is_quantized(tmp_path):
     text = "g (float16[n, 32] x) => (float16[n, 32] y) { g = com.microsoft.FastGelu(x)  y = MatMul(g, w) }"
     model = parse(text, w=dense(32, 32, 0).astype(np.float16))
     model.opset_import.add(domain="com.microsoft", version=1)

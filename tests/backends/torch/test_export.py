@@ -10,6 +10,7 @@ from torch import nn
 
 import narrowcast
 from narrowcast import InputError
+from narrowcast.backends.torch.loading import capture_module
 from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
 
@@ -26,7 +27,7 @@ class Pair(nn.Module):
 
 
 def inputs_of(module, data=None, example=None):
-    return [str(port) for port in captured(module, None, data, example, {})[0].calls.inputs]
+    return [str(port) for port in capture_module(module, None, data, example, {})[0].calls.inputs]
 
 
 def test_the_result_is_plain_onnx_with_a_free_batch_and_length(tmp_path):
@@ -139,20 +140,20 @@ def test_an_export_that_would_be_wrong_is_refused(work, message):
     ],
 )
 def test_sizes_that_only_the_export_rules_out_are_noted(work, notes):
-    found = captured(Does(work), None, [torch.ones(1, 4)], None, {})[0].notes
+    found = capture_module(Does(work), None, [torch.ones(1, 4)], None, {})[0].notes
     assert [note for note, text in zip(notes, found, strict=True) if note not in text] == []
 
 
 def test_a_module_in_bf16_is_widened_and_left_as_it_was():
     model = seeded(perceptron).bfloat16()
-    module, _ = captured(model, None, [torch.ones(1, 32, dtype=torch.bfloat16)], None, {})
+    module, _ = capture_module(model, None, [torch.ones(1, 32, dtype=torch.bfloat16)], None, {})
     assert "taken in f32" in module.notes[0] and module.calls.outputs[0].dtype == "float32"
     assert model[0].weight.dtype == torch.bfloat16
 
 
 def test_a_recurrent_layer_keeps_its_length_and_its_batch_free():
     sequences = [torch.ones(length, 1, 4) for length in (1, 5)]  # the batch is second
-    module, _ = captured(model := seeded(nn.GRU, 4, 8), None, sequences, None, {})
+    module, _ = capture_module(model := seeded(nn.GRU, 4, 8), None, sequences, None, {})
     (longer,) = tensors(1, 9, 3, 4)
     assert error(model(longer)[0], module.program.module()(longer)[0]) < 1e-10
 
@@ -167,7 +168,7 @@ def test_a_tensor_for_kwargs_is_an_input_only_if_the_module_reads_it():
             return Pair()(x, **others)
 
     data = [{"x": X, "scale": SCALE, "weight": X}]
-    calls = captured(Open(), None, data, None, {})[0].calls
+    calls = capture_module(Open(), None, data, None, {})[0].calls
     assert list(calls.bind([X], {"scale": SCALE, "weight": X})) == ["x", "scale"]
     with pytest.raises(TypeError, match="exported without 'wieght'"):
         calls.bind([X], {"scale": SCALE, "wieght": X})

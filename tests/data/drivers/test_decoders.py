@@ -20,10 +20,13 @@ from narrowcast.errors import InputError
 from narrowcast.measure.comparison import Comparison
 from narrowcast.models.model import sample_reader
 from narrowcast.progress import Progress
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.workers import remote
+from narrowcast.tasks.registry import fit_task
 from narrowcast.tasks.task import LOSS, worst_ratio
 
 from graphs import normal, parse, run, saved
+from in_process import run_workers_here
 
 TEXTS = np.random.default_rng(0).integers(WORDS, size=(12, 20))
 
@@ -45,9 +48,9 @@ def here(network, *_):
 @pytest.fixture
 def read(tmp_path, monkeypatch):
     def call(data, form="plain", model=None):
-        monkeypatch.setattr("narrowcast.models.artifact.in_worker", here)
+        run_workers_here(monkeypatch, lambda launch: OpByOp(launch.file))
         call.network = OnnxNetwork(model or export(tmp_path, form), tmp_path)
-        reader = sample_reader(data, here(call.network), str(call.network.source), {}, tmp_path / "scratch", ())
+        reader = sample_reader(data, here(call.network), str(call.network.source), {}, Context(tmp_path / "scratch"))
         samples = list(reader)
         call.notes = " ".join(reader.notes)
         return samples
@@ -297,7 +300,7 @@ def test_new_nan_or_another_shape_fails_even_in_the_last_cache(read, tmp_path, s
 
 def test_attention_maps_are_values():
     maps = np.full((1, 2, 4, 4), 0.25, np.float32)
-    assert Gauge.fitting(TensorSpec("encoder_attentions.0", maps.dtype, None), [maps], None).kind == "values"
+    assert fit_task(TensorSpec("encoder_attentions.0", maps.dtype, None), [maps], None).name == "values"
 
 
 def test_optimize_run_and_verify_take_text(cli, tmp_path, stopwatch):

@@ -17,16 +17,16 @@ import pytest
 from narrowcast.errors import InputError, TrialError, WorkerLost
 from narrowcast.progress import NO_LIMIT
 from narrowcast.runtimes.engine_cache import EngineCache
-from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.runtimes.ort.runtime import OrtRuntime
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.workers.cluster import Cluster
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 
 from clusters import LoopbackCluster, eventually
-from faulty import Misbehaves
+from faulty import Misbehaves, on_ort
 from graphs import dense, mlp, mlp_feeds, normal, parse, run, saved
 
-ORT, (FEED,) = OrtCpu(), mlp_feeds(1)
+ORT, (FEED,) = on_ort(OrtRuntime), mlp_feeds(1)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def cluster(servers):
 
 @pytest.fixture
 def launch(tmp_path):
-    return Launch(Misbehaves(), saved(mlp(), tmp_path / "model.onnx"), {}, 1)
+    return Launch(on_ort(Misbehaves), saved(mlp(), tmp_path / "model.onnx"), {}, 1)
 
 
 def assert_right(runner, feeds=FEED):
@@ -159,7 +159,7 @@ def test_a_client_talks_only_to_the_cluster_and_leaves_nothing_when_killed(serve
 
 
 def test_a_worker_with_other_software_is_named(servers, cluster, launch, monkeypatch):
-    monkeypatch.setattr(OrtCpu, "version", lambda self: "0.9")
+    monkeypatch.setattr(OrtRuntime, "version", lambda self: "0.9")
     with pytest.raises(InputError, match=f"{servers.worker} has onnxruntime 1.*this machine has 0.9"):
         cluster.open(launch, servers.worker)
     monkeypatch.setattr("narrowcast.runtimes.workers.link.__version__", "99")

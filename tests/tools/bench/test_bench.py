@@ -17,7 +17,7 @@ from narrowcast.tools.bench import loads
 from narrowcast.tools.bench.instances import Instances
 from narrowcast.tools.bench.suite import gather_cases
 
-from faulty import CrashesOnIntegerOps, Hangs
+from faulty import CrashesOnIntegerOps, Hangs, on_ort
 from graphs import mlp, normal, parse, saved
 from in_process import run_workers_here
 from places import SAMPLES
@@ -165,7 +165,7 @@ def test_a_check_without_a_float_model_says_so(bench, here):
     status, cases, out = bench("fast", "fast/model.onnx", "--verify", *QUICK)
     assert (status, [case["accuracy"]["result"] for case in cases.values()]) == (0, ["not checked"] * 2)
     assert "source.onnx, is not here" in out
-    assert "The file is lowered" in out
+    assert "The file is quantized" in out
     shutil.copy(STORED / "source.onnx", ".")
     assert bench("fast", "--verify", *QUICK)[1]["fast"]["accuracy"]["result"] == "passed"
     assert bench("fast", "--verify", "--reference", "gone.onnx", *QUICK)[1]["fast"]["accuracy"]["result"] == "failed"
@@ -194,7 +194,7 @@ def test_a_runtime_that_crashes_or_hangs_costs_one_case(bench, monkeypatch, faul
     model = mlp()
     model.doc_string = "MatMulIntegerToFloat"  # which is what sets these targets off
     saved(model, Path("bad.onnx"))
-    monkeypatch.setitem(TARGETS, "ort-cpu", faulty())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(faulty))
     status, cases, _ = bench("bad.onnx", "mlp.onnx", "--target", "ort-cpu", "--timeout", 8, *QUICK)
     assert status == 1
     assert words in cases["bad"]["failure"]

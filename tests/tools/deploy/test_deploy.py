@@ -17,6 +17,7 @@ import narrowcast
 from narrowcast import InputError
 from narrowcast.errors import WorkerLost
 from narrowcast.measure.cores import usable_cpus
+from narrowcast.models.artifact import open_artifact
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.tools.deploy.deployment import read_deployment, write_deployment
 from narrowcast.tools.deploy.devices import Device
@@ -83,7 +84,7 @@ def test_skips_shared_weights_late_inputs_and_the_order_of_outputs(target, tmp_p
     )
     feeds = {"x": normal(5, 8), "gain": np.array(3, np.float32), "late": normal(5, 8, seed=1), "unused": normal(5)}
     assert_runs_as(model, folder, feeds)
-    assert [[spec.name for spec in side] for side in saved_signature(folder)] == [
+    assert [[spec.name for spec in side] for side in open_artifact(folder).signature()] == [
         list(feeds),
         ["y", "a", "best", "turned"],
     ]
@@ -254,7 +255,7 @@ def test_a_precision_is_what_convert_makes_with_the_same_kernels(precision, targ
     strategy = f"num_devices = 3\nprecision = '{precision}'"
     folder, _ = compiled(tmp_path, model, strategy, target=target.name, data=str(data))
     narrowcast.convert(model, precision, whole := tmp_path / "whole.onnx", data, target.name)
-    launch = saved_launch(folder, 1, ())
+    launch = open_artifact(folder).launch(1)
     uncut = type(launch)(target, whole, launch.options, 1)
     with launch.open() as runner:
         assert error_energy(uncut.open()(feeds), runner(feeds)) < (1e-6 if precision == "f16" else 1e-10)
@@ -292,7 +293,7 @@ def test_a_result_of_optimize_keeps_its_numbers_and_its_kernels(name, recipe, st
     )
     result.save(source := tmp_path / "result")
     folder, report = compiled(tmp_path, source, "num_devices = 4", input_dims={"input_ids": [1, 8]})
-    whole, cut, feeds = saved_launch(source, 1, ()), saved_launch(folder, 1, ()), tokens(3)
+    whole, cut, feeds = open_artifact(source).launch(1), open_artifact(folder).launch(1), tokens(3)
     with cut.open() as runner:
         assert_equal(runner(feeds), whole.open()(feeds))
     assert products(cut, feeds) == products(whole, feeds)
@@ -314,7 +315,7 @@ def test_gpus_get_their_numbers_and_half_partials(opened, tmp_path, monkeypatch)
             self.get_providers = lambda: [entry if isinstance(entry, str) else entry[0] for entry in providers]
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
-    monkeypatch.setattr("narrowcast.runtimes.device_capabilities.OnDevice.absence", lambda _: None)
+    monkeypatch.setattr("narrowcast.runtimes.device.DeviceRuntime.absence", lambda _: None)
     monkeypatch.setenv("ORT_CUDA_GEMM_OPTIONS", "0")
     strategy = "devices = [5, 2]\nnum_devices = 2\nprecision = 'f16'\nhalf_partials = true\ncores_per_device = 2"
     folder, report = compiled(tmp_path, mlp(), strategy, target="ort-cuda")

@@ -7,7 +7,7 @@ import pytest
 
 import narrowcast
 from narrowcast import InputError
-from narrowcast.formats.format import BF16
+from narrowcast.quantization.plan import BF16_KERNELS
 from narrowcast.runtimes.registry import TARGETS
 
 from deploying import compiled, hurry
@@ -74,11 +74,11 @@ def test_a_change_that_cannot_be_judged_withdraws_the_verdict(dynamic):
 def test_cuts_in_bf16_are_reported_as_what_they_do(stopwatch, tmp_path):
     """OpenVINO keeps the last ops of a file in f32, and a cut makes more ops the last."""
     target = TARGETS["openvino-cpu"]
-    if target.runtime.absence() or BF16 not in target.runtime.features:
+    if target.runtime.absence() or BF16_KERNELS not in target.runtime.features:
         pytest.skip("needs OpenVINO on a CPU with bf16")
     stopwatch.milliseconds = lambda trial: 10 * 0.8 ** (len(trial.plan.integer_layers) + trial.plan.asks_for_bf16)
     result = narrowcast.optimize(encoder(), encoder_feeds(12), budget="50%", targets=target.name, recipes=["qdq"])
-    assert BF16 in result.report["cpu_features"]
+    assert BF16_KERNELS in result.report["cpu_features"]
     result.save(source := tmp_path / "result")
     ids = np.random.default_rng(0).integers(100, size=(24, 8))
     np.savez(data := tmp_path / "data.npz", input_ids=ids, attention_mask=np.ones_like(ids))

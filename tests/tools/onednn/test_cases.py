@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 import pytest
 
-from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.runtimes.ort.runtime import OrtRuntime
 from narrowcast.runtimes.registry import TARGETS
 
+from faulty import on_ort
 from graph_cases import COMPRESSED, QUANTIZED, attention, case, op, states, write
 from in_process import run_workers_here
 
@@ -293,7 +294,7 @@ def test_a_saved_model_can_be_benchmarked(graph, cli):
     assert cli("bench", "saved/0/model.onnx", "--data=saved/0/inputs.npz", "--loads=2", "--iterations=2")[0] == 0
 
 
-class CrashesOnRelu(OrtCpu):
+class CrashesOnRelu(OrtRuntime):
     def open(self, path, options, threads):
         if b"Relu" in path.read_bytes():
             os._exit(139)
@@ -301,7 +302,7 @@ class CrashesOnRelu(OrtCpu):
 
 
 def test_a_crash_of_the_runtime_costs_one_case(cli, monkeypatch):
-    monkeypatch.setitem(TARGETS, "ort-cpu", CrashesOnRelu())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(CrashesOnRelu))
     status, out, _ = cli("graph", "--op-kind=0:ReLU,0:Exp", write("relu.json", RELU))
     assert (status, states(out)) == (1, ["FAILED", "PASSED"])
     assert "the runtime crashed [exit status 139]" in out

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import narrowcast.tools.onednn
-from narrowcast.runtimes.ort.capabilities import OrtCpu
+from narrowcast.runtimes.ort.runtime import OrtRuntime
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.tools.onednn import running
 from narrowcast.tools.onednn.dtypes import NUMPY
@@ -21,6 +21,7 @@ from narrowcast.tools.onednn.reference import noisy, products
 from narrowcast.tools.onednn.reference.evaluation import evaluate
 from narrowcast.tools.onednn.rewriting import rewritten
 
+from faulty import on_ort
 from graph_cases import COMPRESSED, QUANTIZED, attention, op, states, write
 from in_process import run_workers_here
 
@@ -275,11 +276,11 @@ def test_a_widened_op_is_rounded_at_each_tensor_and_says_so(cli):
 
 
 def test_a_target_with_the_kernel_gets_the_narrow_op(cli, monkeypatch):
-    class HasHalves(OrtCpu):
+    class HasHalves(OrtRuntime):
         def float_note(self, format):
             return ""
 
-    monkeypatch.setitem(TARGETS, "ort-cpu", HasHalves())
+    monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(HasHalves))
     _, out, _ = cli("graph", "--save", "saved", "--dt=f16,bf16", write("case.json", op("MatMul", "0[4x8] 1[8x4]", "2")))
     assert states(out) == ["PASSED"] * 2
     assert [node.op_type for node in onnx.load("saved/0/model.onnx").graph.node] == ["MatMul"]

@@ -210,7 +210,7 @@ def test_a_row_that_was_sliced_early_is_still_matched(tmp_path):
         (convnet, convnet_feeds, "qoperator", "stem_node"),
     ],
 )
-def test_a_lowered_model_passes_and_a_fault_in_it_is_found(make, samples, family, node, tmp_path):
+def test_a_quantized_model_passes_and_a_fault_in_it_is_found(make, samples, family, node, tmp_path):
     calibrated = Calibrated(make(), samples(16), tmp_path)
     quantized = calibrated.build(ORT, calibrated.plan(ORT, recipe_of(ORT, family), smooth="0.5", centre="on"))
     assert verify(make(), quantized, samples(4), threads=1)

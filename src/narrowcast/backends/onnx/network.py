@@ -217,7 +217,7 @@ class OnnxNetwork(Network):
 
     def _new_weight_store(self) -> WeightStore:
         """A model that keeps its weights outside its file is too large to copy in memory."""
-        return WeightStore(self._scratch / f"shelf{next(self._numbers)}" if len(self.source_files) > 1 else None)
+        return WeightStore(self._scratch / f"weights{next(self._numbers)}" if len(self.source_files) > 1 else None)
 
     @contextmanager
     def _with_weight_store(self, model: ir.Model) -> Iterator[ir.Model]:

@@ -1,4 +1,4 @@
-"""A layer's constant operand, whether it is still float or already integer codes behind a DequantizeLinear."""
+"""A layer's constant operand, whether it is still float or already quantized, behind a DequantizeLinear."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Weight:
     axis: int
     """That of the output channels."""
     scale: np.ndarray | None = None
-    """If `values` are codes: one for all, one for each output channel or, in groups, laid out as `values` are."""
+    """If `values` are quantized: one for all, one for each output channel or, in groups, laid out as `values` are."""
     block: int = 0
     """The size of a group of a matrix's inputs."""
     zero_point: np.ndarray | None = None

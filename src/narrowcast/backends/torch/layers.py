@@ -1,4 +1,4 @@
-"""An exported PyTorch program as a plain graph of aten ops, and the layers in it that can be lowered."""
+"""An exported PyTorch program as a plain graph of aten ops, and the layers in it that can be quantized."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """A Plan written into a PyTorch graph: int8 as PT2E's quantize and dequantize ops, and bf16 as casts.
 
-The codes, scales and biases are the same numbers that an ONNX file would get.
+The quantized weights, scales and biases are the same numbers that an ONNX file would get.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def write_layers(graph: Graph, layers: Sequence[TorchLayer], calibrated: Calibra
 def add_switches(
     graph: Graph, layers: Sequence[TorchLayer], calibrated: CalibratedPlan, groups: Sequence[Collection[str]]
 ) -> None:
-    """One more input, the last, gives the index of the one group of layers that runs lowered."""
+    """One more input, the last, gives the index of the one group of layers that runs quantized."""
     with graph.fx.inserting_after(graph.fx.find_nodes(op="placeholder")[-1]):
         switch = graph.fx.placeholder("narrowcast_switch")
     writer, places = _Writer(graph, calibrated), {name: place for place, group in enumerate(groups) for name in group}
@@ -114,7 +114,7 @@ class _Writer:
         return self._called(node, own)
 
     def _encode(self, value: Any, choice: Choice, encoding: Encoding, spatial_axes: int) -> Any:
-        """Readers share the codes. Each gets its own dequantize op, which its kernel takes in."""
+        """Readers share the quantized values. Each gets its own dequantize op, which its kernel takes in."""
         graph, key, shape = self._graph, (value, choice), (-1, *[1] * spatial_axes)
         limits, dtype = choice.format.limits, getattr(torch, choice.format.element)
         overload = "tensor" if choice.format.dynamic else "default"

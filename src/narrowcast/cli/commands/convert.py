@@ -21,7 +21,7 @@ def convert(
     target: Annotated[str | None, Option(help="The runtime that must load it. Default: standard ONNX.")] = None,
     keep_f32: KeepF32 = None,
     pin: Pin = None,
-    ops: Annotated[Many, Option(metavar="TYPE,...", help="Lower only these op types.")] = None,
+    ops: Annotated[Many, Option(metavar="TYPE,...", help="Convert only these op types.")] = None,
     convert_io: Annotated[bool, Option("--convert-io", help="Make the inputs and outputs f16 or bf16 too.")] = False,
     op_library: OpLibraries = None,
     portable: Portable = False,
@@ -31,7 +31,7 @@ def convert(
     as_json: Json = False,
     **data_options: Any,
 ) -> None:
-    """Lower a model to the types that you name."""
+    """Convert a model to the types that you name."""
     from narrowcast.api.convert import convert
     from narrowcast.cli.views import output_console
     from narrowcast.report.conversion import show_conversion

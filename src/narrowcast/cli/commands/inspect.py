@@ -13,7 +13,7 @@ def inspect(
     names: Annotated[bool, Option("--names", help="List every node and tensor, for --dt and --pin.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show a model's inputs, outputs, ops and the layers that can be lowered."""
+    """Show a model's inputs, outputs, ops and the layers that can be quantized."""
     from narrowcast.api.inspect import inspect
     from narrowcast.cli.views import output_console, show_model
     from narrowcast.report.conversion import show_names

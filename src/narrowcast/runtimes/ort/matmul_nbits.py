@@ -57,7 +57,7 @@ def _packable(value: ir.Value | None, axis: int) -> Weight | None:
 
 
 def _packed(rows: np.ndarray, multiple: int) -> np.ndarray:
-    """The kernels take unsigned codes, and without a zero point they take the middle one for zero."""
+    """The kernels take unsigned integers, and without a zero point they take the middle one for zero."""
     bits = _BITS[rows.dtype.type]
     unsigned = rows.view(np.uint8) if rows.dtype.name[0] == "u" else rows.view(np.uint8) ^ np.uint8(1 << bits - 1)
     unsigned = np.pad(unsigned, ((0, 0), (0, -rows.shape[1] % multiple)))

@@ -62,7 +62,7 @@ def bias_gemms(model: ir.Model) -> None:
 
 
 def quantized_activation(value: ir.Value | None) -> Quantized | None:
-    """What a per-tensor DequantizeLinear of 8-bit codes makes `value` from.
+    """What a per-tensor DequantizeLinear of 8-bit integers makes `value` from.
 
     One that came with the model is left to the runtime: its types and its bias's scale may be any.
     """

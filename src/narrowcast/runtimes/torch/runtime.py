@@ -62,7 +62,7 @@ class TorchRuntime(Runtime):
         return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
     def options_without(self, feature: str, options: Options) -> Options | None:
-        # Uncompiled, the codes are expanded and multiplied in f32. bf16 is emulated where the CPU lacks it.
+        # Uncompiled, the quantized values are expanded and multiplied in f32. bf16 is emulated where the CPU lacks it.
         return EAGER if feature == VNNI else options
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:

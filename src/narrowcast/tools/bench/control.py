@@ -1,4 +1,4 @@
-"""A fixed piece of work that is timed between a model's bursts, and shows how fast the machine was just then."""
+"""A fixed piece of work that is timed between a model's runs, and shows how fast the machine was just then."""
 
 from __future__ import annotations
 

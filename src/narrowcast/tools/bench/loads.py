@@ -101,7 +101,7 @@ class Sampling:
         self.seconds += clock.elapsed
 
     def _runs(self, call_seconds: float) -> list[tuple[int, float]]:
-        """The least calls and seconds of each burst of the next load."""
+        """The least calls and seconds of each run of the next load."""
         if (iterations := self.schedule.iterations) is None:
             count = round(_LOAD_SECONDS / max(call_seconds, _RUN_SECONDS))
             return [(1, _RUN_SECONDS)] * min(max(count, _FEWEST_RUNS), _MOST_RUNS)
@@ -114,5 +114,5 @@ def _split(total: int, parts: int) -> list[int]:
 
 
 def _rate(runs: Sequence[Sequence[Sequence[float]]]) -> float:
-    """Calls a second of all instances, in a typical burst."""
+    """Calls a second of all instances, in a typical run."""
     return middle(np.array([sum(len(calls) / sum(calls) for calls in timed_run) for timed_run in runs]))

@@ -163,7 +163,7 @@ class CasePreparation:
         if not (name := case.reference) and is_saved(case.model):
             name = self._source_of_folder()
         elif not name and not case.dt and side.formats - {F32}:
-            raise InputError(f"The file is lowered, and its float model is not known. {_NAME_IT}")
+            raise InputError(f"The file is quantized, and its float model is not known. {_NAME_IT}")
         elif not name and not side.formats - {F32}:
             # It is its own float model, and would agree with itself whatever the runtime did.
             if other := next((target.name for target in find_targets(None) if target.name != own.name), None):

@@ -2,7 +2,7 @@
 
 A block is an op with weights, and every light op that can run as soon as it has: the bias, the activation, the
 rounding to integers. What a runtime folds into the op that reads it is copied to each stage that needs it, so that
-codes cross a cut and not their floats.
+quantized values cross a cut and not their floats.
 """
 
 from __future__ import annotations

@@ -74,7 +74,7 @@ def parse_precision(precision: str | None, target: Target, has_data: bool) -> Co
 
 
 def as_it_is(network: OnnxNetwork) -> Path:
-    """For a model that is lowered already, whose ops are laid out for its runtime's kernels."""
+    """For a model that is quantized already, whose ops are laid out for its runtime's kernels."""
     network.preparation = [Pass("clean_up", clean_up)]
     return network.write([])
 

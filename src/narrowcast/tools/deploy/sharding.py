@@ -58,15 +58,15 @@ class Sharding:
     def __init__(
         self,
         launch: Launch,
-        survey: Launch,
+        whole: Launch,
         devices: Sequence[Device],
         feeds: Feeds,
         stages: int,
         memory: float,
         scratch: Path,
     ) -> None:
-        """`launch` says how a stage runs, and `survey` how the whole can. `feeds` is one micro-batch."""
-        self._launch, self._survey, self._devices, self._feeds = launch, survey, devices, feeds
+        """`launch` says how a stage runs, and `whole` how the whole can. `feeds` is one micro-batch."""
+        self._launch, self._whole, self._devices, self._feeds = launch, whole, devices, feeds
         self._count, self._memory, self._scratch, self._numbers = stages, memory, scratch, itertools.count()
 
     def infer_shapes(self, model: ir.Model) -> None:
@@ -75,7 +75,7 @@ class Sharding:
                 value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
         infer_shapes(model)
         complete_types(model)
-        self._sizes = observe_sizes(model, self._feeds, partial(self._open_here, self._survey))
+        self._sizes = observe_sizes(model, self._feeds, partial(self._open_here, self._whole))
 
     def _open_here(self, launch: Launch, model: ir.Model) -> Runner:
         write_model(model, file := self._scratch / f"part{next(self._numbers)}.onnx")

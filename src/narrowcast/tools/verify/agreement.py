@@ -20,7 +20,7 @@ _COUNT, _SIGNAL, _NOISE, _CROSS, _TOP_VALUE, _TOP_ERROR = range(6)
 
 
 def precision(number_format: Format) -> int:
-    """Significant bits. An integer grid spends about four on the sign and on reaching the largest values."""
+    """Significant bits. An integer format spends about four on the sign and on reaching the largest values."""
     if number_format.is_integer:
         return max((number_format.used_bits or number_format.bits) - 4, 3)
     return max(number_format.float_type.mantissa_bits + 1, 3)

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.editing import Editor, constant, is_op, operand
 from narrowcast.tools.verify.extract import reads, tensors_of
 
-# What gets folded into the op before it, or is written after it by a lowering.
+# What gets folded into the op before it, or is written after it by a quantizing.
 _TRAILING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip", "Cast")
 _LONGEST_TRAIL = 3
 _GIVES_NO_TENSOR = re.compile("Sequence(Construct|Insert|Erase|Empty|Map)|SplitToSequence|^Optional$|ZipMap")
-# Where an op that returns codes has their scale, which their zero point follows.
+# Where an op that returns quantized values has their scale, which their zero point follows.
 _OUTPUT_SCALE = {
     "QLinearConv": 6, "QLinearMatMul": 6, "QLinearAdd": 6, "QLinearMul": 6, "QGemm": 7, "QLinearConcat": 0,
     "QLinearGlobalAveragePool": 3, "QLinearAveragePool": 3, "QLinearSigmoid": 3, "QLinearLeakyRelu": 3,

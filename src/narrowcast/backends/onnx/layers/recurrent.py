@@ -81,7 +81,7 @@ def quantize_gates(editor: Editor, node: ir.Node, format: Format, shared_scales:
 
 
 def qparams_with_state(qparams: QParams) -> QParams:
-    """A static kernel holds the input and the hidden state, which lies within ±1, on one grid."""
+    """A static kernel holds the input and the hidden state, which lies within ±1, with one scale and zero point."""
     low, high = qparams.dequantize(np.array(qparams.format.limits))
     return QParams.covering(qparams.format, min(low, -1), max(high, 1))
 

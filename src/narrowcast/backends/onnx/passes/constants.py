@@ -1,4 +1,4 @@
-"""Folding constants at full precision. A layer is only lowered if its weight is a constant."""
+"""Folding constants at full precision. A layer is only quantized if its weight is a constant."""
 
 from __future__ import annotations
 

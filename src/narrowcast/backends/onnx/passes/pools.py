@@ -23,7 +23,7 @@ def shield_pools(model: ir.Model) -> None:
 
 
 def shield_padded_pools(model: ir.Model) -> None:
-    """OpenVINO's pads with the code 0, and not with the zero point."""
+    """OpenVINO's pads with the integer 0, and not with the zero point."""
     editor = Editor(model)
     for pool in editor.walk():
         pads_count = is_op(pool, "AveragePool") and attribute(pool, "count_include_pad") and _is_padded(pool)
@@ -32,7 +32,7 @@ def shield_padded_pools(model: ir.Model) -> None:
 
 
 def _has_offset_codes(value: ir.Value | None) -> bool:
-    """Whether the runtime may hold `value` in integers whose 0 is not zero. It folds arithmetic into their grid."""
+    """Whether the runtime may hold `value` in integers whose 0 is not zero. It folds arithmetic into their scale."""
     shifted = False
     while node := made_by(value, *MOVERS, "MaxPool", "Resize", *_AFFINE):
         shifted |= is_op(node, *_AFFINE)

@@ -63,7 +63,7 @@ class _FloatWriter:
         return value
 
     def _was_f32(self, value: ir.Value) -> bool:
-        """Any other tensor keeps its type, the model's own halves too, whatever comes to stand for it."""
+        """Any other tensor keeps its type, the model's own 16-bit floats too, whatever comes to stand for it."""
         return is_f32(value) or value in self._formats
 
     def _convert(self, node: ir.Node, format: Format, narrow: Operands) -> None:

@@ -16,7 +16,7 @@ _MX_DTYPES = (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8
 
 
 def opset_for(plan: Plan) -> int:
-    """e8m0 scales need 24. Groups, 16-bit codes and fp8 without a zero point need 21."""
+    """e8m0 scales need 24. Groups, 16-bit integers and fp8 without a zero point need 21."""
     formats = {choice.format for _, choice in plan.choices if choice.format.is_scaled}
     return max((24 if f.is_mx else 21 for f in formats if not f.is_byte_integer), default=0)
 

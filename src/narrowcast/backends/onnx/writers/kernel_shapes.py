@@ -22,7 +22,7 @@ def quantize_before_pools(model: ir.Model) -> None:
 
 
 def round_before_clips(model: ir.Model) -> None:
-    """Symmetric codes do not saturate where a Relu or a Clip does, so it would part a kernel from its rounding.
+    """Symmetric integers do not saturate where a Relu or a Clip does, so it would part a kernel from its rounding.
 
     Rounding commutes with both, and is repeated before them.
     """

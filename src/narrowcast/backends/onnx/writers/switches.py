@@ -1,4 +1,4 @@
-"""One model in which any layer can be lowered, or not, from call to call. It spares a build for each layer."""
+"""One model in which any layer can be quantized, or not, from call to call. It spares a build for each layer."""
 
 from __future__ import annotations
 
