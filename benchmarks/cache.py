@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import NO_LIMIT
 from narrowcast.runtimes.engine_cache import EngineCache

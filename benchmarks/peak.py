@@ -17,8 +17,8 @@ from onnx import TensorProto, helper, numpy_helper, save
 
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Sample, SampleReader, Samples
-from narrowcast.data.signature import Feeds
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import Clock, Progress
 from narrowcast.quantization.calibration import Calibration

@@ -19,8 +19,8 @@ import numpy as np
 from narrowcast import optimize
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.data import hub
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import SampleReader, Samples
-from narrowcast.data.signature import Feeds
 from narrowcast.errors import brief
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.timing import time_interleaved

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import SampleReader
-from narrowcast.data.signature import Feeds
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.progress import NO_LIMIT
 from narrowcast.quantization.plan import VNNI

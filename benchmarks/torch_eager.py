@@ -10,7 +10,7 @@ import torch
 
 import narrowcast
 from narrowcast.backends.torch.pretrained import load_pretrained, usual_call
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.runtimes.runner import Runner
 

@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from narrowcast.measure.timing import Step
+
 from places import SAMPLES
 
 STORED = SAMPLES / "format-1"
@@ -26,7 +28,7 @@ def result(tmp_path):
     ],
 )
 def test_narrow_floats_and_lists_are_written_as_float32(cli, result, monkeypatch, output):
-    monkeypatch.setattr("narrowcast.api.run.load", lambda *_, **__: lambda feeds: [output])
+    monkeypatch.setattr("narrowcast.api.run.load", lambda *_, **__: Step(None, lambda: [output]))
     status, out, _ = cli("run", result, "--data", "random", "-o", "y.npz")
     assert (status, "means nothing" in out) == (0, True)
     (written,) = np.load("y.npz").values()

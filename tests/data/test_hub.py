@@ -157,4 +157,4 @@ def test_a_link_out_of_the_cache_is_still_refused(shared_blobs, tmp_path):
     (shared_blobs / "weights").unlink()
     (shared_blobs / "weights").symlink_to(tmp_path / "private")
     with pytest.raises(narrowcast.InputError, match="leads outside its folder"):
-        open_model("hf://a/b", Context(tmp_path)).network
+        open_model("hf://a/b", Context(tmp_path))

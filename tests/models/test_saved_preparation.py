@@ -52,5 +52,5 @@ def test_a_report_that_holds_only_its_arguments_gives_them(cli, optimize, tmp_pa
     optimize("--mean", "0.2", "--std", "0.5")
     report = json.loads((tmp_path / "out/report.json").read_text())
     del report["preparation"]
-    (tmp_path / "out/report.json").write_text(json.dumps(report))
+    (tmp_path / "out/report.json").write_text(json.dumps(report | {"format": 1}))
     assert white(cli) == pytest.approx(1.6)

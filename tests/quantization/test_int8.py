@@ -152,10 +152,10 @@ def test_an_embedding_table_shrinks_to_about_a_quarter(tmp_path):
     assert (np.abs(run(file, {"ids": np.arange(2000)})[0] - table) <= 1.001 * half_steps).all()
 
 
-def test_a_raised_layer_keeps_its_float_weights(tmp_path):
+def test_a_widened_layer_keeps_its_float_weights(tmp_path):
     model = mlp()
     calibrated = Calibrated(model, mlp_feeds(32), tmp_path)
-    plan = calibrated.plan(ORT, QDQ, **PLAIN).widened({"second_node": "a test"}, F32)
+    plan = calibrated.plan(ORT, QDQ, **PLAIN).widen({"second_node": "a test"}, F32)
     built = onnx.load(calibrated.build(ORT, plan))
     weights = {tensor.name: tensor for tensor in built.graph.initializer}
     second = next(node for node in built.graph.node if node.name == "second_node")

@@ -8,6 +8,7 @@ import pytest
 import narrowcast
 from narrowcast.formats.format import INT8
 from narrowcast.measure.profile import layers_run_in_float
+from narrowcast.quantization.rules import Rule, Rules
 from narrowcast.search.policy import Policy
 
 from building import ORT, Calibrated, recipe_of
@@ -41,13 +42,14 @@ def test_both_forms_are_close_to_float_and_on_integer_kernels(build, feeds, tmp_
 
 @pytest.mark.parametrize("form", ["qdq", "qoperator"])
 def test_one_layer_can_have_one_scale_and_the_plan_replays(form, stopwatch, tmp_path):
-    def exceptions(layers, recipe):
-        return {"wide_node": replace(recipe, one_weight_scale=True)}
+    class Symmetric(Rules):
+        def for_layers(self, layers, recipe):
+            signed = replace(recipe, activations=INT8)
+            one_scale = Rule(INT8, recipe=replace(signed, one_weight_scale=True))
+            return {layer.name: Rule(INT8, recipe=signed) for layer in layers} | {"wide_node": one_scale}
 
-    policy = Policy(adapt=lambda recipe: replace(recipe, activations=INT8), exceptions=exceptions, any_loss=True)
-    narrowcast.optimize(convnet(), convnet_feeds(20), targets="ort-cpu", recipes=form, _policy=policy).save(
-        tmp_path / "a"
-    )
+    settings = {"targets": "ort-cpu", "recipes": form, "_policy": Policy(any_loss=True), "_rules": Symmetric()}
+    narrowcast.optimize(convnet(), convnet_feeds(20), **settings).save(tmp_path / "a")
     narrowcast.optimize(convnet(), plan=tmp_path / "a").save(tmp_path / "b")
     built = onnx.load(tmp_path / "a/model.onnx")
     assert built == onnx.load(tmp_path / "b/model.onnx")

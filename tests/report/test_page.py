@@ -77,7 +77,7 @@ def layers(report):
 def test_an_ordinary_run_fills_every_column_and_its_code_runs(target, monkeypatch):
     page = Page(optimize(targets=target.name, budget="5%", keep_f32="y_node"))
     report, plan = page.report, json.loads(Path("out/plan.json").read_text())["layers"]
-    assert not any("raised" in trial["name"] for trial in report["trials"])
+    assert not any("fell back" in trial["name"] for trial in report["trials"])
     assert report["not_measured"] == {}
     assert {layer["format"] for layer in report["layers"]} == {"int8", "f32"}
     for layer in report["layers"]:

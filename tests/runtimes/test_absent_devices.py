@@ -195,19 +195,19 @@ def test_convert_and_verify_follow_the_row(sessions, tmp_path):
 def test_openvino_is_given_the_device_and_no_threads(tmp_path):
     gpu, asked = TARGETS["openvino-gpu"], []
 
-    core = TARGETS["openvino-cpu"]._core
+    core = TARGETS["openvino-cpu"].runtime._core
 
     def compile_model(model, device, config):
         asked.append((device, config))
         return core.compile_model(model, "CPU")
 
-    gpu._core = SimpleNamespace(
+    gpu.runtime._core = SimpleNamespace(
         available_devices=["CPU", "GPU.0", "GPU.1"],
         read_model=core.read_model,
         compile_model=compile_model,
         add_extension=None,
     )
-    assert gpu.absence() is None
-    gpu.open(saved(mlp(), tmp_path / "model.onnx"), {"INFERENCE_PRECISION_HINT": "f16"}, 2)
+    assert gpu.runtime.absence() is None
+    gpu.runtime.open(saved(mlp(), tmp_path / "model.onnx"), {"INFERENCE_PRECISION_HINT": "f16"}, 2)
     assert asked == [("GPU", {"INFERENCE_PRECISION_HINT": "f16"})]
-    assert "model = core.compile_model('m.onnx', 'GPU', config)" in gpu.plain_code("m.onnx", {}, 2)
+    assert "model = core.compile_model('m.onnx', 'GPU', config)" in gpu.runtime.plain_code("m.onnx", {}, 2)

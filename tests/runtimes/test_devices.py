@@ -141,7 +141,7 @@ def test_the_most_quantized_plan_in_budget_wins(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "family"), [("ort-cuda", "f16"), ("ort-tensorrt", "qdq"), ("ort-dml", "qoperator")])
-def test_repair_raises_the_one_harmful_layer_and_the_plan_replays(name, family, tmp_path):
+def test_the_one_sensitive_layer_falls_back_and_the_plan_replays(name, family, tmp_path):
     # The middle layer's result is a small difference of large numbers.
     model = parse(
         """g (float[n, 32] x) => (float[n, 32] y) { a = MatMul(x, w1)  side = MatMul(x, w2)
@@ -156,7 +156,7 @@ def test_repair_raises_the_one_harmful_layer_and_the_plan_replays(name, family, 
     settings = {"budget": "0.01%" if family == "f16" else "0.2%", "output_kinds": {"y": "values"}}
     report, first = built(tmp_path / "a", model, feeds, name, recipes=family, **settings)
     layers = json.loads((tmp_path / "a/plan.json").read_text())["layers"]
-    assert "raised" in report["verdict"]
+    assert "fell back" in report["verdict"]
     assert [layers[name]["weight"]["format"] == "f32" for name in ("a_node", "fragile_node")] == [False, True]
     assert built(tmp_path / "b", model, None, None, plan=tmp_path / "a")[1] == first
 

@@ -149,7 +149,7 @@ def test_the_profile_shows_a_layer_that_ran_in_float(target, tmp_path):
         pytest.skip("its profile does not name layers")
     calibrated = Calibrated(mlp(), mlp_feeds(16), tmp_path)
     whole = calibrated.plan(target, recipe_of(target, "qdq"))
-    file = calibrated.build(target, whole.widened({"first_node": ""}, F32))
+    file = calibrated.build(target, whole.widen({"first_node": ""}, F32))
     runs = target.runtime.profile(file, target.capabilities.float_options, 1, mlp_feeds(1)[0])
     assert layers_run_in_float(runs, whole.integer_layers, whole.integer_layers) == ["first_node"]
 

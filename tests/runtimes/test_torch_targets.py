@@ -172,7 +172,9 @@ def test_a_hugging_face_model_is_called_as_before(tmp_path, uncompiled, cli):
 
 def test_without_vnni_a_full_range_model_runs_uncompiled(tmp_path, monkeypatch, uncompiled):
     monkeypatch.setitem(vars(CPU.runtime), "features", frozenset({VNNI}))
-    monkeypatch.setattr("narrowcast.search.candidates.INT7_WEIGHTS", INT8_WEIGHTS)  # as a stored folder may have
+    monkeypatch.setattr(
+        "narrowcast.quantization.capabilities.INT7_WEIGHTS", INT8_WEIGHTS
+    )  # as a stored folder may have
     model, rows = seeded(perceptron), torch.cat(tensors(50, 1, 32, seed=2))
     search(model, tensors(60, 1, 32), tmp_path, budget="90%")
     monkeypatch.setitem(vars(CPU.runtime), "features", frozenset())
@@ -203,13 +205,13 @@ def test_what_cannot_be_done_is_refused(settings, message):
 
 
 def test_an_onnx_model_is_refused():
-    with pytest.raises(InputError, match=r"torch-cpu takes an nn\.Module"):
+    with pytest.raises(InputError, match=r"torch target takes an nn\.Module"):
         narrowcast.optimize(mlp(), mlp_feeds(2), targets="torch-cpu")
 
 
 @pytest.mark.parametrize(("name", "inputs"), [("torch-cuda", "uint8"), ("torch-xpu", "int8")])
 def test_an_absent_gpu_is_refused_unless_it_is_a_cross_build(name, inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(getattr(torch, TARGETS[name].device), "is_available", lambda: False)
+    monkeypatch.setattr(getattr(torch, TARGETS[name].capabilities.device), "is_available", lambda: False)
     model, rows = seeded(perceptron), torch.cat(tensors(50, 1, 32, seed=2))
     with pytest.raises(InputError, match="build of torch"):
         search(model, [rows], tmp_path, target=name)

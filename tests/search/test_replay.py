@@ -183,7 +183,7 @@ BAD_EDITS = {
     "The weight of 'h_node': Unknown number format": site("weight", format="int9"),
     "cannot be int4. Choose from: f32, int8/channel, int8/channel/7bit": site("weight", format="int4"),
     "bf16 is an option of the runtime": site("weight", format="bf16"),
-    "cannot take the method 'gptq'. Choose from: smooth, centre, clip": site("input", methods=["gptq"]),
+    "cannot take the method 'gptq'. Choose from: row_scale, smooth, centre, clip": site("input", methods=["gptq"]),
     "an exponent from 0 to 1": site("input", methods=["smooth"]),
     "as in clip=0.8:1": site("input", methods=["clip=nan:1"]),
     "'smooth=much' cannot be read": site("input", methods=["smooth=much"]),

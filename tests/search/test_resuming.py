@@ -65,7 +65,7 @@ class Evaluator:
 
 def test_a_finished_search_repeats_nothing_and_keeps_nothing_large(stopwatch, opened):
     first = optimize(budget="0.02%").report
-    assert any("raised" in trial["name"] for trial in first["trials"])
+    assert any("fell back" in trial["name"] for trial in first["trials"])
     stopwatch.groups.clear()
     opened.clear()
     second = optimize(budget="0.02%")
@@ -286,6 +286,6 @@ def test_a_format_1_journal_opens_and_damage_costs_one_measurement(tmp_path):
     arrays.write_bytes(arrays.read_bytes()[:100])
     assert Journal(folder).recall("score", ["trial", 1], lambda: 0.5) == 0.5
     assert Journal(folder).recall_arrays("readings", ["trial", 2], lambda: {"terms": np.ones(1)})["terms"] == 1
-    file.write_text('{"format": 2}\n')
+    file.write_text('{"format": 99}\n')
     with pytest.raises(narrowcast.InputError, match="Upgrade narrowcast"):
         Journal(folder)

@@ -93,7 +93,7 @@ def test_openvino_refuses_without_vnni_and_runs_f32_without_bf16(folder, monkeyp
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda folder: edit_report(folder, format=2), "Upgrade narrowcast"),
+        (lambda folder: edit_report(folder, format=99), "Upgrade narrowcast"),
         (lambda folder: edit_report(folder, target=None), "damaged"),
         (lambda folder: (folder / "report.json").write_text("{"), "Cannot read"),
         (lambda folder: (folder / "model.onnx").unlink(), "missing"),

@@ -2,7 +2,7 @@
 
 import os
 
-from narrowcast.errors import TrialError, brief
+from narrowcast.errors import TrialError, WorkerLost, brief
 from narrowcast.runtimes.workers.remote import WorkerProcess
 
 
@@ -33,6 +33,8 @@ def run_workers_here(monkeypatch, open_runner=None):
         def call(self, method, *arguments, on=None, keep=False):
             try:
                 value = getattr(on or self.subject, method)(*arguments)
+            except WorkerLost:
+                raise
             except Exception as error:
                 raise TrialError(brief(error)) from error
             self.subject = value if keep else self.subject

@@ -10,8 +10,8 @@ import numpy as np
 import psutil
 
 from narrowcast.backends.onnx.io.files import files_digest
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Sample, Samples
-from narrowcast.data.signature import Feeds
 from narrowcast.measure.cores import CAN_PIN
 from narrowcast.report.summary import describe_host
 from narrowcast.runtimes.target import Target

@@ -10,11 +10,11 @@ from functools import partial
 from narrowcast.api.arguments import Candidates, Scoring, Serving
 from narrowcast.api.identity import job_identity, samples_digest
 from narrowcast.data.drivers.decoding import RunnableGraph
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.options import DataOptions
 from narrowcast.data.probes import Prober
 from narrowcast.data.samples import Data, SampleReader, Samples
 from narrowcast.data.serving import serving_feed
-from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.evaluator import Evaluator

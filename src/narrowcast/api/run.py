@@ -12,10 +12,10 @@ import numpy as np
 
 from narrowcast.api.load import load
 from narrowcast.data.drivers.decoding import RunnableGraph
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.arrays import as_array, storable, write_npz
 from narrowcast.data.samples import Sample
-from narrowcast.data.signature import Feeds
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, WorkerLost, brief
 from narrowcast.models.artifact import open_artifact

@@ -11,9 +11,10 @@ import numpy as np
 
 from narrowcast.compat._modules import LABEL_COUNT
 from narrowcast.compat._source import Source
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.readers.objects import ANSWERS
 from narrowcast.data.samples import SampleReader
-from narrowcast.data.signature import Feeds, as_numpy
+from narrowcast.data.signature import as_numpy
 from narrowcast.errors import InputError
 
 _LABELS = ("labels", "label")

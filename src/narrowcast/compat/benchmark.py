@@ -18,7 +18,7 @@ from narrowcast.compat._result import onnx_model
 from narrowcast.compat._source import Source, opened
 from narrowcast.compat._values import checked_config
 from narrowcast.compat.config import BenchmarkConfig
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import F32
 from narrowcast.measure.cores import CAN_PIN, confined, share_out

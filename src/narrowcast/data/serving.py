@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Decoder
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.limits import MOST_ELEMENTS
-from narrowcast.data.signature import Feeds, TensorSpec
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, require_one_of
 
 

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from narrowcast.errors import InputError, brief
-
-Feeds = Mapping[str, np.ndarray]
-Run = Callable[[Feeds], list[np.ndarray]]
-OpenFile = Callable[[Path], AbstractContextManager[Run]]
 
 
 def kind_of(dtype: np.dtype) -> str:

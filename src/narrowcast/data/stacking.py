@@ -9,7 +9,8 @@ from itertools import cycle
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Arrays
-from narrowcast.data.signature import Run, TensorSpec
+from narrowcast.data.feeds import Run
+from narrowcast.data.signature import TensorSpec
 
 
 @dataclass(frozen=True)

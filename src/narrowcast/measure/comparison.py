@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from narrowcast.data.feeds import Run
 from narrowcast.data.samples import Samples
-from narrowcast.data.signature import Run, TensorSpec, kind_of
+from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, TrialError
 from narrowcast.progress import Progress

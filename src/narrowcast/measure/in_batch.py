@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.stacking import Stacker
 from narrowcast.runtimes.runner import Runner
 

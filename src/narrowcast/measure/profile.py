@@ -1,4 +1,4 @@
-"""Reading a runtime's profile to see where the time goes, and which quantized layers really ran on an integer kernel."""
+"""Reading a runtime's profile: where the time goes, and which quantized layers really ran on an integer kernel."""
 
 from __future__ import annotations
 

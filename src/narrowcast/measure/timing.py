@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import TrialError
 from narrowcast.measure.contention import Contention
 from narrowcast.measure.estimate import Estimate, bootstrap
@@ -26,7 +26,7 @@ _FEWEST_QUIET = 0.1
 
 @dataclass(frozen=True)
 class Timings(Generic[Key]):
-    """Milliseconds for each round, in which every model ran one short run of calls. Drift hits a round's figures alike."""
+    """Milliseconds for each round. Every model runs briefly in each, so a change in the machine's speed hits all."""
 
     rounds: Mapping[Key, np.ndarray]
     failures: Mapping[Key, str]

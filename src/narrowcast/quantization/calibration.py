@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from narrowcast.data.feeds import Feeds, OpenFile
 from narrowcast.data.samples import Samples
-from narrowcast.data.signature import Feeds, OpenFile
 from narrowcast.errors import InputError, TrialError
 from narrowcast.progress import Progress
 from narrowcast.quantization.network import AbsMax, Network

@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Samples
-from narrowcast.data.signature import Feeds, TensorSpec
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, TrialError
 from narrowcast.quantization.capabilities import Capabilities
 from narrowcast.quantization.network import Network, Shapes

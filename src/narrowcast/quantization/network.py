@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds, OpenFile, TensorSpec
+from narrowcast.data.feeds import Feeds, OpenFile
+from narrowcast.data.signature import TensorSpec
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
 from narrowcast.quantization.capabilities import Capabilities
 from narrowcast.quantization.layer import Layer

@@ -1,4 +1,4 @@
-"""The part of calibration that the backends share: which tensors are observed, and reading what their observers give."""
+"""The part of calibration that the backends share: which tensors are observed, and reading their observers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds, Run
+from narrowcast.data.feeds import Feeds, Run
 from narrowcast.quantization.layer import INPUT, Layer
 from narrowcast.quantization.statistics import Observation, Observer
 from narrowcast.quantization.weights import WeightTensor

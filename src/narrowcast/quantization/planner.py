@@ -99,7 +99,7 @@ class Planner:
         return None if for_size and recipe.expands_weights else _lacks_kernel(layer, recipe)
 
     def choose_methods(self, site: SiteSearch, format: Format) -> Choice:
-        """Once for each tensor, so that the layers which read it agree. A dynamic format gets a static one's methods."""
+        """Once for each tensor, so that its readers agree. A dynamic format gets a static one's methods."""
         layer, role, is_dynamic = site.layer, site.role, format.dynamic and not format.in_groups
         site = replace(site, format=UINT8 if is_dynamic else format)
         fitting = [method for method in METHODS.values() if method.fits(layer, role, site.format)]

@@ -116,7 +116,7 @@ def _check_site(site: Site, choice: Choice, layers: dict[str, Layer], plan: Plan
         if (method := applied.method) not in usable:
             fix = f"Choose from: {', '.join(map(str, usable))}." if usable else "It takes none."
             raise InputError(f"{where}, in {choice.format}, cannot take the method {method.name!r}. {fix}")
-        if sum(other.method is method for other in choice.methods) > 1:
+        if sum(other.method == method for other in choice.methods) > 1:
             raise InputError(f"{where} has the method {method} twice. Keep one.")
         if objection := method.objection(applied.values, choice, plan.at(site.layer, WEIGHT).format):
             raise InputError(f"{where} cannot take {applied}. {objection}.")

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from narrowcast.data.drivers.decoder import TOKENS
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Samples
-from narrowcast.data.signature import Feeds
 from narrowcast.measure.evaluator import Quality
 from narrowcast.store.report import Coverage, finite
 

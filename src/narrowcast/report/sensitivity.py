@@ -22,7 +22,7 @@ _SHARE_OF_LIMIT = 0.04
 def rank_layers(
     analyst: Target, sample_seconds: float, outcome: Outcome, testbed: Testbed, comparison: Comparison
 ) -> Sensitivity | None:
-    """Of the result's plan or, if that quantizes no single layer, of the candidate that quantizes most. None if none does."""
+    """Of the result's plan or, if that quantizes no layer, of the candidate that quantizes most."""
     plans = [trial.plan for trial in testbed.trials if trial.status != "failed"]
     plan = max(plans, key=lambda plan: len(plan.widenable_layers), default=outcome.winner.plan)
     plan = outcome.winner.plan if outcome.winner.plan.widenable_layers else plan

@@ -9,7 +9,7 @@ import archspec.cpu
 import psutil
 
 from narrowcast.data.drivers.decoder import TOKENS, Decoder
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.quantization.network import Network
 from narrowcast.runtimes.target import Target

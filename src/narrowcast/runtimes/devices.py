@@ -108,7 +108,7 @@ ORT_DEVICES = (
         "put onnxruntime-migraphx in the place of onnxruntime, and install AMD's driver, ROCm and MIGraphX",
         (
             f"{_ORT}: docs/execution-providers/MIGraphX-ExecutionProvider.md",
-            "ROCm/AMDMIGraphX: src/simplify_qdq.cpp",  # signed integers into two ops; a zero point costs a second product
+            "ROCm/AMDMIGraphX: src/simplify_qdq.cpp",  # int8 into two ops; a zero point costs a second matmul
         ),
         (Integers("qdq", INT8, ("Conv", "MatMul")),),
         f16="in the file",

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import brief
 from narrowcast.formats.format import Format
 from narrowcast.quantization.capabilities import Capabilities, Options

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.plan import VNNI
 from narrowcast.runtimes.runner import Runner

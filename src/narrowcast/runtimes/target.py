@@ -33,7 +33,7 @@ class Target:
         has: frozenset[str] | None = None,
         worker: str | None = None,
     ) -> Options:
-        """Those under which a file that relies on the features `needed` is right here, or on a worker that `has` these."""
+        """Those under which a file that relies on `needed` is right here, or on a worker that `has` these features."""
         where = f"on {worker}" if worker else "here"
         for feature in (
             feature for feature in needed if feature not in (self.runtime.features if has is None else has)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import InputError, TrialError
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.recipe import Recipe

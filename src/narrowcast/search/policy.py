@@ -12,7 +12,7 @@ from narrowcast.formats.format import Format
 @dataclass(frozen=True)
 class Policy:
     must_quantize: bool = False
-    """Float is no candidate, so a quantized model wins even if it is slower. If none is in budget, the original stays."""
+    """Float is no candidate, so a quantized model wins even if it is slower."""
     takes_first: bool = False
     """Stop at the first plan in budget."""
     most_scored: float = math.inf

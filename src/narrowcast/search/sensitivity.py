@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.formats.format import Format
 from narrowcast.measure.comparison import Comparison
 from narrowcast.quantization.layer import INPUT, Layer

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import TrialError
 from narrowcast.measure.evaluator import Candidate
 from narrowcast.measure.timing import Timings, time_interleaved

@@ -22,7 +22,7 @@ class Figure(BaseModel):
     value: float | None
     low: float | None
     high: float | None
-    samples: int | None
+    samples: int | None = None
 
     @classmethod
     def of(cls, estimate: Estimate | None) -> Self | None:

@@ -224,7 +224,7 @@ def test_a_constant_nodes_external_data_is_read(tmp_path):
     (tmp_path / "model.onnx").write_bytes(pointing_at("inner/w.bin", "constant").SerializeToString())
     network = OnnxNetwork(tmp_path / "model.onnx", tmp_path)
     feed = {"x": np.eye(8, dtype=np.float32)}
-    np.testing.assert_array_equal(run(network.detach(network.source), feed)[0], dense(8, 8, 0))
+    np.testing.assert_array_equal(run(network.files(network.source)[0], feed)[0], dense(8, 8, 0))
 
 
 def test_a_proto_without_its_weights_is_refused():

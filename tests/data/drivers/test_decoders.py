@@ -272,7 +272,7 @@ def losses(read, tmp_path, runner):
     samples = Samples(read(TEXTS[:1]), tmp_path / "spool")
     opener = here(read.network).running
     comparison = Comparison(samples, read.network.outputs, opener, {}, None, tmp_path / "outputs", Progress())
-    comparison.fit_gauges()
+    comparison.fit_tasks()
     terms = comparison.read(runner, 0).terms[LOSS][None]
     return [worst_ratio(terms[:, parts]) for parts in ([0], [1, 2], [3], [4, 5])]
 

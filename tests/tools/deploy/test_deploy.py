@@ -18,6 +18,7 @@ from narrowcast import InputError
 from narrowcast.errors import WorkerLost
 from narrowcast.measure.cores import usable_cpus
 from narrowcast.models.artifact import open_artifact
+from narrowcast.quantization.passes import Pass
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.tools.deploy.deployment import read_deployment, write_deployment
 from narrowcast.tools.deploy.devices import Device
@@ -220,7 +221,7 @@ def test_a_rewrite_that_changes_the_outputs_is_caught(tmp_path, monkeypatch):
     def fuse_attention(model):
         next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
 
-    monkeypatch.setattr("narrowcast.backends.onnx.passes.attention.fuse_attention", fuse_attention)
+    monkeypatch.setattr("narrowcast.runtimes.ort.passes.CPU_PASSES", [Pass("fuse_attention", fuse_attention)])
     with pytest.raises(InputError, match="The stages do not give the model's 'y'"):
         compiled(tmp_path, mlp())
     assert {file.suffix for file in tmp_path.iterdir()} == {".toml", ".onnx"}
@@ -423,7 +424,7 @@ def test_an_interrupted_replacement_leaves_the_old_deployment(tmp_path, monkeypa
         (built / "stage-1.onnx").write_text("new")
         monkeypatch.setattr(Path, "rename", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            write_deployment(folder, built, deployment, {})
+            write_deployment(folder, built, deployment, deployment)
         assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
 

@@ -39,7 +39,7 @@ from narrowcast.backends.onnx.passes.preparation import PREPARATION
 from narrowcast.backends.onnx.passes.static import fix_shapes
 from narrowcast.backends.onnx.pipeline import Tracer, run_passes
 from narrowcast.backends.onnx.writers.switches import add_switches
-from narrowcast.data.signature import Feeds, OpenFile, Run
+from narrowcast.data.feeds import Feeds, OpenFile, Run
 from narrowcast.errors import TrialError
 from narrowcast.formats.format import Format
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache

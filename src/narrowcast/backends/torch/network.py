@@ -18,7 +18,7 @@ from narrowcast.backends.torch.capture import Captured, export, save
 from narrowcast.backends.torch.layers import Graph, TorchLayer, find_layers, prepare
 from narrowcast.backends.torch.qdq import add_switches, write_layers
 from narrowcast.backends.torch.setup import free_recurrence, quietly, register_integer_ops
-from narrowcast.data.signature import Feeds, OpenFile
+from narrowcast.data.feeds import Feeds, OpenFile
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F32, INT8, UINT8
 from narrowcast.progress import OutOfTime

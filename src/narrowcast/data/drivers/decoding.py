@@ -23,9 +23,10 @@ from narrowcast.data.drivers.decoder import (
 )
 from narrowcast.data.drivers.opening import Opening
 from narrowcast.data.drivers.token_sequence import TokenSequence
+from narrowcast.data.feeds import Run
 from narrowcast.data.readers.lengths import cut_length, note_cut
 from narrowcast.data.readers.reading import Reading
-from narrowcast.data.signature import Run, TensorSpec
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
 MOST_SEQUENCES, MOST_CACHE_BYTES = 128, 2**32

@@ -10,7 +10,8 @@ from itertools import pairwise
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Arrays
-from narrowcast.data.signature import Run, TensorSpec, kind_of
+from narrowcast.data.feeds import Run
+from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError, require_one_of
 
 NOT_FED_BACK = "none"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Arrays, Decoder
-from narrowcast.data.signature import Run
+from narrowcast.data.feeds import Run
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,22 @@ import csv
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.data import limits
 from narrowcast.data.readers.classes import composed, number_in, numbered
 from narrowcast.data.readers.reading import Reading, read_utf8, some
-from narrowcast.data.readers.tables import LABELS, SEPARATORS, column_key, numbered_lines
+from narrowcast.data.readers.tables import (
+    LABELS,
+    Header,
+    column_key,
+    find_header,
+    numbered_lines,
+    read_records,
+)
 from narrowcast.errors import InputError
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -139,37 +147,27 @@ class _Entry(NamedTuple):
     labels: list[str]
 
 
-def _entries(lines: Iterable[tuple[int, str]], path: Path, names: _Names) -> Iterator[_Entry]:
-    """The header is a line above the entries: the one that names a label, which is not yielded, or else the last."""
-    header, started = "", False
-    for number, line in lines:
-        if not line.strip(_BLANK):
-            continue
-        if not started and not _MEDIA.search(line) and _names_a_label(line):
-            header = line
-            continue
-        name, labels = _under(header, line) or _entry(line.strip())
-        file = names.find(name, path.parent)
-        if file is None and line.lstrip().startswith("#"):
-            continue
-        if not (started := started or bool(file or _MEDIA.search(line))):
-            header = header if _under(header, line) else line
-        yield _Entry(number, name, file, labels)
+def _entries(content: str, path: Path, names: _Names) -> Iterator[_Entry]:
+    """A row of a table goes by its header. Any other line is `name label`."""
+    header, rows = find_header(content, LABELS) if content.strip() else None, {}
+    cells = list(filter(None, header.cells)) if header else []
+    if header and any(_MEDIA.search(c) or (not header.known and names.find(c, path.parent)) for c in cells):
+        header = None
+    if header and len(header.cells) > 1:
+        with suppress(InputError):  # it was a title, and the lines below it are no table
+            rows = dict(read_records(content, header, path))
+    for number, line in numbered_lines(content, path):
+        is_header = header and number == header.first_line and {*map(column_key, re.split(r"\W", line))} & {*LABELS}
+        if line.strip(_BLANK) and not is_header:
+            name, labels = (header and _under(header, rows.get(number, []))) or _entry(line.strip())
+            file = names.find(name, path.parent)
+            if file or not line.lstrip().startswith("#"):
+                yield _Entry(number, name, file, labels)
 
 
-def _names_a_label(line: str) -> bool:
-    return any(column_key(word.strip('"')) in LABELS for word in re.split(f"[{SEPARATORS} ]", line))
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-
-
-def _under(header: str, line: str) -> tuple[str, list[str]] | None:
+def _under(header: Header, cells: Sequence[str]) -> tuple[str, list[str]] | None:
     """A row's file name and labels, if it has the header's columns. One with no name is a data frame's index."""
-    separator = max(SEPARATORS, key=header.count)
-    keys = [column_key(name) for name in _cells(header[:_HEAD_CHARACTERS], separator)]
-    cells = _cells(line[:_HEAD_CHARACTERS], separator)
+    keys = list(map(column_key, header.cells))
     label = next((keys.index(key) for key in LABELS if key in keys), None)
     others = [column for column, key in enumerate(keys) if key and column != label]
     if len(cells) != len(keys) or len(others) < (2 if label is None else 1):
@@ -184,7 +182,7 @@ def _entry(line: str) -> tuple[str, list[str]]:
     match = next(filter(None, (pattern.fullmatch(line[:_HEAD_CHARACTERS]) for pattern in _ENTRIES)), None)
     name, separator, rest = match.groups("") if match else (line, "", "")
     if separator.strip(" "):
-        cells = _cells(rest, separator)
+        cells = next(csv.reader([rest], delimiter=separator, skipinitialspace=True), [])
     else:
         cells = rest.split() if all(number_in(word) is not None for word in rest.split()) else [rest.strip(' "')]
     return name, [cell.strip() for cell in cells if cell.strip()]
@@ -196,7 +194,7 @@ def _head(path: Path) -> str:
 
 
 def _is_list(head: str, path: Path, names: _Names) -> bool:
-    entries = list(_entries(numbered_lines(head, path), path, names))
+    entries = list(_entries(head, path, names))
     return 2 * sum(entry.file is not None and len(entry.labels) == 1 for entry in entries) >= max(len(entries), 1)
 
 
@@ -204,7 +202,7 @@ def _read_list(path: Path, names: _Names, reading: Reading) -> Labelled:
     files: list[Path] = []
     labels: list[object] = []
     headings = []
-    for number, name, file, cells in _entries(numbered_lines(read_utf8(path), path), path, names):
+    for number, name, file, cells in _entries(read_utf8(path), path, names):
         if file is None:
             is_entry = _MEDIA.search(name) or (len(cells) == 1 and cells[0].isdecimal() and not name.isalpha())
             if not files and not is_entry:

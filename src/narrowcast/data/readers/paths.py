@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from narrowcast.data import limits
-from narrowcast.data.readers import arrays, audio, images, tables
+from narrowcast.data.readers import arrays, audio, images, text_rows
 from narrowcast.data.readers.listing import LIST_SUFFIXES, Labelled, files_in, label_files, listed_files
 from narrowcast.data.readers.protos import INPUT_FILE, read_test_sets
 from narrowcast.data.readers.reading import Item, Reading
@@ -16,8 +16,8 @@ from narrowcast.errors import InputError
 
 _KINDS = {"arrays": arrays.SUFFIXES, "images": images.SUFFIXES, "sound": audio.SUFFIXES}
 # Leaving out any other file earns a note, as it may have been meant as a sample.
-_CLUTTER = {".db", ".ini", ".md", ".json", ".onnx", ".pb", ".xml", ".yaml", *tables.SUFFIXES}
-_FORMS = f"an .npz, .npy, {', '.join(tables.SUFFIXES)} file, or a folder of arrays, images, sound or test_data_set_*"
+_CLUTTER = {".db", ".ini", ".md", ".json", ".onnx", ".pb", ".xml", ".yaml", *text_rows.SUFFIXES}
+_FORMS = f"an .npz, .npy, {', '.join(text_rows.SUFFIXES)} file, or a folder of arrays, images, sound or test_data_set_*"
 
 
 def read_path(path: Path, reading: Reading) -> Iterator[Item]:
@@ -36,7 +36,7 @@ def _kind(file: Path) -> str | None:
 def _file(path: Path, reading: Reading) -> Iterable[Item]:
     if not path.exists():
         raise InputError(f"The data {path} does not exist. Give {_FORMS}.")
-    if not path.is_file() or not (_kind(path) or path.suffix.lower() in tables.SUFFIXES):
+    if not path.is_file() or not (_kind(path) or path.suffix.lower() in text_rows.SUFFIXES):
         raise InputError(f"The data {path} is in no form that can be read. Give {_FORMS}.")
     if _kind(path) == "arrays":
         return arrays.read_rows(path, reading)

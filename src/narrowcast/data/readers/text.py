@@ -9,7 +9,7 @@ import numpy as np
 
 from narrowcast.data.readers.lengths import cut_length, first_position, model_config, note_cut
 from narrowcast.data.readers.reading import Item, Reading
-from narrowcast.data.readers.tables import TextRow, read_rows
+from narrowcast.data.readers.text_rows import TextRow, read_rows
 from narrowcast.data.readers.tokenizer import TextEncoder
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief

@@ -8,7 +8,7 @@ from dataclasses import replace
 from narrowcast.formats.format import INT8, Format
 from narrowcast.quantization.layer import INPUT, Layer
 from narrowcast.quantization.layer_types.layer_type import SIGNED_FORMATS, STATIC_FORMATS, LayerType
-from narrowcast.quantization.methods.clipping import CLIPPING
+from narrowcast.quantization.methods.clipping import Clipping
 from narrowcast.quantization.methods.method import AppliedMethod
 from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.site_search import SiteSearch
@@ -46,7 +46,7 @@ class PvMatMul(_AttentionMatMul):
     def choose_activation(self, site: SiteSearch) -> Choice | None:
         if site.role != INPUT:
             return super().choose_activation(site)
-        headroom = AppliedMethod(CLIPPING, (1.0, 1 / float(site.observation.statistics.high.max())))
+        headroom = AppliedMethod(Clipping(), (1.0, 1 / float(site.observation.statistics.high.max())))
         return Choice(site.static_format, (headroom,), "a shorter input than any sample can raise a probability to 1")
 
     def group_key(self, layer: Layer, previous: Hashable) -> Hashable:

@@ -73,6 +73,3 @@ def _most_headroom(seen: TensorStatistics, bounds: tuple[float, float]) -> float
     """Levels past a Clip's bounds are wasted, and the Clip would no longer fold into an integer kernel."""
     ends = float(seen.low.min()), float(seen.high.max())
     return min((bound / end for bound, end in zip(bounds, ends, strict=True) if bound * end > 0), default=math.inf)
-
-
-CLIPPING: Clipping = Clipping()

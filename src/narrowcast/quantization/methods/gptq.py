@@ -50,7 +50,7 @@ class ErrorFeedback:
         self._factors, self._gains = factors.astype(np.float32), gains.astype(np.float32)
 
     def round(self, steps: np.ndarray, nearest: Callable[[int, np.ndarray], np.ndarray]) -> np.ndarray:
-        """For weights [inputs, outputs]. `nearest` takes a row's index and what is wanted of it to its nearest quantized values."""
+        """For weights [inputs, outputs]. `nearest` takes a row's index and the values wanted, and rounds those."""
         quantized = np.empty_like(steps)
         shared_error = np.zeros((self._factors.shape[1], steps.shape[1]), np.float32)
         for start in range(0, len(steps), _BLOCK):

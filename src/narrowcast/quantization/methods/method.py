@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
 from narrowcast.formats.format import Format
-from narrowcast.formats.groups import GroupQParams, Rounder
 from narrowcast.quantization.layer import Layer
-from narrowcast.quantization.statistics import TensorStatistics
 
 if TYPE_CHECKING:
+    from narrowcast.formats.groups import GroupQParams, Rounder
     from narrowcast.quantization.plan import Choice
     from narrowcast.quantization.site_search import SiteSearch
+    from narrowcast.quantization.statistics import TensorStatistics
 
 Values = tuple[float, ...]
 
 
+@dataclass(frozen=True, repr=False)
 class Method:
     name: ClassVar[str]
     """As plans store it and `--method` takes it."""
@@ -76,7 +78,7 @@ class Method:
         return qparams
 
     def rounder(self, variance: np.ndarray, factors: np.ndarray) -> Rounder | None:
-        """In the place of rounding to nearest, for inputs of this variance, of which `factors` [inputs, k] is shared."""
+        """What replaces rounding to nearest. Of the inputs' `variance`, `factors` [inputs, k] is shared."""
         return None
 
 

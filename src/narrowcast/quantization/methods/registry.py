@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from narrowcast.errors import InputError, require_one_of
-from narrowcast.quantization.methods.awq import Awq
-from narrowcast.quantization.methods.bias_correction import BiasCorrection
-from narrowcast.quantization.methods.centring import Centring
-from narrowcast.quantization.methods.clipping import CLIPPING
-from narrowcast.quantization.methods.gptq import Gptq
-from narrowcast.quantization.methods.method import AppliedMethod, Method
-from narrowcast.quantization.methods.row_scales import RowScales
-from narrowcast.quantization.methods.smoothing import SMOOTH_QUANT, Equalization
+from pkgutil import resolve_name
 
-_ALL: tuple[Method, ...] = (
-    RowScales(),
-    SMOOTH_QUANT,
-    Equalization(),
-    Centring(),
-    Awq(),
-    CLIPPING,
-    Gptq(),
-    BiasCorrection(),
+from narrowcast.errors import InputError, require_one_of
+from narrowcast.quantization.methods.method import AppliedMethod, Method
+
+# Each is a file in this folder, and a class in it.
+_CLASSES = (
+    "row_scales:RowScales",
+    "smoothing:SmoothQuant",
+    "smoothing:Equalization",
+    "centring:Centring",
+    "awq:Awq",
+    "clipping:Clipping",
+    "gptq:Gptq",
+    "bias_correction:BiasCorrection",
 )
+_ALL: list[Method] = [resolve_name(f"{__package__}.{name}")() for name in _CLASSES]
 METHODS = {method.name: method for method in _ALL}
 
 

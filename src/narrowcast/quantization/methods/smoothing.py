@@ -62,6 +62,3 @@ class Equalization(SmoothQuant):
 
     def is_tried(self, site: SiteSearch) -> bool:
         return site.settings.allows(self) and site.scales_fold and site.maker_takes_scales
-
-
-SMOOTH_QUANT: SmoothQuant = SmoothQuant()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 
 EXACT_INTEGERS = 2**24
 """It holds integers in 32 bits, and multiplies and divides them in f32."""

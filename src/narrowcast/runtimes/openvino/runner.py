@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.formats.dtypes import extended, from_bytes, to_bytes
 from narrowcast.runtimes.openvino.checks import Ranges, check_ranges
 from narrowcast.runtimes.runner import Runner

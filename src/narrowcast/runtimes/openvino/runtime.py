@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.formats import format as formats
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.plan import BF16_KERNELS

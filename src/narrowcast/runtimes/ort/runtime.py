@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.formats.format import BF16, F16, Format
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.plan import VNNI

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from narrowcast.backends.torch.calls import Calls, Port, rebuild
-from narrowcast.data.signature import Feeds, as_numpy
+from narrowcast.data.feeds import Feeds
+from narrowcast.data.signature import as_numpy
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.torch.engines import Engine
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from narrowcast.backends.torch import INSTALL
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.plan import VNNI
 from narrowcast.runtimes.engine_cache import EngineCache

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import TrialError, WorkerLost
 from narrowcast.progress import Clock, OutOfTime
 from narrowcast.runtimes.runner import Item, Runner, Value

@@ -20,7 +20,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import TrialError, WorkerLost, brief
 from narrowcast.progress import Clock
 from narrowcast.quantization.capabilities import Options

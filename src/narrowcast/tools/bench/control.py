@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.workers.remote import Launch
 

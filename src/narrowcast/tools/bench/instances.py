@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.serving import rows_in
-from narrowcast.data.signature import Feeds
 from narrowcast.measure.cores import CAN_PIN
 from narrowcast.measure.reservation import moved_to_free
 from narrowcast.progress import NO_LIMIT, Clock

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.measure.timing import middle
 from narrowcast.progress import Clock
 from narrowcast.runtimes.workers.remote import Launch

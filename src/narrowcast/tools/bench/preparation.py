@@ -14,9 +14,10 @@ import numpy as np
 from narrowcast.api.convert import convert
 from narrowcast.data import hub
 from narrowcast.data.drivers.decoding import RunnableGraph
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Data, Generated, Samples
 from narrowcast.data.serving import serving_feed
-from narrowcast.data.signature import Feeds, TensorSpec
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F32
 from narrowcast.models.artifact import is_saved, open_artifact

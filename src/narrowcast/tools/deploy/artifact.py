@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.data import hub
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import Format
 from narrowcast.models.artifact import Artifact, Signature

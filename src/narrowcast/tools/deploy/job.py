@@ -16,11 +16,11 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.io.files import read_model
 from narrowcast.backends.onnx.passes.static import fix_shapes
 from narrowcast.backends.onnx.pipeline import run_passes
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.arrays import as_array
 from narrowcast.data.samples import Generated, Samples
 from narrowcast.data.serving import rows_in, serving_feed
-from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F16, F32
 from narrowcast.models.artifact import Artifact, is_saved, open_artifact

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.measure.timing import Step
 from narrowcast.tools.deploy.deployment import Deployment
 from narrowcast.tools.deploy.pipeline import Site

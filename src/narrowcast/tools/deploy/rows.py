@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.editing import attribute, constant, is_op, operand
-from narrowcast.data.signature import Feeds, TensorSpec
+from narrowcast.data.feeds import Feeds
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tools.deploy.batching import Axes, can_stack, count_rows, stack, take_rows

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.signature import Feeds, require_names
+from narrowcast.data.feeds import Feeds
+from narrowcast.data.signature import require_names
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tools.deploy.batching import can_stack, count_rows, rows_between, split, stack

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.analysis.operands import complete_types
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.io.files import files_of, write_model
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.errors import InputError, TrialError
 from narrowcast.measure.cores import confined, usable_cpus
 from narrowcast.measure.timing import Step, time_interleaved

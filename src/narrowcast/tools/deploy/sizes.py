@@ -10,7 +10,7 @@ from narrowcast.backends.onnx.analysis.names import fixed_values
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.editing import Editor
 from narrowcast.backends.onnx.pipeline import tidy
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tools.verify.extract import tensors_of
 

@@ -15,10 +15,10 @@ from narrowcast.backends.onnx.io.files import read_model, write_model
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.backends.onnx.passes.cleanup import name_uniquely
 from narrowcast.backends.onnx.pipeline import run_passes
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.generated import generate_feeds
 from narrowcast.data.limits import check_shape
 from narrowcast.data.samples import Samples
-from narrowcast.data.signature import Feeds
 from narrowcast.errors import InputError, brief
 from narrowcast.quantization.passes import Pass, PassRecord
 from narrowcast.runtimes.workers.remote import Launch

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.readers.arrays import as_array
-from narrowcast.data.signature import Feeds, TensorSpec
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.estimate import Estimate, bootstrap

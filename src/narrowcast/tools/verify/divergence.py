@@ -12,8 +12,9 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.editing import Editor
 from narrowcast.backends.onnx.io.files import files_of, write_model
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.readers.arrays import as_array, storable, write_npz
-from narrowcast.data.signature import Feeds, kind_of
+from narrowcast.data.signature import kind_of
 from narrowcast.progress import NO_LIMIT
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 from narrowcast.tools.verify.agreement import tensor_error

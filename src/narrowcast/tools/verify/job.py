@@ -20,10 +20,11 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.io.files import read_model
 from narrowcast.data.drivers.decoding import RunnableGraph
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.options import DataOptions, check_keywords
 from narrowcast.data.readers.arrays import as_array
 from narrowcast.data.samples import Data, Generated
-from narrowcast.data.signature import Feeds, TensorSpec
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F16
 from narrowcast.models.model import ModelSource, sample_reader

@@ -1,4 +1,4 @@
-"""The ops that a narrow float would break, and why. Most can be seen in the graph; the rest show in its tensors' absmax."""
+"""The ops that a narrow float would break, and why. Most can be seen in the graph; the rest show on samples."""
 
 from __future__ import annotations
 

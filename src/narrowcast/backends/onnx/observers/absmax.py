@@ -11,7 +11,7 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.analysis.hazards import MEANS, sum_of
 from narrowcast.backends.onnx.analysis.operands import is_f32
 from narrowcast.backends.onnx.editing import Editor, attribute, bodies, is_op
-from narrowcast.data.signature import Feeds
+from narrowcast.data.feeds import Feeds
 from narrowcast.quantization.network import AbsMax
 
 

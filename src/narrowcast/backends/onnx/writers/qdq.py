@@ -97,7 +97,7 @@ class QdqWriter:
         return self._encoded[key]
 
     def round_trips(self, tensor: str, qparams: QParams, *values: ir.Value) -> list[ir.Value]:
-        """They share their scale's constant, without which OpenVINO does not see that they are with one scale and zero point."""
+        """They share their scale's constant, without which OpenVINO does not see that they are quantized alike."""
         editor = self.editor
         if qparams.format.dynamic:
             quantized = [editor.node("DynamicQuantizeLinear", f"{tensor}_quantize", [v], 3).outputs for v in values]
