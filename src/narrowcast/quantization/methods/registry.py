@@ -15,6 +15,7 @@ _CLASSES = (
     "centring:Centring",
     "awq:Awq",
     "clipping:Clipping",
+    "hqq:Hqq",
     "gptq:Gptq",
     "bias_correction:BiasCorrection",
 )
