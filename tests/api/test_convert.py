@@ -99,8 +99,13 @@ def test_weights_that_no_kernel_takes_are_accounted_for(converted):
         a = MatMul(x, w)  b = MatMul(left, a)  c = Einsum<equation = "ij,jk->ik">(b, v)  y = MatMul(c, bad) }"""
     weights = {name: normal(16, 16, seed=seed) for seed, name in enumerate(("w", "left", "v"))}
     converted(parse(text, **weights, bad=np.full((16, 16), np.inf)), "int8/gall")
-    found = {name: (op["format"], "no kernel" in op["reason"]) for name, op in converted.report["ops"].items()}
-    assert found == {"a_node": ("int8/gall", False), **{f"{name}_node": ("f32", True) for name in "bcy"}}
+    ops = converted.report["ops"]
+    assert {name: op["format"] for name, op in ops.items()} == {
+        "a_node": "int8/gall",
+        **{f"{n}_node": "f32" for n in "bcy"},
+    }
+    assert ["take int8/gall" in ops[f"{name}_node"]["reason"] for name in "bc"] == [True, True]
+    assert "no kernel" in ops["y_node"]["reason"]
 
 
 def test_a_mistyped_keyword_is_not_ignored(converted):

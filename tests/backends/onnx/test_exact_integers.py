@@ -159,7 +159,10 @@ def test_a_search_rules_openvino_out_although_no_sample_is_large(stopwatch, tmp_
 )
 def test_a_file_that_is_on_openvino_all_the_same_refuses_what_it_would_get_wrong(lookup, good, bad, reason, tmp_path):
     file, feeds = saved(hashed(lookup), tmp_path / "model.onnx"), {"id": np.array(good)}
-    for runner in (OPENVINO.runtime.open(file, {}, 1), OPENVINO.runtime.open_cached(file, {}, 1, EngineCache(tmp_path))):
+    for runner in (
+        OPENVINO.runtime.open(file, {}, 1),
+        OPENVINO.runtime.open_cached(file, {}, 1, EngineCache(tmp_path)),
+    ):
         with pytest.raises(ValueError, match=reason):
             runner({"id": np.array(bad)})
         np.testing.assert_allclose(runner(feeds)[0], run(file, feeds)[0], rtol=1e-5, atol=1e-6)

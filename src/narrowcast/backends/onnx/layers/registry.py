@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.editing import bodies, is_op
-from narrowcast.backends.onnx.layers import attention, conv, embedding, matmul, recurrent
+from narrowcast.backends.onnx.layers import attention, contraction, conv, embedding, matmul, recurrent
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, Surroundings
 from narrowcast.backends.onnx.passes.attention import find_attention
 from narrowcast.quantization.layer import OUTPUT
@@ -14,6 +14,7 @@ from narrowcast.quantization.layer import OUTPUT
 LAYERS: tuple[type[GraphLayer], ...] = (
     embedding.EmbeddingLayer,
     matmul.MatMulLayer,
+    contraction.ContractionLayer,
     attention.AttentionLayer,
     recurrent.RecurrentLayer,
     conv.ConvLayer,
