@@ -89,11 +89,11 @@ class Planner:
             return f"the device takes no {layer.op} in int8, in this form"
         if recipe.weights and recipe.weights.in_groups:
             if not layer.type.takes_groups or layer.traits:
-                return f"only MatMuls and tables take {recipe.weights}"
+                return f"only tables and MatMuls by one right-hand matrix take {recipe.weights}"
             if not self.observations:
                 return None  # there is no data, and rounding to nearest needs none
         elif recipe.weights and (not layer.type.takes_wide_formats or layer.traits):
-            return f"only MatMuls and plain convolutions take {recipe.activations}"
+            return f"only plain convolutions and MatMuls by one right-hand matrix take {recipe.activations}"
         if unusable := [tensor for tensor in layer.activations.values() if tensor not in self.observations]:
             return f"{unusable[0]} held inf or NaN, was empty, or was never reached in calibration"
         return None if for_size and recipe.expands_weights else _lacks_kernel(layer, recipe)
