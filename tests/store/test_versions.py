@@ -3,11 +3,16 @@
 import json
 import shutil
 
-import numpy as np
 import onnx
 import pytest
 
 import narrowcast
+from narrowcast.store.folder import read_stored
+from narrowcast.store.journal import Journal
+from narrowcast.store.plan_file import PlanFile
+from narrowcast.store.report import Report
+from narrowcast.tools.bench.bench_file import BenchFile
+from narrowcast.tools.deploy.deployment import CompiledReport, Deployment
 
 from graphs import error_energy, normal, run
 from places import SAMPLES
@@ -40,7 +45,7 @@ def test_a_format_2_folder_runs(name):
 def test_a_format_2_journal_opens(tmp_path):
     shutil.copy(SAMPLES / "format-2/trials/journal.jsonl", tmp_path)
     timings = Journal(tmp_path).values("race")
-    assert {len(timing["rounds"]) for timing in timings} == {2}) 
+    assert {len(timing["rounds"]) for timing in timings} == {2}
 
 
 @pytest.mark.parametrize(("version", "stated", "levels"), [(1, False, [4, 4]), (2, True, [4, 4]), (2, False, [])])
