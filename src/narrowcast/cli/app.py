@@ -20,7 +20,7 @@ from narrowcast.cli.commands.optimize import optimize
 from narrowcast.cli.commands.run import run
 from narrowcast.cli.commands.targets import targets
 from narrowcast.cli.commands.verify import verify
-from narrowcast.cli.streams import guarded_streams
+from narrowcast.cli.streams import guard_streams
 from narrowcast.errors import InputError
 from narrowcast.store.shortage import explain_shortage
 from narrowcast.version import __version__
@@ -65,7 +65,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     before = signal.signal(signal.SIGTERM, _interrupt)
     try:
-        with guarded_streams():
+        with guard_streams():
             app(prog_name="narrowcast")
     except Exception as error:
         shortage = explain_shortage(error)
@@ -73,7 +73,7 @@ def main() -> None:
             raise
         from narrowcast.report.terminal import printable
 
-        with guarded_streams():
+        with guard_streams():
             print(f"Error: {printable(shortage or error)}", file=sys.stderr)
         sys.exit(2)
     finally:

@@ -3,31 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated
-
-from typer import Option
 
 from narrowcast.errors import InputError
 
-KeepF32 = Annotated[
-    list[str] | None, Option("--keep-f32", metavar="PATTERN", help="Leave these nodes or tensors in f32; repeatable.")
-]
-Pin = Annotated[
-    list[str] | None,
-    Option("--pin", metavar="PATTERN:FORMAT", help="Give these nodes or tensors a format; repeatable."),
-]
-State = Annotated[
-    list[str] | None,
-    Option(
-        "--state",
-        metavar="IN=OUT",
-        help="An output that is fed back as an input in the next call, where their names do not show it. "
-        "IN=none if it is not.",
-    ),
-]
 
-
-def pins(given: Iterable[str] | None) -> dict[str, str]:
+def parse_pins(given: Iterable[str] | None) -> dict[str, str]:
     """A pattern may hold colons, so the last one ends it."""
     found: dict[str, str] = {}
     for text in given or ():
@@ -39,12 +19,12 @@ def pins(given: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
-def pairs(flag: str, given: Iterable[str] | None) -> dict[str, str]:
+def parse_keywords(flag: str, given: Iterable[str] | None) -> dict[str, str]:
     """For values that are keywords, in any case."""
-    return {name: value.lower() for name, value in named(flag, given).items()}
+    return {name: value.lower() for name, value in parse_named(flag, given).items()}
 
 
-def named(flag: str, given: Iterable[str] | None) -> dict[str, str]:
+def parse_named(flag: str, given: Iterable[str] | None) -> dict[str, str]:
     found = {}
     for text in given or ():
         name, _, value = text.rpartition("=")
@@ -54,13 +34,13 @@ def named(flag: str, given: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
-def shapes(flag: str, given: Iterable[str] | None) -> dict[str, list[int]]:
+def parse_input_dims(given: Iterable[str] | None) -> dict[str, list[int]]:
     from narrowcast.data.serving import parse_shape
 
     found = {}
-    for name, text in pairs(flag, given).items():
+    for name, text in parse_keywords("--input-dim", given).items():
         try:
             found[name] = parse_shape(text)
         except ValueError:
-            raise InputError(f"{flag} {name}={text} is not a shape. Write one such as {name}=1x128.") from None
+            raise InputError(f"--input-dim {name}={text} is not a shape. Write one such as {name}=1x128.") from None
     return found

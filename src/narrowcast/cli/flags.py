@@ -16,3 +16,9 @@ Portable = Annotated[bool, Option("--portable", help="Leave out recipes that nee
 Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print nothing but errors.")]
 Many = list[str] | None
+Trace = Annotated[bool, Option("--trace", help="Show each pass, its time and what it changed.")]
+TimedDims = Annotated[Many, Option(metavar="NAME=1x128", help="Time with an input at this shape.")]
+CalibrationMethod = Annotated[str, Option(help="auto, minmax, percentile, entropy or mse.")]
+Methods = Annotated[Many, Option(metavar="NAME=SETTING", help="Such as smooth=0.7 or gptq=off.")]
+KeepF32 = Annotated[Many, Option(metavar="PATTERN", help="Leave these nodes or tensors in f32; repeatable.")]
+Pin = Annotated[Many, Option(metavar="PATTERN:FORMAT", help="Give these nodes or tensors a format; repeatable.")]

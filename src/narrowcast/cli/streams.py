@@ -20,16 +20,16 @@ class _Stream:
         self.failure: OSError | None = None
 
     def write(self, text: str) -> int:
-        with self._surviving():
+        with self._survive_failure():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._surviving():
+        with self._survive_failure():
             self._stream.flush()
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _survive_failure(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -44,7 +44,7 @@ class _Stream:
 
 
 @contextmanager
-def guarded_streams() -> Iterator[None]:
+def guard_streams() -> Iterator[None]:
     """Output that was lost for any reason but a closed pipe is an error, once the work is done."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the output's encoding cannot
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -31,7 +31,7 @@ def show_result(report: Report, folder: Path, op_libraries: Sequence[Path]) -> N
     libraries = f", op_libraries={list(map(str, op_libraries))!r}" if op_libraries else ""
     ours = ["import narrowcast", f"run = narrowcast.load({str(folder)!r}{libraries})", "outputs = run(feeds)"]
     for title, lines in (
-        (f"Saved in {folder}. To run it{' on the device' * cross}:", ours),
+        (f"Saved in {folder}. To run it{' on the device' if cross else ''}:", ours),
         ("Or, without narrowcast" + (":" if cross else " and its check of the CPU:"), plain),
     ):
         out.print()
@@ -52,22 +52,14 @@ def show_interruption(folder: Path, saved: bool, workdir: Path | None) -> None:
 
 def show_model(contents: Mapping[str, Any]) -> None:
     out = output_console()
-    say(
-        out,
-        f"Opset {contents['opset']}, {size_text(contents['size_bytes'])}, {sum(contents['ops'].values())} nodes",
-        "bold",
-    )
+    nodes = sum(contents["ops"].values())
+    say(out, f"Opset {contents['opset']}, {size_text(contents['size_bytes'])}, {nodes} nodes", "bold")
     say(out, ", ".join(f"{op} {count}" for op, count in contents["ops"].items()))
     out.print()
     rows = [
-        (
-            side[:-1],
-            spec["name"],
-            spec["type"],
-            "unknown" if spec["shape"] is None else f"[{', '.join(map(str, spec['shape']))}]",
-        )
-        for side in ("inputs", "outputs")
-        for spec in contents[side]
+        (role, spec["name"], spec["type"], _shape_text(spec["shape"]))
+        for role in ("input", "output")
+        for spec in contents[f"{role}s"]
     ]
     out.print(table(("", "Name", "Type", "Shape"), rows))
     out.print()
@@ -79,6 +71,10 @@ def show_model(contents: Mapping[str, Any]) -> None:
         for layer in contents["layers"]
     ]
     out.print(table(("Layer that can be quantized", "Kind", "Weights"), layers, right=("Weights",)))
+
+
+def _shape_text(shape: Sequence[object] | None) -> str:
+    return "unknown" if shape is None else f"[{', '.join(map(str, shape))}]"
 
 
 def show_host(host: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ from narrowcast.errors import InputError
 _LABELS = ("labels", "label")
 
 
-def pairs(loader: Any, what: str, source: Source) -> Iterator[tuple[Any, Any]]:
+def read_pairs(loader: Any, what: str, source: Source) -> Iterator[tuple[Any, Any]]:
     """Each batch's inputs, and its labels or None. A bare dict is left whole."""
     if isinstance(loader, str | bytes | Mapping) or not isinstance(loader, Iterable):
         raise InputError(f"{what} is a {type(loader).__name__}. Give a dataloader that yields (inputs, labels).")
@@ -41,16 +41,16 @@ def pairs(loader: Any, what: str, source: Source) -> Iterator[tuple[Any, Any]]:
         raise InputError(f"{what} yields no batch. Give a dataloader with samples, that can be read more than once.")
 
 
-def leading(loader: Any, what: str, source: Source, samples: int) -> Iterator[Any]:
+def take_samples(loader: Any, what: str, source: Source, samples: int) -> Iterator[Any]:
     """As many batches as hold `samples`, as items of the core's data."""
-    for inputs, _ in pairs(loader, what, source):
+    for inputs, _ in read_pairs(loader, what, source):
         yield as_item(inputs)
         rows = 1 if _takes_one_row(source) else getattr(loader, "batch_size", None) or _rows(inputs)
         if (samples := samples - rows) <= 0:
             return
 
 
-def without_answers(inputs: Any, kept: Container[str] = ()) -> Any:
+def drop_answers(inputs: Any, kept: Container[str] = ()) -> Any:
     if not isinstance(inputs, Mapping):
         return inputs
     return {key: value for key, value in inputs.items() if key not in ANSWERS or key in kept}
@@ -64,7 +64,7 @@ def as_item(inputs: Any) -> Any:
 
 def labelled_feeds(loader: Any, what: str, source: Source) -> Iterator[tuple[Feeds, Any]]:
     """For a source whose inputs are known."""
-    for_inputs, for_labels = tee(pairs(loader, what, source))
+    for_inputs, for_labels = tee(read_pairs(loader, what, source))
     reader = SampleReader((as_item(inputs) for inputs, _ in for_inputs), source.inputs, {}, None)
     return ((sample.feeds, labels) for sample, (_, labels) in zip(reader, for_labels, strict=True))
 
@@ -101,13 +101,13 @@ def _row(batch: Any, place: int, rows: int) -> Any:
 def call(module: Any, inputs: Any, device: str) -> Any:
     import torch
 
-    def placed(part: Any) -> Any:
+    def to_device(part: Any) -> Any:
         return torch.as_tensor(part).to(device) if hasattr(part, "shape") else part
 
     with torch.no_grad():
         if isinstance(inputs, Mapping):
-            return module(**{name: placed(part) for name, part in inputs.items()})
-        return module(*map(placed, inputs if isinstance(inputs, tuple | list) else [inputs]))
+            return module(**{name: to_device(part) for name, part in inputs.items()})
+        return module(*map(to_device, inputs if isinstance(inputs, tuple | list) else [inputs]))
 
 
 def by_name(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def by_name(module: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> di
     return {name: value for name, value in given if value is not None and name != LABEL_COUNT}
 
 
-def recorded(module: Any, function: Callable[[Any], object], what: str, samples: int) -> list[Any]:
+def record_calls(module: Any, function: Callable[[Any], object], what: str, samples: int) -> list[Any]:
     """The inputs with which `function` calls `module`, until they hold `samples`."""
     import torch
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from narrowcast.compat._backends import ONNX, PYTORCH
-from narrowcast.compat._batches import by_name, call, labelled_feeds, pairs, without_answers
+from narrowcast.compat._batches import by_name, call, drop_answers, labelled_feeds, read_pairs
 from narrowcast.compat._metrics import BuiltIn, as_meter, first_output
-from narrowcast.compat._modules import standing_in
+from narrowcast.compat._modules import make_stand_in
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._result import onnx_model
 from narrowcast.compat._source import Source
@@ -88,7 +88,7 @@ class ScriptEvaluator:
         assert isinstance(runner, RemoteRunner)
         if self.source.framework != PYTORCH:
             return onnx_model(runner.launch.file)
-        return self.source.model if is_float else standing_in(runner.model, runner.launch.file, self.source.config)
+        return self.source.model if is_float else make_stand_in(runner.model, runner.launch.file, self.source.config)
 
     def _metered(self, runner: Runner, is_float: bool) -> Any:
         self.meter.reset()
@@ -104,8 +104,8 @@ class ScriptEvaluator:
         source = self.source
         if source.framework == PYTORCH:
             module, device = self._model(runner, is_float), source.target.name.removeprefix("torch-")
-            for inputs, labels in pairs(self.loader, "eval_dataloader", source):
-                yield call(module, without_answers(inputs, self.takes), device), labels
+            for inputs, labels in read_pairs(self.loader, "eval_dataloader", source):
+                yield call(module, drop_answers(inputs, self.takes), device), labels
             return
         for feeds, labels in labelled_feeds(self.loader, "eval_dataloader", source):
             outputs = runner(feeds)

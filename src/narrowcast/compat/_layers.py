@@ -40,43 +40,48 @@ class LayerConfig:
         exceptions: dict[str, Recipe | str] = {}
         for layer in layers:
             types = {layer.op, self.source_types.get(layer.name, layer.op)}
-            rules = [rule for rule in self.rules if rule.matches(_old_names(layer.name, types), types)]
-            self._matched.update(map(str, rules))
-            own = self._following(rules, recipe) if rules else recipe
+            rules = self._match(layer.name, types)
+            own = self._follow(rules, recipe) if rules else recipe
             if isinstance(own, Recipe) and own.form == "qdq" and types & set(self.recipes.get(UNROUNDED, ())):
                 own = replace(own, rounds_last_conv=False)
             if recipe.weights and layer.type.takes_groups and not layer.type.multiplies:
                 own = "weight_only quantizes matmuls alone"
             if own != recipe:
                 exceptions[layer.name] = own
-        exceptions |= self._ends_in_float(layers)
+        exceptions |= self._keep_ends_in_float(layers)
         return {
             name: Rule(flag=own) if isinstance(own, str) else Rule(own.weights or INT8, recipe=own)
             for name, own in exceptions.items()
         }
 
-    def _ends_in_float(self, layers: Sequence[Layer]) -> dict[str, str]:
+    def _keep_ends_in_float(self, layers: Sequence[Layer]) -> dict[str, str]:
         names = [layer.name for layer in layers]
-        products = [layer.name for layer in layers if layer.type.linear]
+        linear = [layer.name for layer in layers if layer.type.linear]
         # The old interface counted attention's matmuls, and no ConvTranspose. An end by either count stays in float.
-        counted = [name for name in names if self.source_types.get(name) in ("Conv", "MatMul", "Gemm")] or products
+        counted = [name for name in names if self.source_types.get(name) in ("Conv", "MatMul", "Gemm")] or linear
         around = [*names[: names.index(counted[0])], *names[names.index(counted[-1]) + 1 :]] if counted else []
-        ends = {FIRST: [*products[:1], *counted[:1]], LAST: [*products[-1:], *counted[-1:]], AROUND: around}
+        ends = {FIRST: [*linear[:1], *counted[:1]], LAST: [*linear[-1:], *counted[-1:]], AROUND: around}
         return {name: f"{key} is False" for key in ends if not self.recipes.get(key, True) for name in ends[key]}
 
     def ops_in_f32(self) -> list[str]:
         """An ONNX file in a 16-bit float has it in every op, and not only in the layers."""
         self._matched, names = self._matched or set(), []
         for name, op in self.source_types.items():
-            rules = [rule for rule in self.rules if rule.matches(_old_names(name, {op}), {op})]
-            self._matched.update(map(str, rules))
-            settings = {key: value for rule in rules for key, value in rule.settings.items()}
-            names += [name] * ("fp32" in settings.values())
+            if "fp32" in merge_settings(self._match(name, {op})).values():
+                names.append(name)
         return names
 
-    def _following(self, rules: Sequence[OpRule], recipe: Recipe) -> Recipe | str:
+    def _match(self, name: str, types: set[str]) -> list[OpRule]:
+        # The old interface split a Gemm, so scripts know it by its parts' names too.
+        names = [name, f"{name}_MatMul"] if "Gemm" in types else [name]
+        rules = [rule for rule in self.rules if rule.matches(names, types)]
+        assert self._matched is not None
+        self._matched.update(map(str, rules))
+        return rules
+
+    def _follow(self, rules: Sequence[OpRule], recipe: Recipe) -> Recipe | str:
         setters = {key: rule for rule in rules for key in rule.settings}
-        settings = {key: rule.settings[key] for key, rule in setters.items()}
+        settings = merge_settings(rules)
         # Beside settings for weights that are quantized alone, a float activation only says what is so anyway.
         alone = recipe.weights and any(part == WEIGHT for part, _ in rules[-1].settings)
         for key in [(WEIGHT, "dtype")] if alone else [(WEIGHT, "dtype"), (ACTIVATION, "dtype")]:
@@ -102,9 +107,8 @@ class LayerConfig:
             no_effect(what, why)
 
 
-def _old_names(name: str, types: set[str]) -> list[str]:
-    """The old interface split a Gemm, so scripts know it by its parts' names too."""
-    return [name, f"{name}_MatMul"] if "Gemm" in types else [name]
+def merge_settings(rules: Sequence[OpRule]) -> Settings:
+    return {key: value for rule in rules for key, value in rule.settings.items()}
 
 
 def group_format(settings: Settings) -> Format:
@@ -112,7 +116,7 @@ def group_format(settings: Settings) -> Format:
     dtype, size = settings.get((WEIGHT, "dtype"), "int"), settings.get((WEIGHT, "group_size"), 32)
     bits = settings.get((WEIGHT, "bits"), 8 if dtype.endswith("8") else 4)
     asymmetric = settings.get((WEIGHT, "scheme"), "asym" if dtype == "uint8" else "sym") == "asym"
-    return Format.parse(f"{'u' * asymmetric}int{bits}/g{'all' if size == -1 else size}")
+    return Format.parse(f"{'uint' if asymmetric else 'int'}{bits}/g{'all' if size == -1 else size}")
 
 
 def _in_groups(recipe: Recipe, settings: Settings) -> _Shaped:

@@ -64,7 +64,7 @@ class BuiltIn:
         if labels is None and self.metric is not _LOSS:
             raise InputError("A batch has no labels for the metric. Make the loader yield (inputs, labels).")
         counts = self.metric.tally(*self.arrange(first_output(preds), as_numpy(labels)))
-        self._counts = counts if self._counts is None else _added(self._counts, counts)
+        self._counts = counts if self._counts is None else _add_counts(self._counts, counts)
 
     def reset(self) -> None:
         self._counts = None
@@ -82,7 +82,7 @@ def first_output(outputs: Any) -> np.ndarray:
     return as_numpy(outputs[0] if several else outputs)
 
 
-def _added(counts: np.ndarray, more: np.ndarray) -> np.ndarray:
+def _add_counts(counts: np.ndarray, more: np.ndarray) -> np.ndarray:
     """Counts by class are the shorter for a batch of answers that lacks the last classes."""
     if len(counts) == len(more):
         return np.asarray(counts + more)

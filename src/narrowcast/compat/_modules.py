@@ -18,13 +18,13 @@ FOLDERS: weakref.WeakKeyDictionary[Any, tuple[Path, object]] = weakref.WeakKeyDi
 """For each loaded module: the folder from which a worker can load it too, and whatever keeps that folder there."""
 
 
-def loaded(folder: Path, config: object, keeper: object = None) -> Any:
-    module = standing_in(load(folder).model, open_artifact(folder).file, config)
+def load_module(folder: Path, config: object, keeper: object = None) -> Any:
+    module = make_stand_in(load(folder).model, open_artifact(folder).file, config)
     FOLDERS[module] = folder, keeper
     return module
 
 
-def standing_in(module: Any, file: Path, config: object) -> Any:
+def make_stand_in(module: Any, file: Path, config: object) -> Any:
     """`config` is the original's, if it has one. A Trainer picks a dataset's columns by the class's `forward`."""
     kind, calls = type(module), Calls.read(file)
 

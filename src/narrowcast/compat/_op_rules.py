@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from narrowcast.compat._values import listed, require_kind, require_whole
+from narrowcast.compat._values import as_list, require_kind, require_whole
 from narrowcast.errors import InputError, require_one_of
 
 WEIGHT, ACTIVATION = "weight", "activation"
@@ -88,7 +88,7 @@ def _settings(where: str, parts: Any) -> tuple[Settings, dict[str, str]]:
         require_kind(f"{where}[{part!r}]", keys, Mapping)
         for key, given in keys.items():
             require_one_of(f"key of {where}[{part!r}]", key, _VALUES[part])
-            asked = listed(given)
+            asked = as_list(given)
             values = [_nearest(where, part, key, value) for value in asked]
             if len(values) == 1 and values != asked:
                 instead = "narrowcast lacks it" if values[0] is None else f"here it is {values[0]!r}"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from narrowcast.compat._notices import no_effect
-from narrowcast.compat._values import listed, require_kind
+from narrowcast.compat._values import as_list, require_kind
 from narrowcast.errors import require_one_of
 from narrowcast.quantization.methods.bias_correction import BiasCorrection
 from narrowcast.quantization.methods.settings import MethodSettings
@@ -51,7 +51,7 @@ def check_recipes(recipes: Mapping[str, Any] | None) -> None:
     smoothing = recipes.get("smooth_quant_args", {})
     for key in smoothing:
         require_one_of("key of smooth_quant_args", key, ["alpha", *_IDLE_SMOOTHING])
-    for alpha in listed(smoothing.get("alpha")):
+    for alpha in as_list(smoothing.get("alpha")):
         MethodSettings.parse("auto", {SmoothQuant.name: alpha})
 
 
@@ -64,7 +64,7 @@ def recipe_methods(recipes: Mapping[str, Any]) -> dict[str, bool | float]:
     idle, smoothing = [key for key in recipes if key in _IDLE], recipes.get("smooth_quant_args", {})
     if methods.get(SmoothQuant.name):
         idle += [key for key in smoothing if key != "alpha"]
-        if len(alphas := listed(smoothing.get("alpha"))) == 1 and alphas != ["auto"]:
+        if len(alphas := as_list(smoothing.get("alpha"))) == 1 and alphas != ["auto"]:
             methods[SmoothQuant.name] = float(alphas[0])
     elif smoothing:
         no_effect("smooth_quant_args", "smooth_quant is not True")

@@ -16,7 +16,7 @@ from narrowcast.api.result import Result
 from narrowcast.backends.onnx.io.external import external_locations
 from narrowcast.backends.onnx.io.files import copy_model
 from narrowcast.compat._backends import PYTORCH
-from narrowcast.compat._modules import loaded
+from narrowcast.compat._modules import load_module
 from narrowcast.store.folder import staged
 from narrowcast.store.outputs import check_model_output, place_model
 from narrowcast.store.scratch import Scratch
@@ -55,7 +55,7 @@ class QuantizedModel:
     def model(self) -> Any:
         """A ModelProto, the path of an ONNX model over 2 GB, or an nn.Module."""
         if self._framework == PYTORCH:
-            return loaded(self._saved.folder, self._config, self._saved)
+            return load_module(self._saved.folder, self._config, self._saved)
         return onnx_model(self._saved.folder / self._result.report["file"])
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -17,7 +17,7 @@ from narrowcast.compat import _tensorflow
 from narrowcast.compat._backends import ONNX, PYTORCH, TENSORFLOW, target_for
 from narrowcast.compat._notices import no_effect, warn
 from narrowcast.compat._result import QuantizedModel
-from narrowcast.compat._values import listed
+from narrowcast.compat._values import as_list
 from narrowcast.compat.config import BenchmarkConfig, MixedPrecisionConfig, PostTrainingQuantConfig
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
@@ -47,11 +47,11 @@ class Source:
 
 
 @contextmanager
-def opened(model: Any, conf: PostTrainingQuantConfig | MixedPrecisionConfig | BenchmarkConfig) -> Iterator[Source]:
+def open_source(model: Any, conf: PostTrainingQuantConfig | MixedPrecisionConfig | BenchmarkConfig) -> Iterator[Source]:
     framework = model._framework if isinstance(model, QuantizedModel) else _framework_of(model)
     target = target_for(framework, conf.backend, conf.device)
     converts = framework == TENSORFLOW and not isinstance(model, QuantizedModel)
-    inputs, outputs = listed(conf.inputs), listed(conf.outputs)
+    inputs, outputs = as_list(conf.inputs), as_list(conf.outputs)
     if (inputs or outputs) and not converts:
         no_effect("Naming inputs or outputs", "that is for TensorFlow graphs")
     model = model.model if isinstance(model, QuantizedModel) else model
@@ -72,15 +72,8 @@ def _onnx_source(framework: str, target: Target, model: Any, scratch: Path) -> S
     """The network is let go, as the search opens its own."""
     network = open_model(model, Context(scratch)).network
     types = {op.name: op.op for op in network.ops}
-    return Source(
-        framework,
-        target,
-        network.runnable,
-        scratch,
-        network.inputs,
-        types,
-        [file.absolute() for file in network.source_files],
-    )
+    files = [file.absolute() for file in network.source_files]
+    return Source(framework, target, network.runnable, scratch, network.inputs, types, files)
 
 
 def _framework_of(model: object) -> str:

@@ -41,7 +41,7 @@ def to_onnx(model: Any, inputs: Sequence[str], outputs: Sequence[str], scratch: 
     tf, tf2onnx = map(importlib.import_module, ("tensorflow", "tf2onnx"))
     inputs, outputs = ([name if ":" in name else f"{name}:0" for name in names] for names in (inputs, outputs))
     try:
-        graph, inputs, outputs, names = _frozen(tf, tf2onnx, model, inputs, outputs, scratch)
+        graph, inputs, outputs, names = _freeze(tf, tf2onnx, model, inputs, outputs, scratch)
         # A loader names its arrays as the model's author did, with no tensor's number.
         names = {tensor: names.get(tensor, tensor.removesuffix(":0")) for tensor in (*inputs, *outputs)}
         proto: onnx.ModelProto = tf2onnx.convert.from_graph_def(
@@ -55,18 +55,17 @@ def to_onnx(model: Any, inputs: Sequence[str], outputs: Sequence[str], scratch: 
     return proto
 
 
-def _frozen(
+def _freeze(
     tf: Any, tf2onnx: Any, model: Any, inputs: list[str], outputs: list[str], scratch: Path
 ) -> tuple[Any, list[str], list[str], dict[str, str]]:
     """A GraphDef without variables, its inputs and outputs, and the signature's names for those."""
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     if path and path.is_file() and path.name != "saved_model.pb":
-        is_graph = path.suffix == ".pb"
-        load = tf.keras.models.load_model
-        model, path = (
-            tf.compat.v1.GraphDef.FromString(path.read_bytes()) if is_graph else load(path, compile=False),
-            None,
-        )
+        if path.suffix == ".pb":
+            model = tf.compat.v1.GraphDef.FromString(path.read_bytes())
+        else:
+            model = tf.keras.models.load_model(path, compile=False)
+        path = None
     if isinstance(model, tf.Graph):
         model = model.as_graph_def()
     if isinstance(model, tf.compat.v1.GraphDef):

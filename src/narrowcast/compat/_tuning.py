@@ -10,14 +10,14 @@ from typing import Any
 from narrowcast.api.optimize import optimize
 from narrowcast.api.result import Result
 from narrowcast.compat._backends import PYTORCH
-from narrowcast.compat._batches import as_item, leading, recorded, without_answers
+from narrowcast.compat._batches import as_item, drop_answers, record_calls, take_samples
 from narrowcast.compat._evaluation import GivesAnswers, ScriptError, ScriptEvaluator
 from narrowcast.compat._layers import ConfigRules, LayerConfig
 from narrowcast.compat._notices import no_effect, tell, warn
 from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._settings import workdir
 from narrowcast.compat._source import Source
-from narrowcast.compat._values import listed
+from narrowcast.compat._values import as_list
 from narrowcast.compat.config import AccuracyCriterion, MixedPrecisionConfig, PostTrainingQuantConfig, TuningCriterion
 from narrowcast.data.generated import generate_feeds
 from narrowcast.data.readers.objects import ANSWERS
@@ -39,7 +39,7 @@ _STAND_INS = 8
 
 
 @dataclass(frozen=True)
-class Wish:
+class Request:
     """What is to be quantized, and how."""
 
     families: Sequence[str]
@@ -50,17 +50,17 @@ class Wish:
     keep_f32: Sequence[str] = ()
 
 
-def on_offer(source: Source, conf: Config, portable: bool = False) -> list[Recipe]:
-    excluded = list(map(Format.parse, listed(conf.excluded_precisions)))
+def list_offered_recipes(source: Source, conf: Config, portable: bool = False) -> list[Recipe]:
+    excluded = list(map(Format.parse, as_list(conf.excluded_precisions)))
     return [recipe for recipe in list_recipes(source.target, portable) if recipe.floats not in excluded]
 
 
 def evaluation_samples(source: Source, evaluator: ScriptEvaluator | None, count: int) -> Iterable[Any] | None:
     """Real samples, where no loader for calibration was given."""
     if evaluator and evaluator.loader is not None:
-        return leading(evaluator.loader, "eval_dataloader", source, count)
+        return take_samples(evaluator.loader, "eval_dataloader", source, count)
     if evaluator and evaluator.function and source.framework == PYTORCH:
-        return recorded(source.model, evaluator.function, "eval_func", count)
+        return record_calls(source.model, evaluator.function, "eval_func", count)
     return None
 
 
@@ -76,12 +76,12 @@ def stand_ins(source: Source, conf: Config) -> Iterable[Any]:
 
 
 def tune(
-    source: Source, conf: Config, wish: Wish, data: Iterable[Any], evaluator: ScriptEvaluator | None
+    source: Source, conf: Config, request: Request, data: Iterable[Any], evaluator: ScriptEvaluator | None
 ) -> QuantizedModel | None:
     _warn_of_idle_settings(source, conf, evaluator)
-    tuning, offered = conf.tuning_criterion, on_offer(source, conf, wish.portable)
+    tuning, offered = conf.tuning_criterion, list_offered_recipes(source, conf, request.portable)
     rules = ConfigRules(
-        parse_pins(wish.keep_f32, None), MethodSettings.parse(wish.calibration, wish.methods), wish.layers
+        parse_pins(request.keep_f32, None), MethodSettings.parse(request.calibration, request.methods), request.layers
     )
     policy = Policy(
         must_quantize=True,
@@ -89,7 +89,7 @@ def tune(
         most_scored=tuning.max_trials,
         at_face_value=True,
         any_loss=evaluator is None,
-        excluded_floats=list(map(Format.parse, listed(conf.excluded_precisions))),
+        excluded_floats=list(map(Format.parse, as_list(conf.excluded_precisions))),
         runtime_options=source.target.name != "ort-cpu",  # the script opens the file with none
     )
     settings: dict[str, Any] = _criteria(conf.accuracy_criterion, tuning, evaluator) if evaluator else {}
@@ -100,11 +100,11 @@ def tune(
         objective="size" if _objective(tuning) in ("modelsize", "footprint") else "latency",
         targets=source.target.name,
         workdir=workdir(),
-        portable=wish.portable,
-        recipes={recipe.family for recipe in offered} & set(wish.families),
-        calibration=wish.calibration,
-        methods=wish.methods,
-        keep_f32=wish.keep_f32,
+        portable=request.portable,
+        recipes={recipe.family for recipe in offered} & set(request.families),
+        calibration=request.calibration,
+        methods=request.methods,
+        keep_f32=request.keep_f32,
         progress=True,
         _policy=policy,
         _rules=rules,
@@ -114,10 +114,10 @@ def tune(
         if source.framework == PYTORCH:
             result = _search_module(search, list(data), conf.example_inputs, evaluator)
         else:
-            result = search(without_answers(item, [spec.name for spec in source.inputs]) for item in data)
+            result = search(drop_answers(item, [spec.name for spec in source.inputs]) for item in data)
     except ScriptError as carrier:
         raise carrier.error from carrier.error.__cause__  # the carrier is no part of its story
-    wish.layers.warn()
+    request.layers.warn()
     quantized = bool(result._plan.plan.formats)
     for line in _account(result._report, quantized, evaluator is not None):
         tell(line)
@@ -137,7 +137,7 @@ def _search_module(
     if evaluator:
         evaluator.takes = takes
     try:
-        return search([without_answers(item, takes) for item in items], example_inputs=example)
+        return search([drop_answers(item, takes) for item in items], example_inputs=example)
     except GivesAnswers as call:
         example = call.arguments
     warn("eval_func gives the model labels, so the result needs them in every call. To do without, leave them out.")

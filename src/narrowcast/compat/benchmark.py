@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice, tee
 from typing import Any
 
+import numpy as np
+
 from narrowcast.backends.torch.calls import Calls
 from narrowcast.compat._backends import PYTORCH
-from narrowcast.compat._batches import labelled_feeds, leading
+from narrowcast.compat._batches import labelled_feeds, take_samples
 from narrowcast.compat._modules import FOLDERS
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._result import onnx_model
-from narrowcast.compat._source import Source, opened
-from narrowcast.compat._values import checked_config
+from narrowcast.compat._source import Source, open_source
+from narrowcast.compat._values import check_config
 from narrowcast.compat.config import BenchmarkConfig
 from narrowcast.data.feeds import Feeds
+from narrowcast.data.serving import rows_in
 from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import F32
 from narrowcast.measure.cores import CAN_PIN, confined, share_out
@@ -27,7 +30,7 @@ from narrowcast.models.artifact import open_artifact
 from narrowcast.models.model import Examples, open_model
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.workers.remote import Launch
-from narrowcast.tools.bench.instances import time_instances
+from narrowcast.tools.bench.instances import Instances
 
 __all__ = ["fit"]
 
@@ -45,30 +48,41 @@ def fit(
     config: BenchmarkConfig | None = None,
 ) -> Any:
     """Print the model's rates on `b_dataloader`. Or call `b_func` on one instance's cores, and return its result."""
-    conf = checked_config(BenchmarkConfig, conf, config)
+    conf = check_config(BenchmarkConfig, conf, config)
     if not callable(b_func) and (b_func is not None or b_dataloader is None):
         raise InputError("There is nothing to time. Give a b_dataloader, or a b_func that runs the model.")
     _warn_of_idle_settings(conf, b_dataloader, b_func)
     shares = share_out(1 if b_func else conf.num_of_instance or 1, conf.cores_per_instance)
     threads = conf.intra_num_of_threads or len(shares[0])
-    with opened(model, conf) as source:
+    with open_source(model, conf) as source:
         if b_func:
-            with moved_to_free(shares) as free, confined(free[0]), _torch_threads(threads):
+            with moved_to_free(shares) as free, confined(free[0]), _limit_torch_threads(threads):
                 return b_func(source.model if source.framework == PYTORCH else onnx_model(source.model))
-        launch, feeds = _launch(source, b_dataloader, threads)
-        batches, calls = _held(feeds, b_dataloader, conf.iteration)
+        launch, feeds = _prepare_launch(source, b_dataloader, threads)
+        batches, calls = _hold_batches(feeds, b_dataloader, conf.iteration)
         try:
-            rates = time_instances(launch, shares, batches, conf.warmup, calls)
+            seconds = _time_instances(launch, shares, batches, conf.warmup, calls)
         except TrialError as error:
             raise InputError(f"{launch.target.name} cannot run the model on b_dataloader: {error}") from error
+    rows = np.resize([rows_in(batch) for batch in batches], calls)
+    batch_ms = 1000 * seconds.mean()
     print(f"Target: {launch.target.name}; instances: {len(shares)}; cores for each: {len(shares[0])}; batches: {calls}")
-    print(f"Batch size = {rates.rows.max()}")
-    print(f"Latency: {rates.milliseconds_per_sample:.3f} ms a sample, {rates.milliseconds_per_call:.3f} ms a batch")
-    print(f"Throughput: {rates.samples_per_second:.3f} samples/sec")
+    print(f"Batch size = {rows.max()}")
+    print(f"Latency: {batch_ms / rows.mean():.3f} ms a sample, {batch_ms:.3f} ms a batch")
+    print(f"Throughput: {np.sum(rows.sum() / seconds.sum(axis=1)):.3f} samples/sec")
     return None
 
 
-def _launch(source: Source, loader: Any, threads: int) -> tuple[Launch, Iterator[Feeds]]:
+def _time_instances(
+    launch: Launch, shares: Sequence[Sequence[int]], batches: Sequence[Feeds], warmup: int, calls: int
+) -> np.ndarray:
+    """Seconds, as [instances, calls]. Each instance goes round `batches`."""
+    with moved_to_free(shares) as free, closing(Instances(launch, free)) as instances:
+        instances.time(batches[:warmup], warmup, 0)  # all are warm before any is timed, so that timed calls overlap
+        return np.array(instances.time(batches, 0, calls))
+
+
+def _prepare_launch(source: Source, loader: Any, threads: int) -> tuple[Launch, Iterator[Feeds]]:
     target, saved = source.target, FOLDERS.get(source.model) if source.framework == PYTORCH else None
     if source.framework != PYTORCH:
         options = target.capabilities.file_options(F32, "QuantizeLinear" in source.op_types.values())
@@ -80,7 +94,7 @@ def _launch(source: Source, loader: Any, threads: int) -> tuple[Launch, Iterator
     else:
         # A worker gets the module's export, since its class may be in the script.
         loader, first = tee(loader) if isinstance(loader, Iterator) else (loader, loader)
-        examples = list(leading(first, "b_dataloader", source, _EXAMPLES))
+        examples = list(take_samples(first, "b_dataloader", source, _EXAMPLES))
         network = open_model(source.model, Context(source.scratch), "torch", Examples(examples)).network
         launch = Launch(target, network.runnable, target.capabilities.float_options, threads)
     if source.framework == PYTORCH:
@@ -88,7 +102,7 @@ def _launch(source: Source, loader: Any, threads: int) -> tuple[Launch, Iterator
     return launch, (feeds for feeds, _ in labelled_feeds(loader, "b_dataloader", source))
 
 
-def _held(feeds: Iterator[Feeds], loader: Any, iteration: int) -> tuple[Sequence[Feeds], int]:
+def _hold_batches(feeds: Iterator[Feeds], loader: Any, iteration: int) -> tuple[Sequence[Feeds], int]:
     """The batches to go round, and the number of calls to time. An `iteration` of -1 is the loader's length."""
     batches, size = [], 0
     for batch in islice(feeds, _MOST_BATCHES if iteration == -1 else min(iteration, _MOST_BATCHES)):
@@ -103,7 +117,7 @@ def _held(feeds: Iterator[Feeds], loader: Any, iteration: int) -> tuple[Sequence
 
 
 @contextmanager
-def _torch_threads(threads: int) -> Iterator[None]:
+def _limit_torch_threads(threads: int) -> Iterator[None]:
     """Its pool was sized for the whole machine."""
     if (torch := sys.modules.get("torch")) is None:
         yield

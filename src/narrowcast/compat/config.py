@@ -11,7 +11,7 @@ from typing import Any
 from narrowcast.compat._backends import check_names
 from narrowcast.compat._op_rules import OpRules
 from narrowcast.compat._recipes import check_recipes
-from narrowcast.compat._values import listed, require_kind, require_whole
+from narrowcast.compat._values import as_list, require_kind, require_whole
 from narrowcast.errors import InputError, require_one_of
 
 __all__ = ["AccuracyCriterion", "BenchmarkConfig", "MixedPrecisionConfig", "PostTrainingQuantConfig", "TuningCriterion"]
@@ -71,7 +71,7 @@ class TuningCriterion:
 
     @property
     def objectives(self) -> list[Any]:
-        return listed(self.objective.get("objective") if isinstance(self.objective, Mapping) else self.objective)
+        return as_list(self.objective.get("objective") if isinstance(self.objective, Mapping) else self.objective)
 
 
 @dataclass(slots=True)
@@ -105,7 +105,7 @@ class PostTrainingQuantConfig:
         # The long names, such as post_training_static_quant, hold the short ones.
         self.approach = next((name for name in _APPROACHES if name in str(self.approach)), self.approach)
         require_one_of("approach", self.approach, _APPROACHES)
-        for size in listed(self.calibration_sampling_size) or [None]:
+        for size in as_list(self.calibration_sampling_size) or [None]:
             require_whole("calibration_sampling_size", size, 1)
         if self.reduce_range is not None:
             require_kind("reduce_range", self.reduce_range, bool)
@@ -134,9 +134,9 @@ class MixedPrecisionConfig:
     def __post_init__(self, precision: str | Sequence[str] | None = None) -> None:  # noqa: RUF033
         self.precisions = precision or self.precisions
         _check_shared(self)
-        for name in listed(self.precisions):
+        for name in as_list(self.precisions):
             require_one_of("precision", name, _FLOATS)
-        if not set(listed(self.precisions)) - set(listed(self.excluded_precisions)):
+        if not set(as_list(self.precisions)) - set(as_list(self.excluded_precisions)):
             raise InputError("No precision is left to try. Name one in precisions that is not in excluded_precisions.")
 
 
@@ -170,7 +170,7 @@ class BenchmarkConfig:
 def _check_shared(conf: PostTrainingQuantConfig | MixedPrecisionConfig) -> None:
     check_names(conf.backend, conf.device)
     require_one_of("quant_level", str(conf.quant_level), ("auto", "0", "1"))
-    for precision in listed(conf.excluded_precisions):
+    for precision in as_list(conf.excluded_precisions):
         require_one_of("excluded precision", precision, _FLOATS)
     require_kind("accuracy_criterion", conf.accuracy_criterion, AccuracyCriterion)
     require_kind("tuning_criterion", conf.tuning_criterion, TuningCriterion)

@@ -11,9 +11,9 @@ from narrowcast.compat._layers import LayerConfig
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import OpRules
 from narrowcast.compat._result import QuantizedModel
-from narrowcast.compat._source import Source, opened
-from narrowcast.compat._tuning import Wish, evaluation_samples, on_offer, stand_ins, tune
-from narrowcast.compat._values import checked_config, listed
+from narrowcast.compat._source import Source, open_source
+from narrowcast.compat._tuning import Request, evaluation_samples, list_offered_recipes, stand_ins, tune
+from narrowcast.compat._values import as_list, check_config
 from narrowcast.compat.config import MixedPrecisionConfig
 from narrowcast.errors import InputError
 from narrowcast.formats.format import F32, Format
@@ -34,23 +34,25 @@ def fit(
     **kwargs: Any,
 ) -> QuantizedModel | None:
     """The model in a 16-bit float, or None if none meets the accuracy criterion."""
-    conf = checked_config(MixedPrecisionConfig, conf, config)
+    conf = check_config(MixedPrecisionConfig, conf, config)
     for name in kwargs:
         no_effect(name, "fit has no such argument")
-    with opened(model, conf) as source:
+    with open_source(model, conf) as source:
         exceptions = LayerConfig(OpRules.parse(conf.op_type_dict, conf.op_name_dict), {}, source.op_types)
-        wish = Wish(_families(source, conf), exceptions, keep_f32=exceptions.ops_in_f32())
+        request = Request(_families(source, conf), exceptions, keep_f32=exceptions.ops_in_f32())
         evaluator = ScriptEvaluator.of(source, eval_func, eval_dataloader, eval_metric)
         samples = evaluation_samples(source, evaluator, _SAMPLES) or stand_ins(source, conf)
-        return tune(source, conf, wish, samples, evaluator)
+        return tune(source, conf, request, samples, evaluator)
 
 
 def _families(source: Source, conf: MixedPrecisionConfig) -> list[str]:
     """The script runs the file by itself, so a precision that only a runtime's option sets would not be used."""
-    floats = [recipe for recipe in on_offer(source, conf) if recipe.activations is None and recipe.floats != F32]
+    floats = [
+        recipe for recipe in list_offered_recipes(source, conf) if recipe.activations is None and recipe.floats != F32
+    ]
     offered = {recipe.floats: recipe.family for recipe in floats if recipe.floats_by_layer}
     usable = {name: offered[format] for name in ("bf16", "fp16") if (format := Format.parse(name)) in offered}
-    asked = listed(conf.precisions)
+    asked = as_list(conf.precisions)
     if families := [usable[name] for name in asked if name in usable]:
         return families
     if usable:

@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from narrowcast.compat._backends import PYTORCH
-from narrowcast.compat._batches import leading, recorded
+from narrowcast.compat._batches import record_calls, take_samples
 from narrowcast.compat._evaluation import ScriptEvaluator
-from narrowcast.compat._layers import LayerConfig, group_format
+from narrowcast.compat._layers import LayerConfig, group_format, merge_settings
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import ACTIVATION, WEIGHT, OpRules
 from narrowcast.compat._recipes import UNROUNDED, given_recipes, recipe_methods
 from narrowcast.compat._result import QuantizedModel
-from narrowcast.compat._source import Source, opened
-from narrowcast.compat._tuning import Wish, evaluation_samples, on_offer, stand_ins, tune
-from narrowcast.compat._values import checked_config, listed
+from narrowcast.compat._source import Source, open_source
+from narrowcast.compat._tuning import Request, evaluation_samples, list_offered_recipes, stand_ins, tune
+from narrowcast.compat._values import as_list, check_config
 from narrowcast.compat.config import PostTrainingQuantConfig
 from narrowcast.errors import InputError
 from narrowcast.quantization.methods.awq import Awq
@@ -39,21 +39,21 @@ def fit(
     **kwargs: Any,
 ) -> QuantizedModel | None:
     """The quantized model, or None if none meets the accuracy criterion. With no evaluator it quantizes once."""
-    conf = checked_config(PostTrainingQuantConfig, conf)
+    conf = check_config(PostTrainingQuantConfig, conf)
     for name in kwargs:
         no_effect(name, "fit has no such argument")
-    with opened(model, conf) as source:
+    with open_source(model, conf) as source:
         evaluator = ScriptEvaluator.of(source, eval_func, eval_dataloader, eval_metric)
         samples = _calibration_samples(source, conf, calib_dataloader, calib_func, evaluator)
-        wish = _wish(source, conf, samples is not None)
-        _warn_of_idle_settings(source, conf, wish)
-        return tune(source, conf, wish, stand_ins(source, conf) if samples is None else samples, evaluator)
+        request = _make_request(source, conf, samples is not None)
+        _warn_of_idle_settings(source, conf, request)
+        return tune(source, conf, request, stand_ins(source, conf) if samples is None else samples, evaluator)
 
 
 def _calibration_samples(
     source: Source, conf: PostTrainingQuantConfig, loader: Any, function: Any, evaluator: ScriptEvaluator | None
 ) -> Iterable[Any] | None:
-    count, records = max(listed(conf.calibration_sampling_size)), function is not None and source.framework == PYTORCH
+    count, records = max(as_list(conf.calibration_sampling_size)), function is not None and source.framework == PYTORCH
     if function is not None and not records:
         no_effect("calib_func", "it is for PyTorch")
     if records and not callable(function):
@@ -65,11 +65,11 @@ def _calibration_samples(
     if evaluator and evaluator.function and evaluator.loader is not None:
         no_effect("eval_dataloader", "eval_func gives the score")
     if records:
-        return recorded(source.model, function, "calib_func", count)
-    return leading(loader, "calib_dataloader", source, count)
+        return record_calls(source.model, function, "calib_func", count)
+    return take_samples(loader, "calib_dataloader", source, count)
 
 
-def _wish(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> Wish:
+def _make_request(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> Request:
     rules, recipes = OpRules.parse(conf.op_type_dict, conf.op_name_dict), given_recipes(conf.recipes)
     methods = {**recipe_methods(recipes), **_rounding_methods(rules)}
     calibration = _one_for_all(rules.values(ACTIVATION, "algorithm"), "activation") or "auto"
@@ -78,20 +78,20 @@ def _wish(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> W
             raise InputError(f"The method {demanded[0]} works from samples. Give a calib_dataloader.")
         methods, calibration = {name: False for name, method in METHODS.items() if method.settable}, "auto"
     exceptions = LayerConfig(rules, recipes, source.op_types)
-    wish = Wish(_families(source, conf, has_samples), exceptions, methods=methods, calibration=calibration)
+    request = Request(_families(source, conf, has_samples), exceptions, methods=methods, calibration=calibration)
     if conf.approach != "weight_only":
-        return replace(wish, portable=bool(conf.reduce_range))
+        return replace(request, portable=bool(conf.reduce_range))
     # The rules that would match any MatMul set the recipe, which the layers that no rule names follow too.
     general = [rule for rule in rules if rule.matches({""}, {"MatMul"})]
-    format = group_format({key: value for rule in general for key, value in rule.settings.items()})
-    return replace(wish, families=[f"w{format.bits}"])
+    format = group_format(merge_settings(general))
+    return replace(request, families=[f"w{format.bits}"])
 
 
 def _families(source: Source, conf: PostTrainingQuantConfig, has_samples: bool) -> list[str]:
     if conf.approach == "static" and not has_samples:
-        or_else = ", a calib_func" * (source.framework == PYTORCH)
+        or_else = ", a calib_func" if source.framework == PYTORCH else ""
         raise InputError(f"Static quantization needs samples. Give a calib_dataloader{or_else}, or approach='dynamic'.")
-    offered = {recipe.family for recipe in on_offer(source, conf, bool(conf.reduce_range))}
+    offered = {recipe.family for recipe in list_offered_recipes(source, conf, bool(conf.reduce_range))}
     forms = [form for form in _FORMS.values() if form in offered]
     if _FORMS.get(conf.quant_format) in forms:
         forms = [_FORMS[conf.quant_format]]
@@ -119,15 +119,15 @@ def _one_for_all(algorithms: set[str], part: str) -> str | None:
     return algorithms.pop() if len(algorithms) == 1 else None
 
 
-def _warn_of_idle_settings(source: Source, conf: PostTrainingQuantConfig, wish: Wish) -> None:
-    form = "QDQ" if wish.families[0] == "qdq" or source.framework == PYTORCH else "QOperator"
+def _warn_of_idle_settings(source: Source, conf: PostTrainingQuantConfig, request: Request) -> None:
+    form = "QDQ" if request.families[0] == "qdq" or source.framework == PYTORCH else "QOperator"
     unrounded = set(given_recipes(conf.recipes).get(UNROUNDED, ())) - {"MatMul", "Gemm", "Linear"}
     may_saturate = source.target.capabilities.on_cpu and conf.approach != "weight_only"
     for what, idle, why in (
         ("domain", conf.domain != "auto", "the layers are found from the graph"),
         ("diagnosis", conf.diagnosis, "`narrowcast verify` shows where two models part"),
         ("quant_format", conf.quant_format not in ("default", form), f"on {source.target.name} this model is {form}"),
-        (UNROUNDED, unrounded and "qoperator" in wish.families, "an integer op rounds its own result"),
+        (UNROUNDED, unrounded and "qoperator" in request.families, "an integer op rounds its own result"),
         ("reduce_range", conf.reduce_range and not may_saturate, "only int8 on a CPU can saturate"),
         ("reduce_range=False", conf.reduce_range is False and may_saturate, "8-bit weights saturate without VNNI"),
     ):

@@ -14,6 +14,7 @@ from narrowcast.measure.cores import CAN_PIN
 from narrowcast.runtimes.registry import TARGETS
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tools.bench import loads
+from narrowcast.tools.bench.bench_file import LoadRecord
 from narrowcast.tools.bench.instances import Instances
 from narrowcast.tools.bench.suite import gather_cases
 
@@ -45,7 +46,7 @@ def bench(cli, tmp_path):
 
 @pytest.fixture
 def here(monkeypatch):
-    """Models run in this process, and the timer records its calls and gives each of a burst 1, 2, 3, ... ms."""
+    """Models run in this process, and the timer records its calls and gives each of a run 1, 2, 3, ... ms."""
     run_workers_here(monkeypatch)
     calls = []
 
@@ -63,7 +64,7 @@ def here(monkeypatch):
 def test_the_figures_are_those_of_the_timed_calls(bench, here):
     status, cases, out = bench("mlp.onnx", "--batch", 4, "--loads", 2, "--iterations", 72, "--warmup", 3)
     speed = cases["mlp"]["speed"]
-    # Each of 12 bursts in a load takes 1, 2 and 3 ms for three calls of four samples.
+    # Each of 12 runs in a load takes 1, 2 and 3 ms for three calls of four samples.
     assert (status, speed["calls"], len(speed["loads"])) == (0, 72, 2)
     assert speed["rate"]["value"] == pytest.approx(2000)
     assert speed["latency_ms"] == pytest.approx({"p50": 2, "p90": 3, "p99": 3})
@@ -85,7 +86,7 @@ def test_loads_go_on_until_the_rate_settles_or_time_is_up(spread, seconds, wante
     while not sampling.done:
         machine = 1 + len(sampling.loads)  # which the control takes out
         rate = np.exp(spread * (-1) ** len(sampling.loads))
-        sampling.loads.append(loads.Load(rate * machine, machine, np.ones(1), 0, 0))
+        sampling.loads.append(LoadRecord.model_construct(rate=rate * machine, control_rate=machine))
         sampling.seconds += seconds
     assert len(sampling.loads) == wanted
 

@@ -19,7 +19,7 @@ from narrowcast.tools.onednn.kinds import BINARY, KINDS, REDUCTIONS, UNARY
 from narrowcast.tools.onednn.reading import read_case
 from narrowcast.tools.onednn.reference import noisy, products
 from narrowcast.tools.onednn.reference.evaluation import evaluate
-from narrowcast.tools.onednn.rewriting import rewritten
+from narrowcast.tools.onednn.rewriting import rewrite_case
 
 from faulty import on_ort
 from graph_cases import COMPRESSED, QUANTIZED, attention, op, states, write
@@ -182,7 +182,7 @@ WORKED = [
 @pytest.mark.parametrize(("one", "given", "expected"), WORKED, ids=[one[0] for one, _, _ in WORKED])
 def test_worked_values(cli, monkeypatch, one, given, expected):
     flag = write("case.json", one)
-    case, _ = rewritten(read_case(Path("case.json")), Rewrites())
+    case, _ = rewrite_case(read_case(Path("case.json")), Rewrites())
     inputs = {t: np.reshape(v, case.shape(t)).astype(NUMPY[case.dtype(t)]) for t, v in enumerate(given)}
     monkeypatch.setattr(running, "fill_inputs", lambda case: inputs)
     status, _, _ = cli("graph", "--save", "saved", flag)

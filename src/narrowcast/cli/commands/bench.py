@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from narrowcast.cli import arguments
 from narrowcast.cli.data_flags import DATA, reads_data
-from narrowcast.cli.flags import Many, OpLibraries, Quiet
+from narrowcast.cli.flags import OpLibraries, Quiet, TimedDims
 from narrowcast.errors import InputError
 
 _MOST_CALLS = 10**7
@@ -21,7 +21,7 @@ def bench(
     target: Annotated[str | None, Option(help="Default: a folder's own, or the first that loads the file.")] = None,
     dt: Annotated[str | None, Option(metavar="SPEC", help="Convert the model first, as `convert` would.")] = None,
     batch: Annotated[list[int] | None, Option(min=1, help="Time at this batch size; repeatable.")] = None,
-    input_dim: Annotated[Many, Option(metavar="NAME=1x128", help="Time with an input at this shape.")] = None,
+    input_dim: TimedDims = None,
     name: Annotated[str | None, Option(help="The case's name, for one model. Default: the file's.")] = None,
     warmup: Annotated[int | None, Option(min=0, max=_MOST_CALLS, help="Untimed calls after each load.")] = None,
     iterations: Annotated[
@@ -60,7 +60,7 @@ def bench(
         raise InputError("--reference and --tolerance are for --verify. Add it, or leave them out.")
     flags = {
         "name": name, "data": data, "target": target, "dt": dt, "batch": batch, "reference": reference,
-        "input_dims": arguments.shapes("--input-dim", input_dim) or None, "tolerance": tolerance,
+        "input_dims": arguments.parse_input_dims(input_dim) or None, "tolerance": tolerance,
         "instances": instances, "cores_per_instance": cores_per_instance, **data_options,
     }  # fmt: skip
     cases = gather_cases(models, {key: value for key, value in flags.items() if value is not None})

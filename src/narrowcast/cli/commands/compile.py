@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from narrowcast.cli import arguments
 from narrowcast.cli.data_flags import DATA, reads_data
-from narrowcast.cli.flags import Json, Many, OpLibraries, Quiet
+from narrowcast.cli.flags import Json, Many, OpLibraries, Quiet, Trace
 from narrowcast.errors import InputError
 
 
@@ -25,7 +25,7 @@ def compile(
     op_library: OpLibraries = None,
     portable: Annotated[bool, Option("--portable", help="Rely on no CPU feature, as is the default.")] = False,
     explain: Annotated[bool, Option("--explain", help="Show each stage, and predict rates. -o is optional.")] = False,
-    trace: Annotated[bool, Option("--trace", help="Show each pass, its time and what it changed.")] = False,
+    trace: Trace = False,
     quiet: Quiet = False,
     as_json: Json = False,
     **data_options: Any,
@@ -45,9 +45,8 @@ def compile(
         output,
         target=target,
         data=data,
-        input_dims=arguments.shapes("--input-dim", input_dim),
+        input_dims=arguments.parse_input_dims(input_dim),
         op_libraries=op_library or (),
-        portable=portable,
         explain=explain,
         shown=None if quiet or as_json else Bars(),
         data_options=cast(DataOptions, data_options),

@@ -6,29 +6,28 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from narrowcast.cli import arguments
-from narrowcast.cli.arguments import KeepF32, Pin
+from narrowcast.cli import arguments, flags
 from narrowcast.cli.data_flags import DATA, reads_data
-from narrowcast.cli.flags import Json, Many, Model, OpLibraries, Portable, Quiet
+from narrowcast.cli.flags import Many
 
 
 @reads_data
 def convert(
-    model: Model,
+    model: flags.Model,
     dt: Annotated[list[str], Option("--dt", metavar="SPEC", help="bf16, f16, int8, e5m6..., or NAME:int8+NAME:f32.")],
     output: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
     data: Annotated[str | None, DATA] = None,
     target: Annotated[str | None, Option(help="The runtime that must load it. Default: standard ONNX.")] = None,
-    keep_f32: KeepF32 = None,
-    pin: Pin = None,
+    keep_f32: flags.KeepF32 = None,
+    pin: flags.Pin = None,
     ops: Annotated[Many, Option(metavar="TYPE,...", help="Convert only these op types.")] = None,
     convert_io: Annotated[bool, Option("--convert-io", help="Make the inputs and outputs f16 or bf16 too.")] = False,
-    op_library: OpLibraries = None,
-    portable: Portable = False,
-    calibration: Annotated[str, Option(help="auto, minmax, percentile, entropy or mse.")] = "auto",
-    method: Annotated[Many, Option(metavar="NAME=SETTING", help="Such as smooth=0.7 or gptq=off.")] = None,
-    quiet: Quiet = False,
-    as_json: Json = False,
+    op_library: flags.OpLibraries = None,
+    portable: flags.Portable = False,
+    calibration: flags.CalibrationMethod = "auto",
+    method: flags.Methods = None,
+    quiet: flags.Quiet = False,
+    as_json: flags.Json = False,
     **data_options: Any,
 ) -> None:
     """Convert a model to the types that you name."""
@@ -43,13 +42,13 @@ def convert(
         data,
         target,
         keep_f32=keep_f32,
-        pins=arguments.pins(pin),
+        pins=arguments.parse_pins(pin),
         ops=ops,
         convert_io=convert_io,
         op_libraries=op_library or (),
         portable=portable,
         calibration=calibration,
-        methods=arguments.pairs("--method", method),
+        methods=arguments.parse_keywords("--method", method),
         progress=not (quiet or as_json),
         **data_options,
     )

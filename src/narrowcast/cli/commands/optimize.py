@@ -8,17 +8,20 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from narrowcast.cli import arguments
+from narrowcast.cli import arguments, flags
 from narrowcast.cli.data_flags import DATA, reads_data
-from narrowcast.cli.flags import Json, Many, Model, OpLibraries, Portable, Quiet, Threads
+from narrowcast.cli.flags import Many
 from narrowcast.errors import InputError
 
 _CHECK_FAILED, _INTERRUPTED = 1, 130
+_STATE_HELP = (
+    "An output that is fed back as an input in the next call, where their names do not show it. IN=none if it is not."
+)
 
 
 @reads_data
 def optimize(
-    model: Model,
+    model: flags.Model,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the result.")],
     data: Annotated[str | None, DATA] = None,
     budget: Annotated[str, Option(help="The loss allowed: relative (1%) or absolute (0.005).")] = "1%",
@@ -26,26 +29,26 @@ def optimize(
     objective: Annotated[str, Option(help="latency, throughput or size.")] = "latency",
     metric: Annotated[str | None, Option(help="Score on labels: accuracy, top5, f1, mae, mse or rmse.")] = None,
     output_kind: Annotated[Many, Option(metavar="NAME=KIND", help="classes, tokens, values or exact.")] = None,
-    state: arguments.State = None,
-    op_library: OpLibraries = None,
-    threads: Threads = None,
+    state: Annotated[Many, Option(metavar="IN=OUT", help=_STATE_HELP)] = None,
+    op_library: flags.OpLibraries = None,
+    threads: flags.Threads = None,
     batch: Annotated[int | None, Option(help="Time at this batch size.")] = None,
-    input_dim: Annotated[Many, Option(metavar="NAME=1x128", help="Time with an input at this shape.")] = None,
+    input_dim: flags.TimedDims = None,
     time_limit: Annotated[float | None, Option(metavar="SECONDS", help="Stop by then, with the best so far.")] = None,
-    portable: Portable = False,
+    portable: flags.Portable = False,
     cross: Annotated[bool, Option("--cross", help="Build for an absent device; time nothing.")] = False,
     recipe: Annotated[Many, Option(help="Try only these: qdq, w4, bf16... See `narrowcast targets`.")] = None,
-    calibration: Annotated[str, Option(help="auto, minmax, percentile, entropy or mse.")] = "auto",
-    method: Annotated[Many, Option(metavar="NAME=SETTING", help="Such as smooth=0.7 or gptq=off.")] = None,
+    calibration: flags.CalibrationMethod = "auto",
+    method: flags.Methods = None,
     plan: Annotated[Path | None, Option(help="Build this plan.json, with no search. --data is then optional.")] = None,
     workdir: Annotated[Path | None, Option(help="Where trials are kept, to resume. Default: OUTPUT.trials.")] = None,
-    keep_f32: arguments.KeepF32 = None,
-    pin: arguments.Pin = None,
-    trace: Annotated[bool, Option("--trace", help="Show each pass, its time and what it changed.")] = False,
+    keep_f32: flags.KeepF32 = None,
+    pin: flags.Pin = None,
+    trace: flags.Trace = False,
     trace_dir: Annotated[Path | None, Option(help="Trace, and save the graph there after each pass.")] = None,
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Score on this dask scheduler's workers.")] = None,
-    quiet: Quiet = False,
-    as_json: Json = False,
+    quiet: flags.Quiet = False,
+    as_json: flags.Json = False,
     **data_options: Any,
 ) -> None:
     """Find the fastest version of a model that stays inside the budget."""
@@ -55,7 +58,7 @@ def optimize(
     from narrowcast.store.folder import REPORT, check_destination
 
     check_destination(output, [Path(model)])
-    workdir = _workdir(workdir, output.resolve())
+    workdir = _choose_workdir(workdir, output.resolve())
     try:
         result = optimize(
             model,
@@ -68,18 +71,18 @@ def optimize(
             workdir=workdir,
             plan=plan,
             metric=metric,
-            output_kinds=arguments.pairs("--output-kind", output_kind),
+            output_kinds=arguments.parse_keywords("--output-kind", output_kind),
             op_libraries=op_library or (),
             batch=batch,
-            input_dims=arguments.shapes("--input-dim", input_dim),
-            state=arguments.named("--state", state),
+            input_dims=arguments.parse_input_dims(input_dim),
+            state=arguments.parse_named("--state", state),
             portable=portable,
             cross=cross,
             recipes=recipe,
             calibration=calibration,
-            methods=arguments.pairs("--method", method),
+            methods=arguments.parse_keywords("--method", method),
             keep_f32=keep_f32,
-            pins=arguments.pins(pin),
+            pins=arguments.parse_pins(pin),
             trace=trace_dir or trace,
             cluster=cluster,
             progress=not (quiet or as_json),
@@ -116,14 +119,11 @@ def optimize(
         raise Exit(_CHECK_FAILED)
 
 
-def _workdir(given: Path | None, output: Path) -> Path | None:
+def _choose_workdir(given: Path | None, output: Path) -> Path | None:
     """Beside the result folder, which holds only the result. None where only that folder can be written."""
     if given is None:
-        return (
-            output.parent / f"{output.name}.trials"
-            if not output.exists() or os.access(output.parent, os.W_OK)
-            else None
-        )
+        can_write_beside = not output.exists() or os.access(output.parent, os.W_OK)
+        return output.parent / f"{output.name}.trials" if can_write_beside else None
     if given.resolve().is_relative_to(output):
         raise InputError(f"The workdir {given} is inside the result folder, which holds only the result. Move it out.")
     return given

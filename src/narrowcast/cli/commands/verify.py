@@ -53,7 +53,7 @@ def verify(
         rtol=rtol,
         seed=seed,
         fills=dict.fromkeys(fill0 or (), 0) | dict.fromkeys(fill1 or (), 1),
-        input_dims=arguments.shapes("--input-dim", input_dim),
+        input_dims=arguments.parse_input_dims(input_dim),
         per_op=per_op,
         bisect=output or bisect,
         threads=threads,

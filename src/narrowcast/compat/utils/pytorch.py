@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from narrowcast.compat._modules import loaded
+from narrowcast.compat._modules import load_module
 from narrowcast.compat._notices import no_effect
 from narrowcast.errors import InputError
 from narrowcast.models.artifact import open_artifact
@@ -35,4 +35,4 @@ def load(
     for name, value in (unused | kwargs).items():
         if value is not None and value is not False:
             no_effect(f"The {name} given to load", "the folder holds the whole model")
-    return loaded(folder, config)
+    return load_module(folder, config)

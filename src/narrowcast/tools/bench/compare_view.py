@@ -50,7 +50,7 @@ class RunComparison:
     def blockers(self) -> list[str]:
         counts = Counter(_BLOCKING[pair.status] for pair in self.pairs if pair.status in _BLOCKING)
         counts["failed accuracy check"] = sum(bool(pair.new and pair.new.fails_accuracy) for pair in self.pairs)
-        return [_counted(count, what) for what, count in counts.items() if count]
+        return [_count_text(count, what) for what, count in counts.items() if count]
 
     @property
     def verdict(self) -> str:
@@ -59,16 +59,18 @@ class RunComparison:
         compared = sum(pair.change is not None for pair in self.pairs)
         noisy = sum(pair.status == "too noisy" for pair in self.pairs)
         if doubts := sum(pair.status == "too noisy" and pair.may_be_slower(self.threshold) for pair in self.pairs):
-            return f"Cannot tell: {_counted(doubts, 'case')} slowed, but within the noise. Measure with more --loads."
+            return (
+                f"Cannot tell: {_count_text(doubts, 'case')} slowed, but within the noise. Measure with more --loads."
+            )
         unchecked = sum(_accuracy(pair)[0] != "passed" for pair in self.pairs)
-        speed = f"no regression past {100 * self.threshold:g}% in {_counted(compared, 'case')}"
-        speed += f" ({noisy} too noisy to tell)" * bool(noisy)
+        speed = f"no regression past {100 * self.threshold:g}% in {_count_text(compared, 'case')}"
+        speed += f" ({noisy} too noisy to tell)" if noisy else ""
         accuracy = f"accuracy was not checked in {unchecked}" if unchecked else "every accuracy check passed"
         return f"OK to merge: {speed}, and {accuracy}."
 
 
-def _counted(count: int, what: str) -> str:
-    return f"{count} {what}{'s' * (count != 1)}"
+def _count_text(count: int, what: str) -> str:
+    return f"{count} {what}{'' if count == 1 else 's'}"
 
 
 def _rate(case: CaseResult | None) -> float | None:
@@ -101,7 +103,7 @@ def _accuracy(pair: Pair) -> tuple[str, str]:
 
 def _legend(comparison: RunComparison) -> str:
     paced = any(pair.change and pair.change.machine is not None for pair in comparison.pairs)
-    machine = ", after the change in the machine's own speed is taken out" * paced
+    machine = ", after the change in the machine's own speed is taken out" if paced else ""
     return f"Rates are samples a second. Compare gives the change and its noise{machine}."
 
 
@@ -112,7 +114,7 @@ def show_comparison(out: Console, comparison: RunComparison) -> None:
     out.print()
     for pair in comparison.pairs:
         result, detail = _accuracy(pair)
-        say(out, f"{pair.case.label}: accuracy {result}. {detail}", "red" * (result == "failed"))
+        say(out, f"{pair.case.label}: accuracy {result}. {detail}", "red" if result == "failed" else "")
     out.print()
     for warning in comparison.warnings:
         say(out, f"Warning: {warning}", "yellow")

@@ -25,7 +25,7 @@ class Control:
     feeds: Feeds
 
     @classmethod
-    def written(cls, file: Path) -> Control:
+    def write(cls, file: Path) -> Control:
         random, make = np.random.default_rng(0), onnx.helper
         nodes, weights, inputs, outputs, feeds = [], [], [], [], {}
         for chain, (rows, width, layers) in enumerate(_CHAINS):

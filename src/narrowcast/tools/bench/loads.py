@@ -10,9 +10,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
+from narrowcast.measure.estimate import geometric_mean
 from narrowcast.measure.timing import middle
 from narrowcast.progress import Clock
 from narrowcast.runtimes.workers.remote import Launch
+from narrowcast.store.report import Figure
+from narrowcast.tools.bench.bench_file import Interval, Latency, LoadRecord, Speed
 from narrowcast.tools.bench.control import Control
 from narrowcast.tools.bench.instances import Instances
 from narrowcast.tools.bench.memory import PeakMemory
@@ -42,17 +45,6 @@ class Schedule:
         return min(self.loads or FEWEST_LOADS, self.iterations)
 
 
-@dataclass(frozen=True)
-class Load:
-    calls_per_second: float
-    """Of all instances together."""
-    control_per_second: float | None
-    seconds: np.ndarray
-    """Of each timed call."""
-    load_seconds: float
-    peak_bytes: int
-
-
 @dataclass
 class Sampling:
     """The loads of one model so far."""
@@ -62,7 +54,10 @@ class Sampling:
     feeds: Feeds
     schedule: Schedule
     control: Control | None
-    loads: list[Load] = field(default_factory=list)
+    batch: int = 1
+    loads: list[LoadRecord] = field(default_factory=list)
+    durations: list[float] = field(default_factory=list)
+    """Of each timed call, in seconds."""
     seconds: float = 0.0
 
     @property
@@ -72,9 +67,9 @@ class Sampling:
             return count >= fixed
         if count < FEWEST_LOADS:
             return False
-        paced = np.log([load.calls_per_second / (load.control_per_second or 1) for load in self.loads])
-        settled = bool(paced.std(ddof=1) / math.sqrt(count) <= _WANTED_ERROR)
-        return settled or count >= MOST_LOADS or self.seconds > _ENOUGH_SECONDS
+        paced = np.log([load.rate / (load.control_rate or 1) for load in self.loads])
+        has_settled = bool(paced.std(ddof=1) / math.sqrt(count) <= _WANTED_ERROR)
+        return has_settled or count >= MOST_LOADS or self.seconds > _ENOUGH_SECONDS
 
     def add_load(self) -> None:
         """Raises TrialError if the model fails, and OutOfTime if it outlasts the timeout."""
@@ -90,23 +85,47 @@ class Sampling:
                 closing(Instances(self.control.launch(self.launch.threads), self.shares, clock))
             )
             runs, paces = [], []
-            for calls, seconds in self._runs(warm[-1] if warm else 0.0):
+            for calls, seconds in self._plan_runs(warm[-1] if warm else 0.0):
                 runs.append(model.time([self.feeds], rewarm, calls, seconds))
                 if control and self.control:
                     paces.append(control.time([self.control.feeds], 2, 2, _CONTROL_SECONDS))
             peak.sample()
-        durations = np.concatenate([calls for timed_run in runs for calls in timed_run])
-        loaded = max(runner.load_seconds for runner in model.runners)
-        self.loads.append(Load(_rate(runs), _rate(paces) if paces else None, durations, loaded, peak.bytes))
+        durations = [duration for timed_run in runs for calls in timed_run for duration in calls]
+        record = LoadRecord(
+            rate=self.batch * _rate(runs),
+            control_rate=_rate(paces) if paces else None,
+            calls=len(durations),
+            latency_ms=_latency(durations),
+            load_seconds=max(runner.load_seconds for runner in model.runners),
+            peak_bytes=peak.bytes,
+        )
+        self.loads.append(record)
+        self.durations += durations
         self.seconds += clock.elapsed
 
-    def _runs(self, call_seconds: float) -> list[tuple[int, float]]:
+    def summarize(self) -> Speed:
+        rate = Figure.of(geometric_mean([load.rate for load in self.loads]))
+        return Speed(
+            rate=Interval.model_validate(rate, from_attributes=True),
+            calls=len(self.durations),
+            latency_ms=_latency(self.durations),
+            load_seconds=float(np.median([load.load_seconds for load in self.loads])),
+            peak_bytes=max(load.peak_bytes for load in self.loads),
+            loads=self.loads,
+        )
+
+    def _plan_runs(self, call_seconds: float) -> list[tuple[int, float]]:
         """The least calls and seconds of each run of the next load."""
         if (iterations := self.schedule.iterations) is None:
             count = round(_LOAD_SECONDS / max(call_seconds, _RUN_SECONDS))
             return [(1, _RUN_SECONDS)] * min(max(count, _FEWEST_RUNS), _MOST_RUNS)
         calls = _split(iterations, self.schedule.fixed_loads or 1)[len(self.loads)]
         return [(share, 0.0) for share in _split(calls, min(calls, _MOST_RUNS))]
+
+
+def _latency(seconds: Sequence[float]) -> Latency:
+    p50, p90, p99 = 1000 * np.percentile(seconds, (50, 90, 99))
+    return Latency(p50=p50, p90=p90, p99=p99)
 
 
 def _split(total: int, parts: int) -> list[int]:

@@ -69,7 +69,7 @@ def is_suite(source: str) -> bool:
 
 def gather_cases(sources: Sequence[str], flags: Mapping[str, Any]) -> list[Case]:
     """`flags` serve the cases that do not set them. Each batch of a list makes a case."""
-    names = _names([source for source in sources if not is_suite(source)])
+    names = _name_models([source for source in sources if not is_suite(source)])
     if "name" in flags and (len(sources) > 1 or not names):
         raise InputError("--name names one model. For several, write a suite.")
     cases: list[Case] = []
@@ -77,9 +77,9 @@ def gather_cases(sources: Sequence[str], flags: Mapping[str, Any]) -> list[Case]
         if is_suite(source):
             for where, own in _read_suite(Path(source)):
                 overruled = [key for key in flags if own.get(key, flags[key]) != flags[key]]
-                cases += _cases({**flags, **own}, where, overruled)
+                cases += _make_cases({**flags, **own}, where, overruled)
         else:
-            cases += _cases({"name": names[source], **flags, "model": source}, source, [])
+            cases += _make_cases({"name": names[source], **flags, "model": source}, source, [])
         if len(cases) > _MOST_CASES:
             raise InputError(f"There are over {_MOST_CASES} cases. Split them among several runs.")
     # A case without a batch may turn out to have any.
@@ -92,7 +92,7 @@ def gather_cases(sources: Sequence[str], flags: Mapping[str, Any]) -> list[Case]
     return cases
 
 
-def _names(models: Sequence[str]) -> dict[str, str]:
+def _name_models(models: Sequence[str]) -> dict[str, str]:
     """After the file or the folder, with as many of the folders above it as tell it from the others."""
     parts = {model: _parts(model) for model in models}
     names: dict[str, str] = {}
@@ -111,7 +111,7 @@ def _parts(model: str) -> tuple[str, ...]:
 def _read_suite(file: Path) -> list[tuple[str, dict[str, Any]]]:
     """Where each case is, and its keys. Those above the first case serve all."""
     try:
-        shared = _convert(tomllib.loads(read_utf8(file)), str(file))
+        shared = _normalize_keys(tomllib.loads(read_utf8(file)), str(file))
     except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"Cannot read the suite {file}: {brief(error)}.") from error
     version = shared.pop("format", 1)
@@ -124,19 +124,21 @@ def _read_suite(file: Path) -> list[tuple[str, dict[str, Any]]]:
     _check_keys(shared, str(file))
     found = []
     for number, table in enumerate(tables, 1):
-        own = {**shared, **_convert(table, where := f"{file}, case {number}")}
+        own = {**shared, **_normalize_keys(table, where := f"{file}, case {number}")}
         _check_keys(own, where)
         if isinstance(model := own.get("model"), str):
             own.setdefault("name", _parts(model)[-1])
-        found.append((where, {key: _beside(file, value) if key in _PATHS else value for key, value in own.items()}))
+        found.append(
+            (where, {key: _resolve_path(file, value) if key in _PATHS else value for key, value in own.items()})
+        )
     return found
 
 
-def _convert(table: Mapping[str, Any], where: str) -> dict[str, Any]:
-    quantized = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    if len(quantized) < len(table):
+def _normalize_keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    normalized = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(normalized) < len(table):
         raise InputError(f"{where} has one key in two spellings. Keep one.")
-    return quantized
+    return normalized
 
 
 def _check_keys(table: Mapping[str, Any], where: str) -> None:
@@ -144,13 +146,13 @@ def _check_keys(table: Mapping[str, Any], where: str) -> None:
         raise InputError(f"{where} has the unknown key {unknown[0]!r}. Choose from: {', '.join(_KEYS)}.")
 
 
-def _beside(suite: Path, value: object) -> object:
+def _resolve_path(suite: Path, value: object) -> object:
     if not isinstance(value, str) or value in ("", "random") or value.startswith(hub.SCHEME):
         return value
     return str(suite.parent / os.path.expanduser(value))  # noqa: PTH111 (that raises for ~word)
 
 
-def _cases(keys: Mapping[str, Any], where: str, overruled: list[str]) -> list[Case]:
+def _make_cases(keys: Mapping[str, Any], where: str, overruled: list[str]) -> list[Case]:
     if "model" not in keys:
         raise InputError(f'{where} has no model. Add model = "model.onnx".')
     own = {key: value for key, value in keys.items() if key not in _DATA_OPTIONS}

@@ -67,7 +67,7 @@ def _row(case: CaseResult) -> Sequence[object]:
         f"{rate.high / rate.value - 1:.1%}" if rate.high else "",
         ms_text(latency.p50),
         ms_text(latency.p90),
-        ms_text(latency.p99) + "*" * (speed.calls < _CALLS_FOR_P99),
+        ms_text(latency.p99) + ("*" if speed.calls < _CALLS_FOR_P99 else ""),
         f"{speed.load_seconds:.2f}",
         size_text(speed.peak_bytes),
     )

@@ -11,7 +11,7 @@ from narrowcast.measure.cores import CAN_PIN
 from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.target import Target
-from narrowcast.tools.deploy.devices import devices_here, named_devices, shortage, with_half_partials
+from narrowcast.tools.deploy.devices import describe_shortage, devices_here, named_devices, with_half_partials
 from narrowcast.tools.deploy.strategy import Strategy
 
 
@@ -20,7 +20,7 @@ def check_devices(strategy: Strategy, target: Target, explain: bool) -> list[str
     stated, cores, warnings = strategy.devices, strategy.cores_per_device, []
     named, here = named_devices(target, stated, cores), devices_here(target, stated, cores)
     needed, promised = strategy.devices_needed, len(named) if named else stated if isinstance(stated, int) else None
-    if problem := shortage(target, strategy.num_devices, strategy.replicas, len(here), cores):
+    if problem := describe_shortage(target, strategy.num_devices, strategy.replicas, len(here), cores):
         if not explain and (named or (promised or 0) < needed):
             given = f" devices gives {promised}." if promised else ""
             raise InputError(

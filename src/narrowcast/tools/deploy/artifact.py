@@ -23,9 +23,16 @@ from narrowcast.runtimes.runtime import KernelRun, Runtime
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.tools.deploy.batching import split
-from narrowcast.tools.deploy.cluster_site import ClusterSite, OptionsFor
-from narrowcast.tools.deploy.deployment import CompiledReport, Deployment, read_deployment
-from narrowcast.tools.deploy.devices import Device, LocalSite, devices_here, occupied, shortage, with_half_partials
+from narrowcast.tools.deploy.cluster_site import ClusterSite
+from narrowcast.tools.deploy.deployment import CompiledReport, Deployment, batch_axes, read_deployment
+from narrowcast.tools.deploy.devices import (
+    Device,
+    LocalSite,
+    describe_shortage,
+    devices_here,
+    occupy,
+    with_half_partials,
+)
 from narrowcast.tools.deploy.pipeline import Site
 from narrowcast.tools.deploy.runner import DeployedRunner
 
@@ -57,7 +64,14 @@ class CompiledArtifact(Artifact):
         libraries = find_target(name, op_libraries, cross=needs_device).runtime.libraries
         target = TARGETS[name].with_libraries(libraries)
         options_for = partial(target.options_here, self.file, needed, options) if needed else None
-        return Deployed(target).open_on(cluster, self.file, options, threads, options_for)
+        deployment = read_deployment(self.file)
+        if isinstance(deployment.devices, list):
+            warnings.warn("On a cluster each device is a worker, so the list in devices has no effect.", stacklevel=3)
+        launches = Deployed(target).list_launches(
+            deployment, self.file, options, threads or deployment.cores_per_device
+        )
+        site = ClusterSite(cluster, launches, deployment.replicas, options_for)
+        return DeployedRunner(deployment, _SameFolder(site, self.file))
 
 
 class _SameFolder:
@@ -89,7 +103,7 @@ class Deployed(Runtime):
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
         return ["import narrowcast", f"outputs = narrowcast.load({str(Path(path).parent)!r})(feeds)"]
 
-    def _launches(self, deployment: Deployment, path: Path, options: Options, threads: int | None) -> list[Launch]:
+    def list_launches(self, deployment: Deployment, path: Path, options: Options, threads: int | None) -> list[Launch]:
         target = (with_half_partials(self._target) if deployment.half_partials else None) or self._target
         cache = EngineCache.named(deployment.cache_dir, deployment.cache_key)
         # A worker that is replaced must find its file, wherever this process has moved to by then.
@@ -102,30 +116,24 @@ class Deployed(Runtime):
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         deployment = read_deployment(path)
         devices, stages = self._devices(deployment), len(deployment.stages)
-        if problem := shortage(self._target, stages, deployment.replicas, len(devices), deployment.cores_per_device):
+        if problem := describe_shortage(
+            self._target, stages, deployment.replicas, len(devices), deployment.cores_per_device
+        ):
             raise InputError(f"{path.parent} cannot run: {problem} Run it with --cluster, or compile it for fewer.")
-        launches, held = self._launches(deployment, path, options, threads), ExitStack()
-        devices = held.enter_context(occupied(devices[: stages * deployment.replicas], deployment.devices))
+        launches, held = self.list_launches(deployment, path, options, threads), ExitStack()
+        devices = held.enter_context(occupy(devices[: stages * deployment.replicas], deployment.devices))
         site = LocalSite(launches, devices, held)
-        return DeployedRunner(deployment, _SameFolder(site, path))
-
-    def open_on(
-        self, address: str, path: Path, options: Options, threads: int | None, options_for: OptionsFor | None
-    ) -> Runner:
-        deployment = read_deployment(path)
-        if isinstance(deployment.devices, list):
-            warnings.warn("On a cluster each device is a worker, so the list in devices has no effect.", stacklevel=4)
-        launches = self._launches(deployment, path, options, threads or deployment.cores_per_device)
-        site = ClusterSite(address, launches, deployment.replicas, options_for)
         return DeployedRunner(deployment, _SameFolder(site, path))
 
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
         """Of the first micro-batch, stage after stage."""
         deployment, runs = read_deployment(path), []
-        axes = {port.name: port.batch_axis for port in deployment.inputs if port.batch_axis is not None}
+        axes = batch_axes(deployment.inputs)
         tensors = split(feeds, axes, size)[0] if (size := deployment.micro_batch_size) else dict(feeds)
         device = [*self._devices(deployment), Device()][0]
-        for stage, launch in zip(deployment.stages, self._launches(deployment, path, options, threads), strict=True):
+        for stage, launch in zip(
+            deployment.stages, self.list_launches(deployment, path, options, threads), strict=True
+        ):
             launch, given = device.launch(launch), {name: tensors[name] for name in stage.inputs}
             runs += launch.target.runtime.profile(launch.file, launch.options, launch.threads, given)
             tensors.update(zip(stage.outputs, launch.open()(given), strict=True))

@@ -21,7 +21,7 @@ from narrowcast.tools.deploy.sizes import Sizes
 from narrowcast.tools.verify.extract import reads
 
 _MOST_BLOCKS = 96
-_PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN")
+_LINEAR_OPS = re.compile("MatMul|Gemm|Conv|Einsum|Attention|LSTM|GRU|RNN")
 _DYNAMIC = "DynamicQuantizeLinear"
 
 
@@ -52,9 +52,9 @@ class Blocks:
         """For a weight or a copied op's result: the tensors, not copied, that it is made from."""
         self._weights: dict[ir.Value, set[ir.Value]] = {}
         self._reads = self._sort_out_copies()
-        groups = self._merged(self._grouped(self._is_heavy), wanted, self._in_attention())
+        groups = self._merge(self._group(self._is_heavy), wanted, self._in_attention())
         if len(groups) < wanted and not any("Quantize" in node.op_type for node in model.graph):
-            groups = self._merged(self._grouped(lambda node: True), wanted, set())
+            groups = self._merge(self._group(lambda node: True), wanted, set())
         self._groups = groups
         made, last = self._lives(groups)
         self._made = made
@@ -96,7 +96,7 @@ class Blocks:
         if not sources:
             return not node.domain and not re.match("Random|Bernoulli|Multinomial|Dropout", node.op_type)
         computed = [value for value in reads(node) if self._sources.get(value) != []]
-        return is_op(node, "Mul") and all(made_by(value, _DYNAMIC) for value in computed)  # the product's scale
+        return is_op(node, "Mul") and all(made_by(value, _DYNAMIC) for value in computed)  # the matmul's scale
 
     def _weights_of(self, node: ir.Node) -> set[ir.Value]:
         inner = (
@@ -108,9 +108,9 @@ class Blocks:
         fixed = [value is not None and self._sources.get(value) == [] for value in node.inputs]
         if node.op_type.startswith("Gather"):
             return fixed[0]
-        return bool(bodies(node) or (_PRODUCTS.search(node.op_type) and any(fixed)))
+        return bool(bodies(node) or (_LINEAR_OPS.search(node.op_type) and any(fixed)))
 
-    def _grouped(self, is_heavy: Callable[[ir.Node], bool]) -> list[list[ir.Node]]:
+    def _group(self, is_heavy: Callable[[ir.Node], bool]) -> list[list[ir.Node]]:
         places: dict[ir.Node, int] = {}
         count = 0
         for node, sources in self._reads.items():
@@ -136,7 +136,7 @@ class Blocks:
         return made, {value: index for index, node in placed for value in self._reads[node]}
 
     def _in_attention(self) -> set[ir.Value]:
-        """The operands of a product without weights. A runtime may fuse them with the ops on both sides."""
+        """The operands of a matmul without weights. A runtime may fuse them with the ops on both sides."""
         return {
             value
             for node, sources in self._reads.items()
@@ -144,7 +144,7 @@ class Blocks:
             for value in sources
         }
 
-    def _merged(self, groups: list[list[ir.Node]], wanted: int, inner: set[ir.Value]) -> list[list[ir.Node]]:
+    def _merge(self, groups: list[list[ir.Node]], wanted: int, inner: set[ir.Value]) -> list[list[ir.Node]]:
         """Joined wherever a cut is not allowed and, in a long graph, wherever a cut nearby carries less."""
         made, last = self._lives(groups)
         steps = [0] * (len(groups) + 1)

@@ -57,6 +57,10 @@ class Port(_Stored):
         return self
 
 
+def batch_axes(ports: Sequence[Port]) -> dict[str, int]:
+    return {port.name: port.batch_axis for port in ports if port.batch_axis is not None}
+
+
 class Stage(_Stored):
     file: Annotated[str, Field(pattern=f"^{_STAGE_FILE}$")]
     inputs: list[str]

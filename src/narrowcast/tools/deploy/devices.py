@@ -49,7 +49,7 @@ def named_devices(target: Target, devices: Devices, cores_per_device: int | None
     if not target.capabilities.on_cpu:
         if not numbers:
             raise InputError(f"devices lists sets of cores, and {target.name} needs the GPUs' numbers, such as [0, 1].")
-        return [Device(options=_choosing(target, number)) for number in numbers]
+        return [Device(options=_choose_gpu(target, number)) for number in numbers]
     each = cores_per_device or 1
     sets = [entry for entry in devices if isinstance(entry, list)]
     sets = sets or [numbers[start : start + each] for start in range(0, len(numbers), each)]
@@ -65,13 +65,13 @@ def devices_here(target: Target, devices: Devices, cores_per_device: int | None)
         return [device for device in named if set(device.cpus) <= set(usable)]
     most = devices if isinstance(devices, int) else None
     if not target.capabilities.on_cpu:  # ONNX Runtime cannot count them
-        return [Device(options=_choosing(target, number)) for number in range(most)] if most else [Device()]
+        return [Device(options=_choose_gpu(target, number)) for number in range(most)] if most else [Device()]
     count = len(usable) // each
     return [Device(tuple(cores)) for cores in share_out(count, each)][:most] if count else []
 
 
 @contextmanager
-def occupied(devices: Sequence[Device], stated: Devices) -> Iterator[list[Device]]:
+def occupy(devices: Sequence[Device], stated: Devices) -> Iterator[list[Device]]:
     """`devices` on cores that no other program of ours has, unless the strategy `stated` which.
 
     A device for which none are left is not pinned, so the system moves it to whichever core has time.
@@ -87,7 +87,9 @@ def occupied(devices: Sequence[Device], stated: Devices) -> Iterator[list[Device
         ]
 
 
-def shortage(target: Target, stages: int, replicas: int, here: int, cores_per_device: int | None) -> str | None:
+def describe_shortage(
+    target: Target, stages: int, replicas: int, here: int, cores_per_device: int | None
+) -> str | None:
     if here >= stages * replicas:
         return None
     kind = f" of {cores_per_device} cores" if target.capabilities.on_cpu and (cores_per_device or 1) > 1 else ""
@@ -97,7 +99,7 @@ def shortage(target: Target, stages: int, replicas: int, here: int, cores_per_de
     )
 
 
-def _choosing(target: Target, number: int) -> Options:
+def _choose_gpu(target: Target, number: int) -> Options:
     if isinstance(runtime := target.runtime, OrtProvider):
         return {f"{provider_prefix(provider)}device_id": str(number) for provider in runtime.device.selectors}
     return {"DEVICE_ID": str(number)}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,14 +45,20 @@ from narrowcast.tools.deploy.deployment import (
     check_deployment_folder,
     write_deployment,
 )
-from narrowcast.tools.deploy.devices import Device, LocalSite, devices_here, occupied, with_half_partials
-from narrowcast.tools.deploy.precision import Typed, as_it_is, canonical, converted, parse_precision
+from narrowcast.tools.deploy.devices import Device, LocalSite, devices_here, occupy, with_half_partials
+from narrowcast.tools.deploy.precision import (
+    Typed,
+    convert_precision,
+    parse_precision,
+    rewrite_in_float,
+    write_unchanged,
+)
 from narrowcast.tools.deploy.rehearsal import rehearse
 from narrowcast.tools.deploy.runner import DeployedRunner
 from narrowcast.tools.deploy.sharding import Sharding
-from narrowcast.tools.deploy.source import Log, MicroBatch, forward_network, micro_batch, running
+from narrowcast.tools.deploy.source import Log, MicroBatch, explain_run_failure, forward_network, micro_batch
 from narrowcast.tools.deploy.strategy import Strategy, read_strategy
-from narrowcast.tools.deploy.verdict import Verdict, check_verdict, filling_micro_batches, reference_outputs
+from narrowcast.tools.deploy.verdict import Verdict, check_verdict, keep_full_micro_batches, reference_outputs
 from narrowcast.tools.deploy.view import prediction_json, stages_json
 from narrowcast.tools.verify.agreement import Tolerance, tensor_error
 
@@ -67,14 +74,13 @@ def compile(
     data: str | None = None,
     input_dims: Mapping[str, Sequence[int]] = {},
     op_libraries: Sequence[Path] = (),
-    portable: bool = False,
     explain: bool = False,
     shown: Progress | None = None,
     data_options: DataOptions | None = None,
 ) -> dict[str, Any]:
     """Write the deployment to `folder`, if there is one, and return its report. docs/deploy.md has the rest."""
     strategy, warnings = read_strategy(strategy_file)
-    result, log, shown = _saved_result(model, target, strategy), Log(warnings), shown or Progress()
+    result, log, shown = _open_saved_result(model, target, strategy), Log(warnings), shown or Progress()
     saved = read_stored(Report, result.folder / REPORT) if result else None
     chosen = find_targets(saved.target if saved else target, [*strategy.libraries, *op_libraries])[0]
     if chosen.capabilities.reads != "onnx":
@@ -109,12 +115,12 @@ def compile(
         with shown.stage("Rewriting the graph"):
             if rules and (rules.formats != {F32} or network.has_halves):
                 calibration = None if data is None else partial(source.calibration, samples, reader)
-                typed = reference = converted(network, plain, rules, calibration, strategy.patterns)
+                typed = reference = convert_precision(network, plain, rules, calibration, strategy.patterns)
             elif saved or plain.formats:
-                typed, reference = replace(plain, file=as_it_is(network)), plain
+                typed, reference = replace(plain, file=write_unchanged(network)), plain
             else:
-                typed, reference = canonical(network, plain, strategy.patterns, scratch), plain
-        warnings += [*typed.warnings, *_idle_patterns(strategy, log, chosen)]
+                typed, reference = rewrite_in_float(network, plain, strategy.patterns, scratch), plain
+        warnings += [*typed.warnings, *_note_idle_patterns(strategy, log, chosen)]
         inputs = [Port.of(spec, batch.input_axes.get(spec.name)) for spec in network.inputs]
         outputs = [Port.of(spec, batch.output_axes.get(spec.name)) for spec in network.outputs]
         generated, preparation = reader.synthetic, reader.preparation
@@ -122,9 +128,10 @@ def compile(
         del network, source, reader
 
         here = devices_here(chosen, strategy.devices, strategy.cores_per_device)
-        devices = held.enter_context(occupied(here[: strategy.devices_needed], strategy.devices))
+        devices = held.enter_context(occupy(here[: strategy.devices_needed], strategy.devices))
         with shown.stage("Cutting and timing the stages"):
-            cutting = _Cutting(strategy, typed, reference, batch, inputs, outputs, devices, scratch, log, explain)
+            cutting = _Cutting(strategy, typed, batch, inputs, outputs, devices, log, explain)
+            cutting.cut(reference, scratch)
         verdict = None
         if saved:
             with shown.stage("Comparing with the result"):
@@ -146,7 +153,7 @@ def compile(
     return report.model_dump()
 
 
-def _saved_result(model: str, target: str | None, strategy: Strategy) -> Artifact | None:
+def _open_saved_result(model: str, target: str | None, strategy: Strategy) -> Artifact | None:
     """If `model` is a folder that `optimize` wrote."""
     if not is_saved(model):
         return None
@@ -169,7 +176,7 @@ def _as_input_errors() -> Iterator[None]:
         raise InputError(f"The model cannot be compiled: {error} Check it with onnx.checker.") from error
 
 
-def _idle_patterns(strategy: Strategy, log: Log, target: Target) -> list[str]:
+def _note_idle_patterns(strategy: Strategy, log: Log, target: Target) -> list[str]:
     ran, fused = {step.name for step in log.trace}, {step.name for step in log.trace if step.changes}
     warnings = []
     for name, on in strategy.patterns.items():
@@ -183,38 +190,34 @@ def _idle_patterns(strategy: Strategy, log: Log, target: Target) -> list[str]:
     return warnings
 
 
+@dataclass
 class _Cutting:
     """The passes from the typed graph to the deployment."""
 
-    def __init__(
-        self,
-        strategy: Strategy,
-        typed: Typed,
-        reference: Typed,
-        batch: MicroBatch,
-        inputs: list[Port],
-        outputs: list[Port],
-        devices: Sequence[Device],
-        scratch: Path,
-        log: Log,
-        explain: bool,
-    ) -> None:
-        self._strategy, self._typed, self._batch, self._log, self._explain = strategy, typed, batch, log, explain
-        self._inputs, self._outputs, target = inputs, outputs, typed.target
-        with running(whole := reference.whole()):
+    strategy: Strategy
+    typed: Typed
+    batch: MicroBatch
+    inputs: list[Port]
+    outputs: list[Port]
+    devices: Sequence[Device]
+    log: Log
+    explain: bool
+    _rehearsed: float | None = None
+
+    def cut(self, reference: Typed, scratch: Path) -> None:
+        """The stages must give the outputs of `reference`."""
+        strategy, typed, batch, log = self.strategy, self.typed, self.batch, self.log
+        target = typed.target
+        with explain_run_failure(whole := reference.whole()):
             runner = whole.open()
             self._wanted, self._again = runner(batch.feeds), runner(batch.feeds)
             del runner
-        self._halved, warnings = abilities.half_partials(strategy, target, F16 in typed.formats)
+        self._half_partials, warnings = abilities.half_partials(strategy, target, F16 in typed.formats)
         log.warnings.extend([*warnings, *abilities.cache_warnings(strategy, target, typed.options)])
         log.warnings.extend([] if target.capabilities.stand_in is None else [untried(target)])
-        self._launch = replace(typed.launch(), target=(self._halved and with_half_partials(target)) or target)
-        self._rehearsed: float | None = None
-        self._devices = devices
-        self._memory, devices = abilities.memory_limit(strategy, target), self._devices or [Device()]
-        self.sharding = Sharding(
-            self._launch, typed.whole(), devices, batch.feeds, strategy.num_devices, self._memory, scratch
-        )
+        launch = replace(typed.launch(), target=(self._half_partials and with_half_partials(target)) or target)
+        memory, devices = abilities.memory_limit(strategy, target), self.devices or [Device()]
+        self.sharding = Sharding(launch, typed.whole(), devices, batch.feeds, strategy.num_devices, memory, scratch)
         model = read_model(typed.file)
         if size := strategy.micro_batch_size:
             ranks = {name: range(batch.feeds[name].ndim) for name in batch.input_axes}
@@ -223,7 +226,7 @@ class _Cutting:
             )
         passes = [
             Pass("infer_shapes", self.sharding.infer_shapes),
-            Pass("shard", partial(self.sharding.shard, timed=explain)),
+            Pass("shard", partial(self.sharding.shard, timed=self.explain)),
             Pass("plan_buffers", self.sharding.plan_buffers),
             Pass("build_engines", self.sharding.build_engines),
             Pass("wrap_runner", self.wrap_runner),
@@ -231,32 +234,32 @@ class _Cutting:
         run_passes(model, passes, log.record)
 
     def wrap_runner(self, model: ir.Model) -> None:
-        strategy, self._error = self._strategy, self._checked_error()
+        strategy, self._error = self.strategy, self._check_stages()
         self.deployment = Deployment(
-            inputs=self._inputs,
-            outputs=self._outputs,
+            inputs=self.inputs,
+            outputs=self.outputs,
             stages=self.sharding.stages,
-            formats=sorted(map(str, self._typed.formats)),
+            formats=sorted(map(str, self.typed.formats)),
             micro_batch_size=strategy.micro_batch_size,
             replicas=strategy.replicas,
             in_flight=strategy.in_flight,
             queued=strategy.queued,
             devices=strategy.devices,
             cores_per_device=strategy.cores_per_device,
-            half_partials=self._halved,
+            half_partials=self._half_partials,
             cache_dir=strategy.cache_dir,
             cache_key=strategy.digest,
         )
 
-    def _checked_error(self) -> float | None:
+    def _check_stages(self) -> float | None:
         """Of the stages against the whole, on the sample. None if the whole does not agree with itself."""
         # Some devices compute f32 in fewer bits than the CPU that stands in for them.
-        limit = Tolerance(self._typed.formats | (set() if self._typed.target.capabilities.on_cpu else {F16})).default
+        limit = Tolerance(self.typed.formats | (set() if self.typed.target.capabilities.on_cpu else {F16})).default
         errors = []
-        for port, wanted, again in zip(self._outputs, self._wanted, self._again, strict=True):
+        for port, wanted, again in zip(self.outputs, self._wanted, self._again, strict=True):
             got = self.sharding.built.tensors[port.name]
             if tensor_error(as_array(wanted), as_array(again)) > limit:
-                self._log.warnings.append(f"{port.name} is random, so the stages could not be checked on it.")
+                self.log.warnings.append(f"{port.name} is random, so the stages could not be checked on it.")
                 continue
             errors.append(error := tensor_error(as_array(wanted), as_array(got)))
             if error > limit:
@@ -268,15 +271,15 @@ class _Cutting:
 
     def compare_with_result(self, saved: Report, feeds: Iterable[Feeds], generated: bool) -> Verdict:
         """Through the deployment's own Runner, so that splitting a batch counts as well as cutting the graph."""
-        stages, devices = len(self.deployment.stages), self._devices or [Device()]
-        if stages > 1 and self._launch.options != self._typed.options:
+        stages, devices = len(self.deployment.stages), self.devices or [Device()]
+        if stages > 1 and self.sharding.launch.options != self.typed.options:
             return Verdict.unchecked("this CPU cannot run it as it was scored. Compile it on one that can.")
         site = LocalSite(self._stage_launches(), list(itertools.islice(itertools.cycle(devices), stages)))
         try:
-            with devices[0].open(self._typed.launch()) as whole:
+            with devices[0].open(self.typed.launch()) as whole:
                 references = reference_outputs(whole, feeds)
-            if self._batch.shares_scales and (size := self._strategy.micro_batch_size):
-                references = filling_micro_batches(references, self._batch.input_axes, size)
+            if self.batch.shares_scales and (size := self.strategy.micro_batch_size):
+                references = keep_full_micro_batches(references, self.batch.input_axes, size)
             if not references:
                 return Verdict.unchecked("too few samples have one shape to fill a micro-batch. Give more --data.")
             given, wanted = zip(*references, strict=True)
@@ -284,40 +287,41 @@ class _Cutting:
                 got = [list(map(as_array, outputs)) for outputs in runner.stream(given)]
         except (TrialError, InputError) as error:  # the uncut model may be too large for one device
             return Verdict.unchecked(f"the two could not be compared here ({brief(error, 200)}).")
-        return check_verdict(saved, [port.spec for port in self._outputs], wanted, got, generated)
+        return check_verdict(saved, [port.spec for port in self.outputs], wanted, got, generated)
 
     def _stage_launches(self) -> list[Launch]:
-        return [replace(self._launch, file=self.sharding.built.folder / stage.file) for stage in self.deployment.stages]
+        folder = self.sharding.built.folder
+        return [replace(self.sharding.launch, file=folder / stage.file) for stage in self.deployment.stages]
 
     def rehearse(self) -> None:
-        strategy, built = self._strategy, self.sharding.built
-        if len(self._devices) < strategy.devices_needed:
+        strategy, built = self.strategy, self.sharding.built
+        if len(self.devices) < strategy.devices_needed:
             return
-        site = LocalSite(self._stage_launches(), self._devices)
+        site = LocalSite(self._stage_launches(), self.devices)
         expected = built.period(strategy.pipelining, strategy.replicas)
         try:
-            self._rehearsed = rehearse(self.deployment, site, self._batch.feeds, expected)
+            self._rehearsed = rehearse(self.deployment, site, self.batch.feeds, expected)
         except TrialError as error:  # it may be meant for a machine with more memory
-            self._log.warnings.append(f"The whole deployment could not be run here: {error}")
+            self.log.warnings.append(f"The whole deployment could not be run here: {error}")
 
     def report(self, **rest: Any) -> CompiledReport:
-        strategy, typed, feeds = self._strategy, self._typed, self._batch.feeds
+        strategy, typed, feeds = self.strategy, self.typed, self.batch.feeds
         rows = strategy.micro_batch_size or rows_in(feeds)
         return CompiledReport(
             target=typed.target.name,
             file=DEPLOYMENT,
             runtime_options=dict(typed.options),
             cpu_features=list(typed.cpu_features),
-            outputs=[port.name for port in self._outputs],
+            outputs=[port.name for port in self.outputs],
             op_libraries=list(map(str, typed.target.runtime.libraries)),
             strategy=strategy.model_dump(mode="json"),
             timed_shapes={name: list(array.shape) for name, array in feeds.items()},
             stages=stages_json(self.sharding.built),
-            memory_limit_bytes=None if self._memory == float("inf") else int(self._memory),
+            memory_limit_bytes=None if math.isinf(self.sharding.memory) else int(self.sharding.memory),
             normalized_error=self._error,
-            prediction=prediction_json(self.sharding, strategy, rows, self._explain, self._rehearsed),
-            warnings=list(dict.fromkeys(self._log.warnings)),
+            prediction=prediction_json(self.sharding, strategy, rows, self.explain, self._rehearsed),
+            warnings=list(dict.fromkeys(self.log.warnings)),
             host=describe_host([typed.target]),
-            trace=list(map(asdict, self._log.trace)),
+            trace=list(map(asdict, self.log.trace)),
             **rest,
         )

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from narrowcast.quantization.passes import Pass
+from narrowcast.quantization.passes import Pass
 
 _SHARED = (
     "split_gemms", "fold_shapes", "fix_reshapes", "unflatten_matmuls", "join_transposes", "scale_scores_once",
@@ -19,11 +17,11 @@ _TARGETS_OWN = (
 PATTERNS = (*_SHARED, *_TARGETS_OWN)
 
 
-def switched_passes(passes: Iterable[Pass], patterns: Mapping[str, bool]) -> list[Pass]:
+def switch_passes(passes: Iterable[Pass], patterns: Mapping[str, bool]) -> list[Pass]:
     return [step for step in passes if patterns.get(step.name, True)]
 
 
-def switched_rewrites(usual: Iterable[str], patterns: Mapping[str, bool]) -> tuple[str, ...]:
+def switch_rewrites(usual: Iterable[str], patterns: Mapping[str, bool]) -> tuple[str, ...]:
     """For a Plan: the target's own rewrites that are on."""
     switches = {**dict.fromkeys(usual, True), **patterns}
     return tuple(name for name, on in switches.items() if on and name not in _SHARED)

@@ -119,7 +119,7 @@ class StagePipeline:
     def _attend(self, stage: int, replica: int, loaded: Future[None]) -> None:
         while not self._end:
             try:
-                with self._opened(stage, replica) as runner:
+                with self._open(stage, replica) as runner:
                     with self._changed:
                         self.runners[stage, replica] = runner
                     if not loaded.done():
@@ -135,7 +135,7 @@ class StagePipeline:
                     loaded.set_exception(error)
                 return
 
-    def _opened(self, stage: int, replica: int) -> Runner:
+    def _open(self, stage: int, replica: int) -> Runner:
         for _ in range(_TRIES - 1):
             with suppress(WorkerLost):
                 return self._site.open(stage, replica)

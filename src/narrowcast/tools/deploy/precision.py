@@ -25,7 +25,7 @@ from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.store.report import Report
-from narrowcast.tools.deploy.patterns import PATTERNS, switched_passes, switched_rewrites
+from narrowcast.tools.deploy.patterns import PATTERNS, switch_passes, switch_rewrites
 
 # They serve calibration and integer kernels.
 _FOR_QUANTIZING = ("widen_halves", "shield_pools", "name_outer_inputs", "name_rows_apart")
@@ -73,28 +73,28 @@ def parse_precision(precision: str | None, target: Target, has_data: bool) -> Co
     return rules
 
 
-def as_it_is(network: OnnxNetwork) -> Path:
+def write_unchanged(network: OnnxNetwork) -> Path:
     """For a model that is quantized already, whose ops are laid out for its runtime's kernels."""
     network.preparation = [Pass("clean_up", clean_up)]
     return network.write([])
 
 
-def canonical(network: OnnxNetwork, plain: Typed, patterns: Mapping[str, bool], scratch: Path) -> Typed:
+def rewrite_in_float(network: OnnxNetwork, plain: Typed, patterns: Mapping[str, bool], scratch: Path) -> Typed:
     """At full precision, with the rewrites and the options of the target's own recipe for it."""
     recipe = next((recipe for recipe in plain.target.capabilities.recipes(frozenset()) if recipe.family == "f32"), None)
-    plan = Plan("float", switched_rewrites(recipe.rewrites if recipe else (), patterns))
-    network.preparation = switched_passes((step for step in PREPARATION if step.name not in _FOR_QUANTIZING), patterns)
+    plan = Plan("float", switch_rewrites(recipe.rewrites if recipe else (), patterns))
+    network.preparation = switch_passes((step for step in PREPARATION if step.name not in _FOR_QUANTIZING), patterns)
     options = {**plain.options, **dict(recipe.options if recipe else ())}
     try:
         patterns_only = [step for step in plain.target.capabilities.passes() if step.name in PATTERNS]
         return replace(plain, file=Quantizer(network).build(plan, patterns_only), options=options)
     except TrialError as error:
         (scratch := scratch / "unrewritten").mkdir()
-        file = as_it_is(OnnxNetwork(network.runnable, scratch))
+        file = write_unchanged(OnnxNetwork(network.runnable, scratch))
         return replace(plain, file=file, warnings=[f"No pattern was applied, since {error}"])
 
 
-def converted(
+def convert_precision(
     network: OnnxNetwork,
     plain: Typed,
     rules: Conversion,
@@ -102,12 +102,12 @@ def converted(
     patterns: Mapping[str, bool],
 ) -> Typed:
     """As `convert` would write it for this target."""
-    network.preparation = switched_passes(preparation_for(rules.formats), patterns)
+    network.preparation = switch_passes(preparation_for(rules.formats), patterns)
     target, quantizer = plain.target, Quantizer(network, rules, for_size=True)
     if calibration and rules.formats != {F32}:
         quantizer.calibrate(calibration(), ranges=rules.quantizes)
     plan = quantizer.plan(rules.recipe(target.capabilities), target.capabilities)
-    plan = replace(plan, rewrites=switched_rewrites(plan.rewrites, patterns))
+    plan = replace(plan, rewrites=switch_rewrites(plan.rewrites, patterns))
     file = quantizer.build(plan, conversion_passes(plan, target.capabilities))
     options = target.capabilities.file_options(
         rules.sole_float if plan.narrow_floats else F32, bool(plan.integer_layers)

@@ -80,7 +80,7 @@ class Batch:
                 changed[name] = np.where(is_tail, not first, array).astype(array.dtype)
         return {**rows, **changed} if changed else None
 
-    def filled(self, rows: Feeds, order: Iterable[int]) -> dict[str, np.ndarray]:
+    def fill(self, rows: Feeds, order: Iterable[int]) -> dict[str, np.ndarray]:
         return take_rows(rows, self.axes, np.fromiter(order, int) % count_rows(rows, self.axes))
 
 
@@ -111,7 +111,7 @@ def output_axes(
     """
 
     def run(order: Iterable[int]) -> dict[str, np.ndarray]:
-        return dict(zip(names, runner(batch.filled(rows, order)), strict=True))
+        return dict(zip(names, runner(batch.fill(rows, order)), strict=True))
 
     count = batch.fixed or _TRIED_ROWS
     own, others = list(range(count)), list(range(count, 2 * count))

@@ -17,7 +17,7 @@ from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tools.deploy.batching import can_stack, count_rows, rows_between, split, stack
 from narrowcast.tools.deploy.callbacks import Answer
-from narrowcast.tools.deploy.deployment import Deployment, Port
+from narrowcast.tools.deploy.deployment import Deployment, batch_axes
 from narrowcast.tools.deploy.pipeline import Site, StagePipeline, Tensors
 
 _LEAST_QUEUE = 16
@@ -28,14 +28,14 @@ class DeployedRunner(Runner):
 
     def __init__(self, deployment: Deployment, site: Site) -> None:
         self._deployment, self._inputs = deployment, [port.spec for port in deployment.inputs]
-        self._input_axes, self._output_axes = _axes(deployment.inputs), _axes(deployment.outputs)
+        self._input_axes, self._output_axes = batch_axes(deployment.inputs), batch_axes(deployment.outputs)
         self._backlog = 2 * deployment.replicas * deployment.in_flight
         self._queue = threading.Semaphore(max(self._backlog, _LEAST_QUEUE))
         self._pipeline = StagePipeline(deployment, site)
         weakref.finalize(self, self._pipeline.stop_soon).atexit = False  # workers watch for the program's end
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
-        answer = self._start(self._checked(feeds))
+        answer = self._start(self._check(feeds))
         try:
             return answer.result()
         finally:
@@ -45,7 +45,7 @@ class DeployedRunner(Runner):
         """A future of the outputs. It waits while the queue is full. `feeds` may be changed once it has returned."""
         if not self._deployment.queued:
             raise InputError("submit() needs `queued = true` in the strategy. Set it, and compile again.")
-        feeds = self._checked(feeds)
+        feeds = self._check(feeds)
         self._queue.acquire()
         try:
             answer = self._start(feeds)
@@ -59,17 +59,17 @@ class DeployedRunner(Runner):
         """The outputs of each feed, in order. It reads ahead, and small feeds share a micro-batch."""
         started = deque[tuple[list[Tensors], Answer]]()
         try:
-            for group in self._grouped(map(self._checked, batches)):
+            for group in self._group(map(self._check, batches)):
                 started.append((group, self._start(stack(group, self._input_axes))))
                 if len(started) > self._backlog:
-                    yield from self._parted(*started.popleft())
+                    yield from self._part_outputs(*started.popleft())
             while started:
-                yield from self._parted(*started.popleft())
+                yield from self._part_outputs(*started.popleft())
         finally:
             for _, answer in started:
                 answer.cancel()
 
-    def _grouped(self, batches: Iterable[Tensors]) -> Iterator[list[Tensors]]:
+    def _group(self, batches: Iterable[Tensors]) -> Iterator[list[Tensors]]:
         size, axes = self._deployment.micro_batch_size, self._input_axes
         group, rows = list[Tensors](), 0
         for feeds in batches:
@@ -81,7 +81,7 @@ class DeployedRunner(Runner):
         if group:
             yield group
 
-    def _parted(self, group: Sequence[Tensors], answer: Answer) -> Iterator[list[np.ndarray]]:
+    def _part_outputs(self, group: Sequence[Tensors], answer: Answer) -> Iterator[list[np.ndarray]]:
         if len(group) == 1:
             yield answer.result()
         elif answer.exception():  # one by one, so that the error comes at the feed that causes it
@@ -96,7 +96,7 @@ class DeployedRunner(Runner):
         pairs = zip(outputs, self._deployment.outputs, strict=True)
         return [np.ascontiguousarray(rows_between(x, self._output_axes[port.name], start, stop)) for x, port in pairs]
 
-    def _checked(self, feeds: Feeds) -> Tensors:
+    def _check(self, feeds: Feeds) -> Tensors:
         """A copy, as the work goes on after the caller has its arrays back."""
         require_names(feeds, self._inputs, "The feed")
         if unknown := feeds.keys() - {spec.name for spec in self._inputs}:
@@ -105,11 +105,11 @@ class DeployedRunner(Runner):
 
     def _start(self, feeds: Tensors) -> Answer:
         if not (size := self._deployment.micro_batch_size):
-            return self._pipeline.put([dict(feeds)], partial(self._joined, None))
+            return self._pipeline.put([dict(feeds)], partial(self._join, None))
         pieces = split(feeds, self._input_axes, size)
-        return self._pipeline.put(pieces, partial(self._joined, count_rows(feeds, self._input_axes)))
+        return self._pipeline.put(pieces, partial(self._join, count_rows(feeds, self._input_axes)))
 
-    def _joined(self, rows: int | None, pieces: Sequence[Tensors]) -> list[np.ndarray]:
+    def _join(self, rows: int | None, pieces: Sequence[Tensors]) -> list[np.ndarray]:
         names = [port.name for port in self._deployment.outputs]
         if rows is None:
             return [pieces[0][name] for name in names]
@@ -129,7 +129,3 @@ class DeployedRunner(Runner):
     def close(self) -> None:
         self._pipeline.stop()
         self._pipeline.join()
-
-
-def _axes(ports: Iterable[Port]) -> dict[str, int]:
-    return {port.name: port.batch_axis for port in ports if port.batch_axis is not None}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -54,20 +54,20 @@ class Built:
         return (max(self.milliseconds) if pipelining else sum(self.milliseconds)) / replicas
 
 
+@dataclass
 class Sharding:
-    def __init__(
-        self,
-        launch: Launch,
-        whole: Launch,
-        devices: Sequence[Device],
-        feeds: Feeds,
-        stages: int,
-        memory: float,
-        scratch: Path,
-    ) -> None:
-        """`launch` says how a stage runs, and `whole` how the whole can. `feeds` is one micro-batch."""
-        self._launch, self._whole, self._devices, self._feeds = launch, whole, devices, feeds
-        self._count, self._memory, self._scratch, self._numbers = stages, memory, scratch, itertools.count()
+    launch: Launch
+    """How a stage runs."""
+    whole: Launch
+    """How the uncut model can."""
+    devices: Sequence[Device]
+    feeds: Feeds
+    """One micro-batch."""
+    count: int
+    """Of the stages."""
+    memory: float
+    scratch: Path
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def infer_shapes(self, model: ir.Model) -> None:
         for value in (value for node in model.graph.all_nodes() if node.domain for value in node.outputs):
@@ -75,10 +75,10 @@ class Sharding:
                 value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
         infer_shapes(model)
         complete_types(model)
-        self._sizes = observe_sizes(model, self._feeds, partial(self._open_here, self._whole))
+        self._sizes = observe_sizes(model, self.feeds, partial(self._open_here, self.whole))
 
     def _open_here(self, launch: Launch, model: ir.Model) -> Runner:
-        write_model(model, file := self._scratch / f"part{next(self._numbers)}.onnx")
+        write_model(model, file := self.scratch / f"part{next(self._numbers)}.onnx")
         runner = replace(launch, file=file, cache=None).open()
         for part in files_of(file):
             with suppress(OSError):  # Windows keeps a file that is mapped
@@ -88,27 +88,27 @@ class Sharding:
     def shard(self, model: ir.Model, timed: bool) -> None:
         """Each block is timed if there is a cut to choose, or with `timed`."""
         self._outputs = [str(value.name) for value in model.graph.outputs]
-        self._requantizes = self._launch.target.runtime.module == "openvino" and quantizes(model)
-        blocks = Blocks(model, self._sizes, self._count, self._launch.target.capabilities.shapes == "static")
+        self._requantizes = self.launch.target.runtime.module == "openvino" and quantizes(model)
+        blocks = Blocks(model, self._sizes, self.count, self.launch.target.capabilities.shapes == "static")
         if not blocks.span(0, len(blocks)).outputs:
             raise InputError("The model computes nothing: its outputs are its inputs.")
-        if len(blocks) < self._count:
+        if len(blocks) < self.count:
             raise InputError(
-                f"num_devices is {self._count}, but the model can be cut into at most {len(blocks)}. Ask for fewer, "
+                f"num_devices is {self.count}, but the model can be cut into at most {len(blocks)}. Ask for fewer, "
                 "or use replicas."
             )
-        if (least := least_memory(blocks, self._count)) > self._memory:
-            more = range(self._count + 1, len(blocks) + 1)
-            enough = next((count for count in more if least_memory(blocks, count) <= self._memory), None)
+        if (least := least_memory(blocks, self.count)) > self.memory:
+            more = range(self.count + 1, len(blocks) + 1)
+            enough = next((count for count in more if least_memory(blocks, count) <= self.memory), None)
             fix = f"num_devices = {enough} would fit" if enough else "No number of stages would fit"
             raise InputError(
-                f"With num_devices = {self._count}, a stage needs {least:,.0f} bytes for its weights and working "
-                f"memory, and device_memory x available_memory_proportion allows {self._memory:,.0f}. {fix}. "
+                f"With num_devices = {self.count}, a stage needs {least:,.0f} bytes for its weights and working "
+                f"memory, and device_memory x available_memory_proportion allows {self.memory:,.0f}. {fix}. "
                 "A narrower precision or a smaller micro_batch_size needs less."
             )
-        timed = timed or self._count > 1
+        timed = timed or self.count > 1
         self._costs = Costs(blocks, self._time_blocks(blocks) if timed else [1.0] * len(blocks))
-        self._spans = self._costs.partition(self._count, self._memory) or []
+        self._spans = self._costs.partition(self.count, self.memory) or []
 
     def _cut_out(self, blocks: Blocks, span: Span) -> ir.Model:
         stage = blocks.cut_out(span)
@@ -118,19 +118,16 @@ class Sharding:
 
     def _time_blocks(self, blocks: Blocks) -> list[float]:
         """One at a time, so that a model which no device could hold is timed as well."""
-        device, tensors, found = self._devices[0], dict(self._feeds), []
+        device, tensors, found = self.devices[0], dict(self.feeds), []
         with confined(device.pinned_to or usable_cpus()):
             for index in range(len(blocks)):
                 span = blocks.span(index, index + 1)
                 given = {name: tensors[name] for name in _names(span.inputs)}
-                runner = self._open_here(device.launch(self._launch), self._cut_out(blocks, span))
+                runner = self._open_here(device.launch(self.launch), self._cut_out(blocks, span))
                 tensors.update(zip(_names(span.outputs), runner(given), strict=True))
                 found.append(1000 * min(runner._time_calls([given], 0, _BLOCK_CALLS, 0.0)))
-                tensors = (
-                    {name: tensors[name] for name in _names(blocks.span(index + 1, len(blocks)).inputs)}
-                    if index + 1 < len(blocks)
-                    else {}
-                )
+                if index + 1 < len(blocks):  # only what later blocks read is kept
+                    tensors = {name: tensors[name] for name in _names(blocks.span(index + 1, len(blocks)).inputs)}
         return found
 
     def plan_buffers(self, model: ir.Model) -> None:
@@ -146,7 +143,7 @@ class Sharding:
         """Blocks run a little differently once they are joined, so stages that turn out uneven are cut once more."""
         self.built = first = self._build()
         self._costs = self._costs.corrected(first.spans, first.milliseconds)
-        self._spans = self._costs.partition(self._count, self._memory) or []
+        self._spans = self._costs.partition(self.count, self.memory) or []
         slowest, hoped = (max(map(self._costs.of, spans)) for spans in (first.spans, self._spans))
         if slowest > max(_WORTH_A_SECOND_CUT * hoped, hoped + _LEAST_GAIN_MILLISECONDS):
             self.plan_buffers(model)
@@ -156,24 +153,22 @@ class Sharding:
         self.plan_buffers(model)
 
     def _build(self) -> Built:
-        (folder := self._scratch / f"stages{next(self._numbers)}").mkdir()
-        tensors, ops, fed = dict(self._feeds), [], []
+        (folder := self.scratch / f"stages{next(self._numbers)}").mkdir()
+        tensors, ops, openers = dict(self.feeds), [], {}
         with ExitStack() as workers:
             for index, (stage, span) in enumerate(zip(self.stages, self._spans, strict=True)):
                 write_model(part := self._cut_out(self._costs.blocks, span), file := folder / stage.file)
                 ops.append(Counter(node.op_type for node in part.graph.all_nodes()))
-                given, device = (
-                    {name: tensors[name] for name in stage.inputs},
-                    self._devices[index % len(self._devices)],
-                )
+                given = {name: tensors[name] for name in stage.inputs}
+                device = self.devices[index % len(self.devices)]
                 try:
-                    runner = workers.enter_context(device.open(replace(self._launch, file=file)))
+                    runner = workers.enter_context(device.open(replace(self.launch, file=file)))
                     tensors.update(zip(stage.outputs, runner(given), strict=True))
                 except TrialError as error:
-                    raise TrialError(f"{self._launch.target.name} cannot run stage {index + 1}: {error}") from error
-                fed.append(Step(runner, partial(runner, given)))  # timed from here, so that its traffic counts
-            call = sum(min(each._time_calls([{}], 0, 1, 0.0)) for each in fed)
-            openers = {index: partial(_same, each) for index, each in enumerate(fed)}
+                    raise TrialError(f"{self.launch.target.name} cannot run stage {index + 1}: {error}") from error
+                # Timed from here, so that its traffic counts.
+                openers[index] = partial(Step, runner, partial(runner, given))
+            call = sum(min(open_step()._time_calls([{}], 0, 1, 0.0)) for open_step in openers.values())
             times = time_interleaved(openers, {}, min(_TIMED_CALLS * call, _MOST_TIMED_SECONDS))
         if times.failures:
             raise TrialError(next(iter(times.failures.values())))
@@ -184,14 +179,10 @@ class Sharding:
 
     def slowest_stage(self, stages: int) -> float | None:
         """Predicted milliseconds, were the model cut in this many. None if it cannot be."""
-        if stages == self._count:
+        if stages == self.count:
             return max(self.built.milliseconds)
-        spans = self._costs.partition(stages, self._memory)
+        spans = self._costs.partition(stages, self.memory)
         return max(map(self._costs.of, spans)) if spans else None
-
-
-def _same(runner: Runner) -> Runner:
-    return runner
 
 
 def _names(values: Sequence[ir.Value]) -> list[str]:

@@ -9,10 +9,9 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.analysis.names import fixed_values
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.editing import Editor
-from narrowcast.backends.onnx.pipeline import tidy
 from narrowcast.data.feeds import Feeds
 from narrowcast.runtimes.runner import Runner
-from narrowcast.tools.verify.extract import tensors_of
+from narrowcast.tools.verify.extract import expose, tensors_of
 
 Sizes = dict[str, tuple[int, ...]]
 
@@ -34,13 +33,10 @@ def observe_sizes(model: ir.Model, feeds: Feeds, open_model: Callable[[ir.Model]
     if unknown:
         for value in model.graph.outputs:
             value.shape = None
-        model.graph.outputs.clear()
-        for name, value in unknown.items():
-            model.graph.outputs.append(tap := editor.op("Shape", f"{name}_shape", value))
-            tap.dtype = ir.DataType.INT64
-        tidy(model)
-        for value in [value for value in model.graph.inputs if not value.uses()]:
-            model.graph.inputs.remove(value)
+        observers = [editor.op("Shape", f"{name}_shape", value) for name, value in unknown.items()]
+        for observer in observers:
+            observer.dtype = ir.DataType.INT64
+        model = expose(model, [str(observer.name) for observer in observers])
         shapes = open_model(model)({str(value.name): feeds[str(value.name)] for value in model.graph.inputs})
         sizes |= {name: tuple(shape.tolist()) for name, shape in zip(unknown, shapes, strict=True)}
     return sizes

@@ -81,7 +81,7 @@ def micro_batch(
         refuse_reduced_batch(model, batch)
         names, rounding = [spec.name for spec in network.outputs], tolerance.default
         noise = rounding if is_dynamic else _NOISE
-        with running(whole, "on a batch of several rows"):
+        with explain_run_failure(whole, "on a batch of several rows"):
             axes.update(output_axes(runner := whole.open(), names, batch, rows, noise, rounding))
         if ragged := batch.ragged(rows):
             try:
@@ -92,11 +92,11 @@ def micro_batch(
                 log.warnings.append(f"Rows of different lengths could not be tried for mixing: {brief(error, 200)}")
 
     run_passes(read_model(whole.file), [Pass("check_rows", check_rows)], log.record)
-    return MicroBatch(batch.filled(rows, range(size)), batch.axes, axes, is_dynamic and size > 1)
+    return MicroBatch(batch.fill(rows, range(size)), batch.axes, axes, is_dynamic and size > 1)
 
 
 @contextmanager
-def running(launch: Launch, how: str = "as it is") -> Iterator[None]:
+def explain_run_failure(launch: Launch, how: str = "as it is") -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -110,7 +110,7 @@ def read_strategy(file: Path) -> tuple[Strategy, list[str]]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not TOML: {brief(error)}. Write one `key = value` a line.") from error
     spelled = {ours: theirs for theirs, ours in ipu_config.KEYS.items()} if is_ipu else {}
-    strategy = _validated(given, file, spelled)
+    strategy = _validate(given, file, spelled)
     _check(strategy, file, spelled)
     unknown = [name for name in strategy.patterns if name not in PATTERNS]
     for name in () if is_ipu else unknown:
@@ -128,7 +128,7 @@ def read_strategy(file: Path) -> tuple[Strategy, list[str]]:
     return strategy.model_copy(update=resolved), [*warnings, *_idle_settings(strategy)]
 
 
-def _validated(given: Mapping[str, Any], file: Path, spelled: Mapping[str, str]) -> Strategy:
+def _validate(given: Mapping[str, Any], file: Path, spelled: Mapping[str, str]) -> Strategy:
     try:
         return Strategy.model_validate(given)
     except ValidationError as error:

@@ -56,7 +56,7 @@ def reference_outputs(whole: Runner, feeds: Iterable[Feeds]) -> list[tuple[Feeds
     return found
 
 
-def filling_micro_batches(
+def keep_full_micro_batches(
     references: Iterable[tuple[Feeds, Outputs]], axes: Axes, size: int
 ) -> list[tuple[Feeds, Outputs]]:
     """Those with enough others of their shape, side by side. A row that is alone shows nothing of sharing a scale."""

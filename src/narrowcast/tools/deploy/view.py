@@ -66,7 +66,7 @@ def show_deployment(out: Console, report: Mapping[str, Any], explain: bool) -> N
         out.print()
     stages, replicas = strategy["num_devices"], strategy["replicas"]
     kind = "stage" if stages == 1 else "pipelined stages" if strategy["pipelining"] else "stages in turn"
-    layout = f"{stages} {kind} x {replicas} replica{'s' * (replicas > 1)} on {report['target']}"
+    layout = f"{stages} {kind} x {replicas} replica{'s' if replicas > 1 else ''} on {report['target']}"
     rate = _rate_text(prediction["samples_per_second"])
     basis = "a short run on these devices" if prediction["rehearsed"] else "each stage's time alone"
     say(out, f"{layout}: predicted {rate} samples/s for {shapes}, from {basis}.", "bold")
@@ -97,7 +97,9 @@ def _show_stages(out: Console, report: Mapping[str, Any]) -> None:
 
 def _ops_text(ops: Mapping[str, int]) -> str:
     listed = [f"{op} {count}" for op, count in ops.items()]
-    return f"{sum(ops.values())}: {', '.join(listed[:_MOST_OP_TYPES])}" + ", ..." * (len(listed) > _MOST_OP_TYPES)
+    return f"{sum(ops.values())}: {', '.join(listed[:_MOST_OP_TYPES])}" + (
+        ", ..." if len(listed) > _MOST_OP_TYPES else ""
+    )
 
 
 def _rate_text(rate: float | None) -> str:

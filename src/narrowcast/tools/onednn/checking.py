@@ -48,12 +48,12 @@ def _compare_values(got: np.ndarray, expected: Noisy, dtype: str) -> tuple[int, 
     errors, telling, problem = 0, 0, ""
     for index in blocks(expected.shape):
         values, squares = Noisy(expected.values, expected.noise).read(index)
-        found, reach = got[index].astype(np.float64), 0 if squares is None else MARGIN * np.sqrt(squares)
-        unbounded = np.isinf(reach)
+        found, margin = got[index].astype(np.float64), 0 if squares is None else MARGIN * np.sqrt(squares)
+        unbounded = np.isinf(margin)
         if dtype in ("f16", "bf16"):
             # Only a cast has to round to the nearest. A kernel that computes in the type may give either neighbour.
-            reach = reach + np.where(reach > 0, half_step(values, dtype), 0)
-        low, high = rounded(values - reach, dtype), rounded(values + reach, dtype)
+            margin = margin + np.where(margin > 0, half_step(values, dtype), 0)
+        low, high = rounded(values - margin, dtype), rounded(values + margin, dtype)
         right = ((low <= found) & (found <= high)) | same(found, values) | unbounded
         telling += int(np.count_nonzero(((low > 0) | (high < 0) | (dtype == "boolean")) & ~unbounded))
         errors += right.size - int(np.count_nonzero(right))

@@ -24,15 +24,15 @@ NUMPY: dict[str, np.dtype] = {
 }
 FLOATS = ("f32", "f16", "bf16")
 F8 = ("f8_e5m2", "f8_e4m3")
-INTEGER_CODES = ("s8", "u8", "s4", "u4")
-CODES = (*INTEGER_CODES, *F8)
+QUANTIZED_INTEGERS = ("s8", "u8", "s4", "u4")
+QUANTIZED = (*QUANTIZED_INTEGERS, *F8)
 INDICES = ("s32", "s64")
 
 _STORED_AS = {"bf16": "f32", "f8_e5m2": "f32", "f8_e4m3": "f32", "s4": "s8", "u4": "u8"}
 
 
 @cache
-def described(dtype: str) -> Any:
+def describe_type(dtype: str) -> Any:
     describe: Any = ml_dtypes.finfo if dtype in (*FLOATS, *F8) else ml_dtypes.iinfo
     return describe(NUMPY[dtype])
 
@@ -41,7 +41,7 @@ def limits(dtype: str) -> tuple[float, float]:
     """The least and the largest finite value."""
     if dtype == "boolean":
         return 0, 1
-    return float(described(dtype).min), float(described(dtype).max)
+    return float(describe_type(dtype).min), float(describe_type(dtype).max)
 
 
 def storable(array: np.ndarray, dtype: str) -> np.ndarray:

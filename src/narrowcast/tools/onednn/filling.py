@@ -9,7 +9,7 @@ import numpy as np
 
 from narrowcast.tools.onednn import kinds
 from narrowcast.tools.onednn.case import Case, Op
-from narrowcast.tools.onednn.dtypes import CODES, F8, INDICES, NUMPY, limits
+from narrowcast.tools.onednn.dtypes import F8, INDICES, NUMPY, QUANTIZED, limits
 
 _KEEP_VALUES = (*kinds.MOVES, "TypeCast")
 _KEEP_SIZE = (
@@ -20,9 +20,9 @@ _KEEP_SIZE = (
 _NEVER_NEGATIVE = ("Exp", "Sigmoid", "SoftMax", "Abs", "Square", "SoftPlus", "ReduceL1", "ReduceL2")
 _PRODUCTS = ("MatMul", "Convolution", "ConvTranspose")
 _LOGITS = 2.0
-# Among larger codes, a zero point that is off by one would be lost in the rounding of bf16.
-_LARGEST_CODES = 12.0
-_SMALLEST_CODES = 0.8
+# Among larger quantized values, a zero point that is off by one would be lost in the rounding of bf16.
+_MOST_STEPS = 12.0
+_FEWEST_STEPS = 0.8
 
 
 @dataclass(frozen=True)
@@ -117,13 +117,13 @@ class _Planner:
             tensor = op.inputs[0]
         return op
 
-    def _code_size(self, tensor: int) -> float | None:
-        """The step between the values of a tensor that holds dequantized codes."""
+    def _quantization_step(self, tensor: int) -> float | None:
+        """The step between the values of a dequantized tensor."""
         op = self._source(tensor, _KEEP_VALUES)
         return _typical(op.attrs["scales"]) if op and op.kind == "Dequantize" else None
 
     def _batch_norm(self, op: Op, size: float) -> list[_Need]:
-        spread = _LARGEST_CODES * step if (step := self._code_size(op.inputs[0])) else 1
+        spread = _MOST_STEPS * step if (step := self._quantization_step(op.inputs[0])) else 1
         return [_Need(spread), _Need(size), _Need(size), _Need(spread / 2), _Need(spread**2, True, 2)]
 
     def _factors(self, op: Op, size: float) -> list[_Need]:
@@ -133,17 +133,17 @@ class _Planner:
         else:
             result = case.shape(op.outputs[0])
             terms = self._count(b) // max(result[1 if op.attrs["data_format"] == "NCX" else -1], 1)
-        steps = [self._code_size(tensor) for tensor in (a, b)]
+        steps = [self._quantization_step(tensor) for tensor in (a, b)]
         sources = [self._source(tensor, (*_KEEP_VALUES, "Quantize", "Dequantize", "Dropout")) for tensor in (a, b)]
         gain = size / math.sqrt(max(terms, 1))
         if any(source and source.kind == "SoftMax" for source in sources):
             sizes = [2 * size] * 2  # a few probabilities hold most of the weight
         elif steps[0] and steps[1]:
-            codes = min(math.sqrt(gain / steps[0] / steps[1]), _LARGEST_CODES)
-            sizes = [codes * steps[0], codes * steps[1]]
+            quantized = min(math.sqrt(gain / steps[0] / steps[1]), _MOST_STEPS)
+            sizes = [quantized * steps[0], quantized * steps[1]]
         elif step := steps[0] or steps[1]:
-            coded = _LARGEST_CODES * step
-            sizes = [coded if own else gain / coded for own in steps]
+            quantized = _MOST_STEPS * step
+            sizes = [quantized if own else gain / quantized for own in steps]
         else:
             sizes = [gain, 1] if sources[1] and not sources[0] else [1, gain]
         return [*map(_Need, sizes), _Need(size / 2)]
@@ -162,7 +162,7 @@ class _Planner:
             return [_Need(size, centre=int(centre[0]))]
         if op.kind == "Quantize":
             if any(tensor.dtype == "bf16" for tensor in self._case.tensors.values()):
-                usual = min(usual, _LARGEST_CODES)
+                usual = min(usual, _MOST_STEPS)
             # With nothing before it to blur them, values reach past both ends of the range.
             return [_Need(_typical(op.attrs["scales"]) * usual * (1 if op.inputs[0] in self._producers else 5))]
         scale = 2.0 ** max(round(math.log2((wanted.size or 1) / usual / 2)), -12)
@@ -183,12 +183,12 @@ def _values(case: Case, tensor: int, need: _Need) -> np.ndarray:
     low, high = limits(dtype)
     if dtype == "boolean":
         values = values < 0.6
-    elif dtype in (*CODES, *INDICES) and dtype not in F8:
-        reach = math.inf if need.size is None else max(math.sqrt(3) * need.size, 1.5 * _SMALLEST_CODES)
-        reach = min(reach, 2**8 if dtype in CODES else 8)
+    elif dtype in (*QUANTIZED, *INDICES) and dtype not in F8:
+        spread = math.inf if need.size is None else max(math.sqrt(3) * need.size, 1.5 * _FEWEST_STEPS)
+        spread = min(spread, 2**8 if dtype in QUANTIZED else 8)
         centre = np.clip(0 if need.centre is None else need.centre, low, high)
-        least = np.clip(centre + 1 if need.positive or need.octaves else centre - reach, low - 0.49, high)
-        values *= np.clip(centre + reach, least, high + 0.49) - least
+        least = np.clip(centre + 1 if need.positive or need.octaves else centre - spread, low - 0.49, high)
+        values *= np.clip(centre + spread, least, high + 0.49) - least
         values += least
         np.rint(values, out=values)
     else:

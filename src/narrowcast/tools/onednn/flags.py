@@ -44,7 +44,7 @@ def _by_id(pairs: Iterable[tuple[str, str]], parse: Callable[[str], Value]) -> d
     found = {}
     for name, value in pairs:
         if not (digits := re.match(r"[0-9]{1,20}", name)) or not value:
-            raise InputError(f"{name + ':' * bool(value) + value!r} is not ID:VALUE, with a number for ID.")
+            raise InputError(f"{name + ':' + value if value else name!r} is not ID:VALUE, with a number for ID.")
         if int(digits[0]) in found:
             raise InputError(f"The id {int(digits[0])} is given twice. Keep one.")
         found[int(digits[0])] = parse(value)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from narrowcast.backends.onnx.io.files import files_of
 from narrowcast.errors import InputError
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import TARGETS, find_target
 from narrowcast.store.folder import belongs_to_result, read_onnx
 from narrowcast.store.scratch import Scratch
@@ -32,7 +33,7 @@ def run_cases(
             _check_saved_run(save / str(number))
     scratch = Scratch(Path(tempfile.gettempdir()), 0o700)
     try:
-        case_runner = CaseRunner(found, threads, scratch.path)
+        case_runner = CaseRunner(found, Context(scratch.path, threads=threads))
         for number, run in enumerate(runs):
             folder = save and save / str(number)
             # What an earlier command left there would pass for this run's.

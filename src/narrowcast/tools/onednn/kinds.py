@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from narrowcast.tools.onednn.case import Case, CaseError, Op, UnknownKindError
-from narrowcast.tools.onednn.dtypes import CODES, F8, FLOATS, INDICES, INTEGER_CODES, NUMPY
+from narrowcast.tools.onednn.dtypes import F8, FLOATS, INDICES, NUMPY, QUANTIZED, QUANTIZED_INTEGERS
 
 FPMATH_MODES = ("strict", "bf16", "f16", "tf32", "any")
 PROPERTIES = ("undef", "variable", "constant", "host_scalar")
@@ -67,7 +67,7 @@ _BROADCAST = {"auto_broadcast": ("numpy", "none")}
 _STATIC = {"qtype": ("per_tensor", "per_channel"), "axis": 1, "scales": _REQUIRED, "zps": None}
 _NORM = {"epsilon": 1e-5, "use_affine": True, "keep_stats": True}
 _NUMBERS = (*FLOATS, *INDICES)
-_ZERO_POINTS = (*INTEGER_CODES, *INDICES)
+_ZERO_POINTS = (*QUANTIZED_INTEGERS, *INDICES)
 
 UNARY = {
     **dict.fromkeys(("Abs", "Exp", "Log", "Sqrt", "Square", "Reciprocal", "Round", "ReLU"), Kind()),
@@ -97,15 +97,18 @@ MOVES = {
     "Concat": Kind(range(1, sys.maxsize), {"axis": _REQUIRED}, takes=(_ANY,), gives=_ANY, alike="all"),
 }
 QUANTIZERS = {
-    "Quantize": Kind(attrs=_STATIC, gives=CODES),
-    "Dequantize": Kind(attrs=_STATIC, takes=(CODES,)),
+    "Quantize": Kind(attrs=_STATIC, gives=QUANTIZED),
+    "Dequantize": Kind(attrs=_STATIC, takes=(QUANTIZED,)),
     "DynamicQuantize": Kind(
-        (2, 3), {"qtype": ("per_tensor", "per_channel"), "axis": 1}, takes=(FLOATS, FLOATS, _ZERO_POINTS), gives=CODES
+        (2, 3),
+        {"qtype": ("per_tensor", "per_channel"), "axis": 1},
+        takes=(FLOATS, FLOATS, _ZERO_POINTS),
+        gives=QUANTIZED,
     ),
     "DynamicDequantize": Kind(
         (2, 3),
         {"qtype": ("per_tensor", "per_channel", "per_group"), "axis": 1, "group_shape": None},
-        takes=(CODES, FLOATS, _ZERO_POINTS),
+        takes=(QUANTIZED, FLOATS, _ZERO_POINTS),
     ),
 }
 KINDS: dict[str, Kind] = {
@@ -199,6 +202,6 @@ def check_types(case: Case, op: Op) -> None:
         if types[0] != types[1] and not set(types) <= set(FLOATS):
             raise CaseError(f"{op} cannot take tensor {tensor} as {types[1]} with tensor {tensors[0]} as {types[0]}")
     if op.kind in QUANTIZERS:
-        codes = op.outputs[0] if op.kind.endswith("Quantize") else op.inputs[0]
-        if case.dtype(codes) in F8 and (len(op.inputs) > 2 or any(op.attrs.get("zps", ()))):
-            raise CaseError(f"{op} has a zero point, which tensor {codes} cannot take as {case.dtype(codes)}")
+        quantized = op.outputs[0] if op.kind.endswith("Quantize") else op.inputs[0]
+        if case.dtype(quantized) in F8 and (len(op.inputs) > 2 or any(op.attrs.get("zps", ()))):
+            raise CaseError(f"{op} has a zero point, which tensor {quantized} cannot take as {case.dtype(quantized)}")

@@ -62,7 +62,7 @@ class _File(BaseModel):
 
 
 def read_case(path: Path) -> Case:
-    file = _parsed(path)
+    file = _parse(path)
     ops: dict[int, Op] = {}
     tensors: dict[int, Tensor] = {}
     producers: dict[int, int] = {}
@@ -89,7 +89,7 @@ def read_case(path: Path) -> Case:
     return Case([ops[id] for id in order], tensors, frozenset(file.output_ports), file.fpmath_mode)
 
 
-def _parsed(path: Path) -> _File:
+def _parse(path: Path) -> _File:
     text = read_utf8(path)
     try:
         return _File.model_validate(json.loads(text))

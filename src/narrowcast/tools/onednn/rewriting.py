@@ -25,10 +25,10 @@ def check_ids(case: Case, rewrites: Rewrites) -> None:
     _require_known("--tensor-property", "tensor", rewrites.tensor_property, case.tensors)
 
 
-def rewritten(original: Case, rewrites: Rewrites) -> tuple[Case, list[str]]:
+def rewrite_case(original: Case, rewrites: Rewrites) -> tuple[Case, list[str]]:
     """A valid case with every shape and attribute filled in, and notes on flags that had no effect."""
     case = copy.deepcopy(original)
-    with _blaming_flags(bool(rewrites.in_shapes or rewrites.op_attrs or rewrites.op_kind or rewrites.mb)):
+    with _blame_flags(bool(rewrites.in_shapes or rewrites.op_attrs or rewrites.op_kind or rewrites.mb)):
         reshaped = _set_input_shapes(case, rewrites.in_shapes)
         _set_attributes(case, rewrites)
         if rewrites.mb:
@@ -56,7 +56,7 @@ def rewritten(original: Case, rewrites: Rewrites) -> tuple[Case, list[str]]:
 
 
 @contextmanager
-def _blaming_flags(given: bool) -> Iterator[None]:
+def _blame_flags(given: bool) -> Iterator[None]:
     try:
         yield
     except CaseError as error:

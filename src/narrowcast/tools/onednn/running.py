@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import statistics
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +13,14 @@ import numpy as np
 from narrowcast.backends.onnx.io.files import files_of, write_model
 from narrowcast.errors import TrialError
 from narrowcast.progress import Clock, OutOfTime
+from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.target import Target
-from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
 from narrowcast.tools.onednn.case import Case, CaseError, RewriteError, UnknownKindError
 from narrowcast.tools.onednn.checking import compare
 from narrowcast.tools.onednn.dtypes import storable
 from narrowcast.tools.onednn.filling import fill_inputs
 from narrowcast.tools.onednn.kinds import is_gradient
-from narrowcast.tools.onednn.rewriting import check_ids, rewritten
+from narrowcast.tools.onednn.rewriting import check_ids, rewrite_case
 from narrowcast.tools.onednn.script import Run
 from narrowcast.tools.onednn.translation.model import translate
 
@@ -52,8 +52,11 @@ class CaseOutcome:
 @dataclass(frozen=True)
 class CaseRunner:
     target: Target
-    threads: int | None
-    scratch: Path
+    context: Context
+
+    @property
+    def _model_file(self) -> Path:
+        return self.context.scratch / MODEL
 
     def execute(self, run: Run, save: Path | None) -> CaseOutcome:
         outcome, started = CaseOutcome(), time.perf_counter()
@@ -79,16 +82,16 @@ class CaseRunner:
             if is_gradient(op.kind):
                 outcome.state, outcome.reason = "SKIPPED", f"op {op.id} is a gradient op"
                 return
-        case, outcome.notes = rewritten(run.case, run.rewrites)
+        case, outcome.notes = rewrite_case(run.case, run.rewrites)
         inputs = fill_inputs(case)
         feeds = self._write_model(case, inputs, outcome.notes)
         if save:
             save.mkdir(parents=True, exist_ok=True)
-            for file in files_of(self.scratch / MODEL):
+            for file in files_of(self._model_file):
                 shutil.copyfile(file, save / file.name)
             _save_arrays(case, inputs, save / INPUTS)
-        launch = Launch(self.target, self.scratch / MODEL, self.target.capabilities.float_options, self.threads)
-        with RemoteRunner(launch, Clock(_MOST_SECONDS)) as runner:
+        context = replace(self.context, clock=Clock(_MOST_SECONDS))
+        with context.open(context.float_launch(self.target, self._model_file)) as runner:
             outputs = dict(zip(case.outputs(), runner(feeds), strict=True)) if save or not run.timed else {}
             if run.timed:
                 seconds = runner._time_calls([feeds], _WARMUP_CALLS, _FEWEST_CALLS, _TIMING_SECONDS)
@@ -108,13 +111,11 @@ class CaseRunner:
     def _write_model(self, case: Case, inputs: dict[int, np.ndarray], notes: list[str]) -> dict[str, np.ndarray]:
         """Returns the feeds."""
         translation = translate(case, inputs, self.target)
-        for file in files_of(self.scratch / MODEL):
+        for file in files_of(self._model_file):
             file.unlink()
-        write_model(translation.model, self.scratch / MODEL)
-        dropped = (
-            f", though {self.target.name} may drop a rounding between two ops"
-            * self.target.capabilities.sets_floats_itself
-        )
+        write_model(translation.model, self._model_file)
+        may_drop = self.target.capabilities.sets_floats_itself
+        dropped = f", though {self.target.name} may drop a rounding between two ops" if may_drop else ""
         for dtype, kinds in translation.widened.items():
             notes.append(
                 f"{', '.join(kinds)} computed wider than {dtype}, with f32 kernels, "

@@ -116,7 +116,8 @@ class _Script:
         for combination in itertools.product(*given.values()):
             chosen = dict(zip(given, combination, strict=True))
             rewrites = Rewrites(**{flag[2:].replace("-", "_"): value for flag, (_, value) in chosen.items()})
-            flags = ["--mode=P"] * self._timed + [f"{flag}={text}" for flag, (text, _) in chosen.items() if text]
+            flags = ["--mode=P"] if self._timed else []
+            flags += [f"{flag}={text}" for flag, (text, _) in chosen.items() if text]
             self.runs.append(Run(self._cases[path], rewrites, self._timed, (*flags, f"--case={name}")))
 
     def _find(self, name: str, what: str) -> Path:
@@ -142,13 +143,13 @@ def _at(place: str) -> Iterator[None]:
 
 def _tokens(batch: Path) -> list[_Token]:
     tokens: list[_Token] = []
-    glued: list[_Token] = []
+    joined: list[_Token] = []
     for number, line in enumerate(read_utf8(batch).splitlines(), 1):
         for word in itertools.takewhile(lambda word: not word.startswith("#"), line.split()):
-            glued.append((word.removesuffix("\\"), f"{batch}, line {number}"))
+            joined.append((word.removesuffix("\\"), f"{batch}, line {number}"))
             if not word.endswith("\\"):
-                tokens.append(("".join(text for text, _ in glued), glued[0][1]))
-                glued = []
-    if glued:
-        raise InputError(f"{glued[-1][1]}: the file ends in a backslash, which joins a token to the next.")
+                tokens.append(("".join(text for text, _ in joined), joined[0][1]))
+                joined = []
+    if joined:
+        raise InputError(f"{joined[-1][1]}: the file ends in a backslash, which joins a token to the next.")
     return tokens

@@ -88,7 +88,7 @@ def _channels(case: Case, op: Op, least_rank: int = 2) -> int:
     return x[channel_axis(op, len(x))]
 
 
-def _laid_out(op: Op, batch: int, channels: int, sizes: Shape) -> list[Shape]:
+def _lay_out(op: Op, batch: int, channels: int, sizes: Shape) -> list[Shape]:
     return [(batch, channels, *sizes) if op.attrs["data_format"] == "NCX" else (batch, *sizes, channels)]
 
 
@@ -106,21 +106,19 @@ def _convolution(case: Case, op: Op, x: Shape, w: Shape, _: Shape = ()) -> list[
     need = f"tensor {op.inputs[0]} has {channels} channels, and groups is {groups}"
     require(read == channels and first % groups == 0, case, op, 1, need)
     _require_vectors(case, op, 2, (made,))
-    return _laid_out(op, x[0], made, windows(case, op).sizes)
+    return _lay_out(op, x[0], made, windows(case, op).sizes)
 
 
 def _pool(case: Case, op: Op, x: Shape) -> list[Shape]:
     channels, found = _channels(case, op, 3), windows(case, op)
     if op.attrs.get("exclude_pad", True):
         for axis, size in enumerate(spatial(op, x)):
-            step, starts = (
-                found.dilations[axis],
-                np.arange(found.sizes[axis]) * found.strides[axis] - found.before[axis],
-            )
+            step = found.dilations[axis]
+            starts = np.arange(found.sizes[axis]) * found.strides[axis] - found.before[axis]
             skipped = np.maximum(-(starts // step), 0)
             filled = (skipped < found.kernel[axis]) & (starts + skipped * step < size)
             require(filled.all(), case, op, 0, "a window holds only padding")
-    return _laid_out(op, x[0], channels, found.sizes)
+    return _lay_out(op, x[0], channels, found.sizes)
 
 
 def _interpolate(case: Case, op: Op, x: Shape) -> list[Shape]:
@@ -130,7 +128,7 @@ def _interpolate(case: Case, op: Op, x: Shape) -> list[Shape]:
     with np.errstate(over="ignore"):
         sizes = op.attrs["sizes"] or np.minimum(np.array(before, np.float32) * np.array(given, np.float32), 2.0**62)
     require(min(*before, *sizes) >= 1, case, op, 0, "a spatial size would be 0")
-    return _laid_out(op, x[0], channels, tuple(map(int, sizes)))
+    return _lay_out(op, x[0], channels, tuple(map(int, sizes)))
 
 
 def _reshape(case: Case, op: Op, x: Shape) -> list[Shape]:

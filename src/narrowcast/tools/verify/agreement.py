@@ -114,7 +114,7 @@ def _ratio(error: float, size: float) -> float:
     return float(error / size) if size else math.inf if error else 0.0
 
 
-def _normalized(total: np.ndarray) -> float:
+def _normalized_error(total: np.ndarray) -> float:
     count, signal, noise, cross, top_value, top_error = total.tolist()
     error, gain = math.sqrt(_ratio(noise, signal)), abs(_ratio(cross, signal))
     # Rounding noise is unrelated to the signal. An error that is mostly one factor is a wrong scale.
@@ -129,7 +129,9 @@ def _worst_part(sums: np.ndarray, underflow: float) -> float:
     sizes = np.log(sums[_SIGNAL] / sums[_COUNT]) / 2
     order = np.argsort(sizes)
     parts = np.split(sums[:, order], np.flatnonzero(np.diff(sizes[order]) > math.log(_PART_GAP)) + 1, axis=1)
-    return max((_normalized(total) for total in map(_total, parts[:-1]) if total[_TOP_ERROR] > underflow), default=0.0)
+    return max(
+        (_normalized_error(total) for total in map(_total, parts[:-1]) if total[_TOP_ERROR] > underflow), default=0.0
+    )
 
 
 def tensor_error(reference: np.ndarray, other: np.ndarray) -> float:
@@ -142,7 +144,7 @@ def tensor_error(reference: np.ndarray, other: np.ndarray) -> float:
         found = _Difference.of(reference, other)
         total = _sums(*found.ordinary(), None)[:, 0]
     total[_COUNT] = 0  # a layer's errors are compared with each other, so none is weighted as a scale
-    return math.inf if found.new or found.lost else max(_normalized(total), found.outlier_error())
+    return math.inf if found.new or found.lost else max(_normalized_error(total), found.outlier_error())
 
 
 def _family(dtype: np.dtype) -> str:
@@ -219,7 +221,7 @@ class Agreement:
         self._whole = _total(np.stack([self._whole, total], -1))
         size = math.frexp(_ratio(total[_SIGNAL], total[_COUNT]) ** 0.5)[1]
         self._by_size[size] = _total(np.stack([self._by_size.get(size, 0 * total), total], -1))
-        worst = max(_normalized(total), found.outlier_error())
+        worst = max(_normalized_error(total), found.outlier_error())
         for axis in (axis for axis, length in enumerate(values.shape) if length > 1):
             sums = _sums(values, errors, axis)
             worst = worst if self._probabilities else max(worst, _worst_part(sums, self._tolerance.underflow))
@@ -239,7 +241,7 @@ class Agreement:
         """For JSON. `problems` is empty if the output agrees."""
         assert self._types
         family, tolerance = _family(self._types[0]), self._tolerance
-        whole, part = max(_normalized(self._whole), self._outlier_error), self._part_error()
+        whole, part = max(_normalized_error(self._whole), self._outlier_error), self._part_error()
         error = max(whole, part) if family == "float" else _ratio(self._differing, self._elements)
         exact = family != "float" and tolerance.given is None and tolerance.narrowest == F32
         too_far = tolerance.limit is not None and not error <= (0 if exact else tolerance.limit)

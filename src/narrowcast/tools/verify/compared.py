@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 from narrowcast.backends.onnx.analysis.precision import formats_in
 from narrowcast.backends.onnx.io.files import read_model
 from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.options import Preparation
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, F16, F32, INT8, Format
-from narrowcast.models.artifact import TorchArtifact, is_saved, open_artifact
+from narrowcast.models.artifact import Artifact, TorchArtifact, is_saved, open_artifact
 from narrowcast.models.model import ModelSource, model_name, open_model
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import find_targets
@@ -33,7 +34,16 @@ class ComparedModel:
     launch: Launch
     runner: Runner
     refusals: list[str]
-    preparation: Preparation | None
+    artifact: Artifact | None
+    """The saved folder that it came from."""
+
+    @property
+    def preparation(self) -> Preparation | None:
+        return self.artifact.preparation if self.artifact else None
+
+    @property
+    def graph(self) -> RunnableGraph:
+        return RunnableGraph(self.inputs, self.output_specs, lambda: nullcontext(self.runner))
 
     @property
     def outputs(self) -> list[str]:
@@ -55,7 +65,7 @@ def open_compared(
 
     With `as_served`, a runtime is told to compute in the file's own floats, and a PyTorch result opens too.
     """
-    origin, launches, preparation, signature = model_name(model), [], None, None
+    origin, launches, saved, signature = model_name(model), [], None, None
     name = origin or "a ModelProto"
     if origin is not None and is_saved(origin):
         saved = open_artifact(Path(origin))
@@ -67,7 +77,7 @@ def open_compared(
             raise InputError(f"{origin} holds {saved.holds} for {saved.saved.target}. Leave the target out.")
         if saved.holds:
             held, signature = saved.formats(), saved.signature()
-        model, origin, preparation = saved.file, saved.origin, saved.preparation
+        model, origin = saved.file, saved.origin
     if signature is None:
         network: OnnxNetwork = open_model(model, context).network
         held, signature = formats_in(read_model(network.source)), (network.inputs, network.outputs)
@@ -79,6 +89,4 @@ def open_compared(
         launches.append(Launch(found, network.runnable, options, context.threads))
     launch, runner, refusals = context.open_first(launches, name)
     formats = held | {format for format in (BF16, F16) if format.element in launch.options.values()}
-    return ComparedModel(
-        name, origin, *signature, formats, launch, workers.enter_context(runner), refusals, preparation
-    )
+    return ComparedModel(name, origin, *signature, formats, launch, workers.enter_context(runner), refusals, saved)

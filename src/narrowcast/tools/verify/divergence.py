@@ -15,16 +15,16 @@ from narrowcast.backends.onnx.io.files import files_of, write_model
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.readers.arrays import as_array, storable, write_npz
 from narrowcast.data.signature import kind_of
-from narrowcast.progress import NO_LIMIT
-from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
+from narrowcast.runtimes.context import Context
+from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.tools.verify.agreement import tensor_error
-from narrowcast.tools.verify.extract import Inlet, Row, exposed, give_signature, taken
-from narrowcast.tools.verify.matching import Flow, candidates
+from narrowcast.tools.verify.extract import Inlet, Row, expose, give_signature, take_row
+from narrowcast.tools.verify.matching import Flow, list_candidates
 
 EXCERPTS = ("reference.onnx", "other.onnx")
 INPUTS = "inputs.npz"
 _NOTABLE = 1 / 8  # of the tolerance
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+_LINEAR_OPS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,13 @@ class ProbedModel:
     flow: Flow
     launch: Launch
     feeds: Feeds
+    context: Context
 
-    def run(
-        self, names: Sequence[str], scratch: Path, inlets: Mapping[str, Inlet] = {}, fed: Feeds | None = None
-    ) -> Feeds:
-        model, file = exposed(self.flow.model, names, inlets), scratch / "exposed.onnx"
+    def run(self, names: Sequence[str], inlets: Mapping[str, Inlet] = {}, fed: Feeds | None = None) -> Feeds:
+        model, file = expose(self.flow.model, names, inlets), self.context.scratch / "exposed.onnx"
         write_model(model, file)
         feeds = {**self.feeds, **(fed or {})}
-        with RemoteRunner(replace(self.launch, file=file), NO_LIMIT) as runner:
+        with self.context.open(replace(self.launch, file=file)) as runner:
             results = runner({str(value.name): feeds[str(value.name)] for value in model.graph.inputs})
         for part in files_of(file):
             part.unlink()
@@ -67,27 +66,25 @@ class Match:
 class Divergence:
     """Found on one sample. Raises TrialError if a runtime refuses a model that has been cut open."""
 
-    def __init__(
-        self, reference: ProbedModel, other: ProbedModel, outputs: Sequence[str], tolerance: float, scratch: Path
-    ) -> None:
-        self._reference, self._other, self._scratch = reference, other, scratch
+    def __init__(self, reference: ProbedModel, other: ProbedModel, outputs: Sequence[str], tolerance: float) -> None:
+        self._reference, self._other = reference, other
         self._tolerance, self._notable = tolerance, tolerance * _NOTABLE
         self.matches = self._match(outputs)
         """By the other model's names, in its order."""
         self._measure_own()
-        if undone := self._undone() - set(outputs):
+        if undone := self._find_undone() - set(outputs):
             self.matches = {name: match for name, match in self.matches.items() if name not in undone}
             self._measure_own()
 
     def _match(self, outputs: Sequence[str]) -> dict[str, Match]:
         flows = self._reference.flow, self._other.flow
         computed = [name for name in outputs if all(flow.tensors[name].producer() for flow in flows)]
-        groups = [([name], [name]) for name in computed] + candidates(*flows)
+        groups = [([name], [name]) for name in computed] + list_candidates(*flows)
         wanted, got = (list(dict.fromkeys(name for group in groups for name in group[side])) for side in (0, 1))
         if not groups:
             self._wanted: dict[str, np.ndarray] = {}
             return {}
-        shown, results = self._reference.run(wanted, self._scratch), self._other.run(got, self._scratch)
+        shown, results = self._reference.run(wanted), self._other.run(got)
         self._wanted = {**self._reference.feeds, **{name: as_array(result) for name, result in shown.items()}}
         matches: dict[str, Match] = {}
         used: set[str] = set()
@@ -100,10 +97,12 @@ class Divergence:
                 if (match := self._compare(name, other, as_array(results[other]), name == other and name in outputs))
             ]
             if tried:
-                best = min(tried, key=lambda m: self._unlikeness(m, results[m.other])) if tried[1:] else tried[0]
+                best = (
+                    min(tried, key=lambda m: self._measure_unlikeness(m, results[m.other])) if tried[1:] else tried[0]
+                )
                 best.replaceable &= all(isinstance(x, np.ndarray) for x in (shown[best.reference], results[best.other]))
                 if best.accumulated > self._notable and best.replaceable:
-                    best.rescaled = _is_rescaled(self._expected(best), results[best.other], best.accumulated)
+                    best.rescaled = _is_rescaled(self._expected_value(best), results[best.other], best.accumulated)
                 matches[best.other] = best
                 used.add(best.reference)
         needed = {*used, *self._reference.feeds}
@@ -119,21 +118,21 @@ class Divergence:
         wanted = self._wanted[name]
         alike = (kind_of(wanted.dtype) == "f") == (kind_of(got.dtype) == "f")
         row = None if wanted.shape == got.shape or is_output or not alike else _nearest_row(wanted, got)
-        if alike and taken(wanted, row).shape == got.shape:
-            return Match(name, other, got.dtype, row, tensor_error(taken(wanted, row), got))
+        if alike and take_row(wanted, row).shape == got.shape:
+            return Match(name, other, got.dtype, row, tensor_error(take_row(wanted, row), got))
         return Match(name, other, got.dtype, None, math.inf, replaceable=False) if is_output else None
 
-    def _unlikeness(self, match: Match, got: np.ndarray) -> float:
+    def _measure_unlikeness(self, match: Match, got: np.ndarray) -> float:
         """Mostly the angle, so that a wrong scale does not change which tensors are paired."""
         if kind_of(got.dtype) != "f" or not math.isfinite(match.accumulated):
             return 1 + match.accumulated
-        x, y = (array.astype(np.float64).ravel() for array in (self._expected(match), got))
+        x, y = (array.astype(np.float64).ravel() for array in (self._expected_value(match), got))
         with np.errstate(all="ignore"):
             sine = np.sqrt(abs(1 - (x @ y) ** 2 / (x @ x) / (y @ y)))
         return float(np.nan_to_num(sine, nan=min(match.accumulated, 1))) + match.accumulated / 20
 
-    def _expected(self, match: Match) -> np.ndarray:
-        return taken(self._wanted[match.reference], match.row)
+    def _expected_value(self, match: Match) -> np.ndarray:
+        return take_row(self._wanted[match.reference], match.row)
 
     def _inlets(self, name_of: Callable[[str], str]) -> dict[str, Inlet]:
         """For the other model: the reference's value of every matched tensor."""
@@ -149,13 +148,13 @@ class Divergence:
             return
         inlets = self._inlets(Editor(self._other.flow.model).fresh)
         fed = {inlet.name: self._wanted[self.matches[name].reference] for name, inlet in inlets.items()}
-        for name, result in self._other.run(list(self.matches), self._scratch, inlets, fed).items():
-            self.matches[name].own = tensor_error(self._expected(self.matches[name]), as_array(result))
+        for name, result in self._other.run(list(self.matches), inlets, fed).items():
+            self.matches[name].own = tensor_error(self._expected_value(self.matches[name]), as_array(result))
 
-    def _before(self, match: Match) -> list[Match]:
+    def _matches_before(self, match: Match) -> list[Match]:
         return [self.matches[name] for name in self._other.flow.stretch(match.other, self.matches)[1]]
 
-    def _undone(self) -> set[str]:
+    def _find_undone(self) -> set[str]:
         """Tensors that mean something else in the other model, as after smoothing or folding.
 
         The op that undoes such a difference gives itself away: the reference's tensor, fed to it, ruins its result.
@@ -165,7 +164,7 @@ class Divergence:
             pending, seen = [undoer], {undoer}
             while pending:
                 after = pending.pop()
-                for match in self._before(after):
+                for match in self._matches_before(after):
                     if (
                         match in seen
                         or not self._notable < match.accumulated
@@ -180,16 +179,16 @@ class Divergence:
         # A reader that is right with the reference's tensor, and wrong with its own, shows the difference to be real.
         for name, reader in reversed(self.matches.items()):
             if name not in undone and reader.own <= self._notable < reader.accumulated:
-                undone -= {match.other for match in self._before(reader)}
+                undone -= {match.other for match in self._matches_before(reader)}
         return undone
 
-    def culprit(self, outputs: Collection[str]) -> Match | None:
+    def find_culprit(self, outputs: Collection[str]) -> Match | None:
         """The first op whose own error is over the tolerance and lasts until `outputs`, or else the one with most."""
         ends = [self.matches[name] for name in outputs if name in self.matches]
         floor = min(self._notable, min((match.accumulated for match in ends), default=0) / 2)
         pending, lasting = list(ends), set(ends)
         while pending:
-            found = {match for match in self._before(pending.pop()) if match.accumulated > floor} - lasting
+            found = {match for match in self._matches_before(pending.pop()) if match.accumulated > floor} - lasting
             lasting |= found
             pending += found
         suspects = [match for match in self.matches.values() if match in lasting and match.own]
@@ -199,14 +198,14 @@ class Divergence:
     def stretches(self, match: Match) -> tuple[list[ir.Node], list[ir.Node]]:
         """Each model's ops since the tensors matched before, which were measured as one."""
         bounds = {found.reference for found in self.matches.values()}
-        return self._reference.flow.stretch(match.reference, bounds)[0], self._other.flow.stretch(
-            match.other, self.matches
-        )[0]
+        reference_nodes, _ = self._reference.flow.stretch(match.reference, bounds)
+        other_nodes, _ = self._other.flow.stretch(match.other, self.matches)
+        return reference_nodes, other_nodes
 
     def main_op(self, match: Match) -> ir.Node:
-        """Of the reference's stretch. Biases and scales are folded into a product, so that stands for them."""
+        """Of the reference's stretch. A matmul or convolution stands for the biases and scales folded into it."""
         nodes = self.stretches(match)[0]
-        return next((node for node in reversed(nodes) if node.op_type in _PRODUCTS), nodes[-1])
+        return next((node for node in reversed(nodes) if node.op_type in _LINEAR_OPS), nodes[-1])
 
     def save(self, match: Match, folder: Path) -> None:
         """Both stretches as models with one signature, and the reference's inputs to them."""
@@ -219,8 +218,8 @@ class Divergence:
         }
         others |= {name: replace(own[name], wanted=array.dtype) for name, array in self._other.feeds.items()}
         models = (
-            exposed(self._reference.flow.model, [match.reference], own),
-            exposed(self._other.flow.model, [match.other], others),
+            expose(self._reference.flow.model, [match.reference], own),
+            expose(self._other.flow.model, [match.other], others),
         )
         inlets = [own[name] for name in dict.fromkeys(str(v.name) for model in models for v in model.graph.inputs)]
         result = np.broadcast_to(np.zeros((), match.dtype), self._shapes[match.other])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import Editor
+from narrowcast.backends.onnx.editing import Editor, bodies
 from narrowcast.backends.onnx.pipeline import tidy
 
 Row = tuple[int, int, bool]
@@ -26,7 +26,7 @@ class Inlet:
     row: Row | None = None
 
 
-def taken(array: np.ndarray, row: Row | None) -> np.ndarray:
+def take_row(array: np.ndarray, row: Row | None) -> np.ndarray:
     return array if row is None else array.take([row[1]] if row[2] else row[1], row[0])
 
 
@@ -37,14 +37,11 @@ def tensors_of(model: ir.Model) -> dict[str, ir.Value]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """Its operands, and whatever its bodies take from the graph around it."""
-    nodes = [node]
-    for setting in node.attributes.values():
-        if setting.type == ir.AttributeType.GRAPH:
-            nodes += setting.as_graph().all_nodes()
+    nodes = [node, *(inner for body in bodies(node) for inner in body.all_nodes())]
     return [value for reader in nodes for value in reader.inputs if value is not None and value.graph is node.graph]
 
 
-def exposed(model: ir.Model, outputs: Iterable[str], inlets: Mapping[str, Inlet] = {}) -> ir.Model:
+def expose(model: ir.Model, outputs: Iterable[str], inlets: Mapping[str, Inlet] = {}) -> ir.Model:
     """A copy that returns the tensors `outputs`, and keeps only the ops and inputs that they need.
 
     The readers of each tensor in `inlets` get the inlet. As an output, such a tensor is still the computed one.
@@ -84,7 +81,7 @@ def give_signature(model: ir.Model, inlets: Iterable[Inlet], name: str, example:
             value.name = editor.fresh(str(value.name))
     result.name = name
     if result.type is None or isinstance(result.type, ir.TensorType):
-        result.type, result.shape = ir.TensorType(_type(example.dtype)), ir.Shape(taken(example, row).shape)
+        result.type, result.shape = ir.TensorType(_type(example.dtype)), ir.Shape(take_row(example, row).shape)
 
 
 def _row_of(editor: Editor, value: ir.Value, row: Row | None) -> ir.Value:

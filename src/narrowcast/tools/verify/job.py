@@ -9,7 +9,7 @@ import numbers
 import os
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +19,6 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.io.files import read_model
-from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.options import DataOptions, check_keywords
 from narrowcast.data.readers.arrays import as_array
@@ -31,7 +30,7 @@ from narrowcast.models.model import ModelSource, sample_reader
 from narrowcast.report.terminal import console
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
-from narrowcast.store.folder import DEPLOYMENT, staged
+from narrowcast.store.folder import staged
 from narrowcast.store.report import finite
 from narrowcast.tools.verify.agreement import Agreement, Tolerance, precision
 from narrowcast.tools.verify.compared import ComparedModel, open_compared
@@ -93,7 +92,7 @@ def verify(
     if data is not None and (seed or fills or input_dims):
         raise InputError("--seed, --fill0, --fill1 and --input-dim shape generated inputs. Leave out them or --data.")
     check_keywords("verify", data_options)
-    destination = _bisect_folder(bisect) if bisect else None
+    destination = _choose_bisect_folder(bisect) if bisect else None
     with TemporaryDirectory(prefix="narrowcast-") as folder:
         context = Context(Path(folder), op_libraries, threads)
         with ExitStack() as workers:
@@ -105,7 +104,7 @@ def verify(
         report = check.report()
         if per_op or destination:
             try:
-                report |= _look_inside(check, report, per_op, destination, context.scratch)
+                report |= _look_inside(check, report, per_op, destination, context)
             except TrialError as error:
                 report["notes"].append(f"The ops could not be compared one by one: {brief(error)}")
     return Verification(report)
@@ -121,8 +120,8 @@ def check_models(
     also: Iterable[Feeds] = (),
 ) -> _Check:
     check = _Check(first, second, limits)
-    inputs = _fitting_both(first.inputs, second.inputs) if isinstance(data, Generated) else first.inputs
-    reference = RunnableGraph(inputs, first.output_specs, lambda: nullcontext(first.runner))
+    inputs = _fit_both(first.inputs, second.inputs) if isinstance(data, Generated) else first.inputs
+    reference = replace(first, inputs=inputs).graph
     earlier = first.preparation or second.preparation
     reader = sample_reader(data, reference, first.origin, options, context, earlier=earlier)
     with closing(iter(reader)) as samples:  # a failure ends the check early, and workers may be open
@@ -131,7 +130,7 @@ def check_models(
     return check
 
 
-def _fitting_both(inputs: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> list[TensorSpec]:
+def _fit_both(inputs: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> list[TensorSpec]:
     """`inputs`, with each free dimension that the other model fixes at that size."""
     by_name = {spec.name: spec for spec in others}
     pairs = [(spec, by_name.get(spec.name, spec)) for spec in inputs]
@@ -169,7 +168,7 @@ def _layout(output: object) -> str:
     return f"a sequence with the {'keys' if output and isinstance(output[0], Mapping) else 'shapes'} {parts}"
 
 
-def _bisect_folder(given: bool | str | os.PathLike[str]) -> Path:
+def _choose_bisect_folder(given: bool | str | os.PathLike[str]) -> Path:
     if isinstance(given, bool):
         names = (f"{_BISECT_FOLDER}-{number}" if number > 1 else _BISECT_FOLDER for number in itertools.count(1))
         return Path(next(name for name in names if not os.path.lexists(name)))
@@ -192,7 +191,7 @@ class _Check:
 
     def __post_init__(self) -> None:
         first, second = self.reference, self.other
-        given, taken = ([spec.name for spec in side.inputs] for side in (first, second))
+        given, taken = ([spec.name for spec in model.inputs] for model in (first, second))
         if missing := [spec for spec in second.inputs if spec.name not in given]:
             raise InputError(
                 f"{second.name} takes {', '.join(map(str, missing))}, but the inputs of {first.name} are "
@@ -201,14 +200,15 @@ class _Check:
         self.agreements = {name: Agreement(self.tolerance) for name in first.outputs if name in second.outputs}
         self.notes += [*first.refusals, *second.refusals]
         self.notes += [f"The other model has no input {name!r}." for name in given if name not in taken]
-        if (halves := {F16, BF16} & second.formats - first.formats) and "bf16" not in second.launch.options.values():
+        half_floats = {F16, BF16} & second.formats - first.formats
+        if half_floats and "bf16" not in second.launch.options.values():
             self.notes.append(
-                f"{second.launch.target.name} may compute {' and '.join(sorted(map(str, halves)))} ops in f32. "
+                f"{second.launch.target.name} may compute {' and '.join(sorted(map(str, half_floats)))} ops in f32. "
                 "Overflow and rounding inside them would then show only on other hardware."
             )
-        for label, side in (("reference", first), ("other model", second)):
+        for label, model in (("reference", first), ("other model", second)):
             self.problems += [
-                f"Only the {label} has the output {name!r}." for name in side.outputs if name not in self.agreements
+                f"Only the {label} has the output {name!r}." for name in model.outputs if name not in self.agreements
             ]
         if not self.problems and first.outputs != second.outputs:
             self.notes.append("The outputs are in another order. They were matched by name.")
@@ -231,7 +231,7 @@ class _Check:
             errors = [_compare(found, wanted[name], got[name]) for name, found in self.agreements.items()]
             self.samples = number
             if self.worst is None or max(errors, default=0) > self.worst[0]:
-                copies = [{name: np.array(array) for name, array in side.items()} for side in (feeds, converted)]
+                copies = [{name: np.array(array) for name, array in fed.items()} for fed in (feeds, converted)]
                 self.worst = max(errors, default=0), number, copies[0], copies[1]  # a user's iterable may reuse arrays
 
     def report(self) -> dict[str, Any]:
@@ -266,21 +266,21 @@ class _Check:
 
 
 def _look_inside(
-    check: _Check, report: Mapping[str, Any], per_op: bool, destination: Path | None, scratch: Path
+    check: _Check, report: Mapping[str, Any], per_op: bool, destination: Path | None, context: Context
 ) -> dict[str, Any]:
     if check.worst is None:
         raise TrialError("no sample ran on both models.")
-    if any(side.launch.file.name == DEPLOYMENT for side in (check.reference, check.other)):
+    if any(model.artifact and model.artifact.holds for model in (check.reference, check.other)):
         raise TrialError("a compiled folder holds no single graph.")
     _, sample, *feeds = check.worst
     first, second = (
-        ProbedModel(Flow(read_model(side.launch.file)), side.launch, feed)
-        for side, feed in zip((check.reference, check.other), feeds, strict=True)
+        ProbedModel(Flow(read_model(model.launch.file)), model.launch, feed, context)
+        for model, feed in zip((check.reference, check.other), feeds, strict=True)
     )
     limit = max(check.tolerance.default, check.tolerance.given or 0)  # below the default, honest rounding gets blamed
-    divergence = Divergence(first, second, list(check.agreements), limit, scratch)
+    divergence = Divergence(first, second, list(check.agreements), limit)
 
-    def described(match: Match) -> dict[str, Any]:
+    def describe(match: Match) -> dict[str, Any]:
         node, stretches = divergence.main_op(match), divergence.stretches(match)
         return {
             "node": _name(node),
@@ -294,16 +294,16 @@ def _look_inside(
 
     found: dict[str, Any] = {}
     if per_op:
-        found["per_op"] = {"sample": sample, "ops": list(map(described, divergence.matches.values()))}
+        found["per_op"] = {"sample": sample, "ops": list(map(describe, divergence.matches.values()))}
     failed = [output["name"] for output in report["outputs"] if output["problems"]]
     if destination and not failed:
-        if (match := divergence.culprit(check.agreements)) and match.own > limit:
+        if (match := divergence.find_culprit(check.agreements)) and match.own > limit:
             check.notes.append(
                 f"{_name(divergence.main_op(match))} has an own error of {match.own:.3g}, though little of it reaches "
                 "the outputs. Lower --tolerance to save that op."
             )
     elif destination:
-        if (match := divergence.culprit(failed)) is None:
+        if (match := divergence.find_culprit(failed)) is None:
             check.notes.append(
                 "No op differs when it runs by itself. Look to the runtime's fusing of ops, or the inputs."
             )
@@ -314,7 +314,7 @@ def _look_inside(
             destination.mkdir(exist_ok=True)
             for file in list(stage.iterdir()):
                 file.rename(destination / file.name)
-        found["bisect"] = described(match) | {
+        found["bisect"] = describe(match) | {
             "sample": sample,
             "over_tolerance": match.own > limit,
             "folder": str(destination),

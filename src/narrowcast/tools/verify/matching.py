@@ -11,7 +11,7 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.editing import Editor, constant, is_op, operand
 from narrowcast.tools.verify.extract import reads, tensors_of
 
-# What gets folded into the op before it, or is written after it by a quantizing.
+# What gets folded into the op before it, or is written after it by a quantizer.
 _TRAILING = ("Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip", "Cast")
 _LONGEST_TRAIL = 3
 _GIVES_NO_TENSOR = re.compile("Sequence(Construct|Insert|Erase|Empty|Map)|SplitToSequence|^Optional$|ZipMap")
@@ -70,7 +70,7 @@ class Flow:
         return [str(value.name) for value in found if self.can_show(value)]
 
 
-def candidates(reference: Flow, other: Flow) -> list[tuple[list[str], list[str]]]:
+def list_candidates(reference: Flow, other: Flow) -> list[tuple[list[str], list[str]]]:
     """In the other graph's order: some tensors of each graph, of which one on each side should be the same."""
 
     def known_to(flow: Flow) -> Callable[[ir.Node], bool]:
@@ -105,11 +105,13 @@ def _decode_results(model: ir.Model) -> None:
     editor = Editor(model)
     for node in tuple(model.graph):
         at = _OUTPUT_SCALE.get(node.op_type)
-        if at is not None and len(grid := node.inputs[at : at + 2]) == 2 and None not in grid:
-            if (codes := node.outputs[0]).is_graph_output():
+        if at is not None and len(parameters := node.inputs[at : at + 2]) == 2 and None not in parameters:
+            if (quantized := node.outputs[0]).is_graph_output():
                 continue
-            decoded = editor.op("DequantizeLinear", f"{node.name}_decoded", codes, *grid)
+            decoded = editor.op("DequantizeLinear", f"{node.name}_decoded", quantized, *parameters)
             decoder = decoded.producer()
             assert decoder is not None
-            editor.replace(codes, editor.op("QuantizeLinear", f"{node.name}_encoded", decoded, *grid), keep=[decoder])
+            editor.replace(
+                quantized, editor.op("QuantizeLinear", f"{node.name}_encoded", decoded, *parameters), keep=[decoder]
+            )
             node.name, decoder.name = editor.fresh(f"{node.name}_codes"), node.name

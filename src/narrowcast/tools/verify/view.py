@@ -93,7 +93,7 @@ def _show_culprit(out: Console, report: Mapping[str, Any]) -> None:
     lead = "They part at" if found["over_tolerance"] else none_over
     say(out, f"{lead} {found['node']} ({found['op']}): its own error is {_number(found['own_error'])}.", "bold")
     if len(nodes := found["nodes"]) > 1:
-        names = ", ".join(["..."] * (len(nodes) > _MOST_NAMES) + nodes[-_MOST_NAMES:])
+        names = ", ".join(["...", *nodes[-_MOST_NAMES:]] if len(nodes) > _MOST_NAMES else nodes)
         say(out, f"These {len(nodes)} ops can only be measured as one, so the fault may be in any of them: {names}")
     files = [shlex.quote(str(Path(found["folder"]) / name)) for name in (*EXCERPTS, INPUTS)]
     flags = f"--target {report['reference']['target']} --other-target {report['other']['target']}"

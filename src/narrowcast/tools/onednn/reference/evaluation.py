@@ -23,7 +23,7 @@ def evaluate(case: Case, inputs: Mapping[int, np.ndarray]) -> dict[int, Noisy]:
         else:
             with np.errstate(all="ignore"):
                 if op.kind in MOVES:
-                    operands = [_retyped(tensors[tensor], case.dtype(tensor), dtypes[0]) for tensor in op.inputs]
+                    operands = [_retype(tensors[tensor], case.dtype(tensor), dtypes[0]) for tensor in op.inputs]
                 results = _RULES[op.kind](op, operands, dtypes)
         tensors.update(zip(op.outputs, results, strict=True))
         for tensor in set(op.inputs).difference(outputs):
@@ -32,7 +32,7 @@ def evaluate(case: Case, inputs: Mapping[int, np.ndarray]) -> dict[int, Noisy]:
     return {tensor: tensors[tensor] for tensor in outputs}
 
 
-def _retyped(operand: Noisy, old: str, new: str) -> Noisy:
+def _retype(operand: Noisy, old: str, new: str) -> Noisy:
     return operand if old == new or 0 in operand.shape else mapped(lambda block: [block], [operand], [new])[0]
 
 

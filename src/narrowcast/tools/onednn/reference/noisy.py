@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.tools.onednn.case import Shape
-from narrowcast.tools.onednn.dtypes import F8, FLOATS, INDICES, NUMPY, described, limits
+from narrowcast.tools.onednn.dtypes import F8, FLOATS, INDICES, NUMPY, describe_type, limits
 
 MARGIN = 4
 """A result may be this many times its noise from the reference."""
@@ -78,13 +78,15 @@ class Noisy:
 
 @cache
 def _squared_limits(dtype: str) -> tuple[float, float, float]:
-    info = described(dtype)
+    info = describe_type(dtype)
     return (float(info.eps) / 2) ** 2, float(info.smallest_normal) ** 2, float(info.max) ** 2
 
 
 def half_step(values: np.ndarray, dtype: str) -> np.ndarray:
     """The most that rounding to a float type changes each value."""
-    return np.asarray(float(described(dtype).eps) / 2 * (np.abs(values) + float(described(dtype).smallest_normal)))
+    return np.asarray(
+        float(describe_type(dtype).eps) / 2 * (np.abs(values) + float(describe_type(dtype).smallest_normal))
+    )
 
 
 def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -133,8 +135,8 @@ def through(function: Callable[..., np.ndarray], *operands: Block) -> Block:
     for place, (values, squares) in enumerate(operands):
         if squares is None or squares.max() == 0:
             continue
-        reach = MARGIN * np.sqrt(squares)
-        ends = [function(*points[:place], end, *points[place + 1 :]) for end in (values - reach, values + reach)]
+        margin = MARGIN * np.sqrt(squares)
+        ends = [function(*points[:place], end, *points[place + 1 :]) for end in (values - margin, values + margin)]
         change = np.maximum(np.abs(ends[0] - result), np.abs(ends[1] - result))
         if np.isnan(change.max()):
             steady = same(ends[0], result) & same(ends[1], result)

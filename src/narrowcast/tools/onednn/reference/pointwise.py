@@ -185,13 +185,13 @@ def requantize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list
     def quantize(x: Block, scale: Block, zero_point: Block) -> list[Block]:
         steps, squares = through(lambda x, scale, zero_point: x / scale + zero_point, x, scale, zero_point)
         squares = plus(squares, np.square(UNIT * (np.abs(steps) + np.abs(zero_point[0]))))
-        codes, doubt = through(lambda steps: rounded(steps, dtypes[0]), (steps, squares))
-        if np.isnan(codes.max()):  # no code stands for NaN, so any will do
-            doubt = plus(doubt, np.where(np.isnan(codes), np.inf, 0))
-        return [(np.where(np.isnan(codes), 0, codes), doubt)]
+        quantized, doubt = through(lambda steps: rounded(steps, dtypes[0]), (steps, squares))
+        if np.isnan(quantized.max()):  # no quantized value stands for NaN, so any will do
+            doubt = plus(doubt, np.where(np.isnan(quantized), np.inf, 0))
+        return [(np.where(np.isnan(quantized), 0, quantized), doubt)]
 
-    def dequantize(codes: Block, scale: Block, zero_point: Block) -> list[Block]:
-        values, squares = through(lambda q, scale, zero: (q - zero) * scale, _whole_steps(codes), scale, zero_point)
+    def dequantize(quantized: Block, scale: Block, zero_point: Block) -> list[Block]:
+        values, squares = through(lambda q, scale, zero: (q - zero) * scale, _whole_steps(quantized), scale, zero_point)
         # A runtime may multiply out the bracket.
         return [(values, plus(squares, np.square(UNIT * (np.abs(values) + np.abs(scale[0] * zero_point[0])))))]
 

@@ -46,8 +46,8 @@ def with_bias(result: Noisy, bias: Sequence[Noisy], dtype: str) -> Noisy:
 def matmul(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
     a, b, *bias = operands
     vectors = [axis for axis, operand in ((-2, a), (-1, b)) if len(operand.shape) == 1]
-    a = a.reshape((1, *a.shape)) if -2 in vectors else _swapped(a, op.attrs["transpose_a"])
-    b = b.reshape((*b.shape, 1)) if -1 in vectors else _swapped(b, op.attrs["transpose_b"])
+    a = a.reshape((1, *a.shape)) if -2 in vectors else _swap(a, op.attrs["transpose_a"])
+    b = b.reshape((*b.shape, 1)) if -1 in vectors else _swap(b, op.attrs["transpose_b"])
     batch, (rows, terms), columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
     result = Noisy.blank((*batch, rows, columns), dtypes[0])
     width = min(columns, max(BLOCK // max(terms, 1), 64))
@@ -61,5 +61,5 @@ def matmul(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noi
     return [with_bias(result.moved(lambda array: array.squeeze(tuple(vectors))), bias, dtypes[0])]
 
 
-def _swapped(matrices: Noisy, swap: bool) -> Noisy:
+def _swap(matrices: Noisy, swap: bool) -> Noisy:
     return matrices.moved(lambda array: array.swapaxes(-1, -2)) if swap else matrices

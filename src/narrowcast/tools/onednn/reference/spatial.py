@@ -20,18 +20,18 @@ def _channels_last(op: Op, x: Noisy) -> Noisy:
     return x.moved(lambda array: np.moveaxis(array, 1, -1)) if op.attrs["data_format"] == "NCX" else x
 
 
-def _restored(op: Op, y: Noisy) -> list[Noisy]:
+def _restore_layout(op: Op, y: Noisy) -> list[Noisy]:
     return [y.moved(lambda array: np.moveaxis(array, -1, 1)) if op.attrs["data_format"] == "NCX" else y]
 
 
-def _listed(op: Op, name: str, default: int, count: int) -> list[int]:
+def _list_attribute(op: Op, name: str, default: int, count: int) -> list[int]:
     return [*op.attrs.get(name, ()), *[default] * count][:count]
 
 
 def _geometry(op: Op, sizes: Shape, kernel: Shape) -> tuple[list[int], list[int], Pads]:
     """Strides, dilations and pads."""
-    strides, dilations = (_listed(op, name, 1, len(sizes)) for name in ("strides", "dilations"))
-    begins, ends = (_listed(op, name, 0, len(sizes)) for name in ("pads_begin", "pads_end"))
+    strides, dilations = (_list_attribute(op, name, 1, len(sizes)) for name in ("strides", "dilations"))
+    begins, ends = (_list_attribute(op, name, 0, len(sizes)) for name in ("pads_begin", "pads_end"))
     pads = []
     for size, taps, stride, dilation, begin, end in zip(sizes, kernel, strides, dilations, begins, ends, strict=True):
         span = (taps - 1) * dilation + 1
@@ -69,7 +69,7 @@ def convolve(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[N
     if op.kind == "ConvTranspose":
         # It equals a plain convolution, with the kernel reversed, of the input with zeros between its elements.
         w = w.moved(lambda array: np.flip(array.swapaxes(1, 2), tuple(range(3, 3 + rank))))
-        x, extra = x.moved(lambda array: _spread(array, strides)), _listed(op, "output_padding", 0, rank)
+        x, extra = x.moved(lambda array: _spread(array, strides)), _list_attribute(op, "output_padding", 0, rank)
         reaches = [(taps - 1) * dilation for taps, dilation in zip(kernel, dilations, strict=True)]
         pads = [(reach - a, reach - b + more) for reach, (a, b), more in zip(reaches, pads, extra, strict=True)]
         strides = [1] * rank
@@ -84,7 +84,7 @@ def convolve(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[N
         values, squares = product(rows.transpose((1, 0, 2)).read(), weights)
         assert squares is not None
         result.write(index, (values.swapaxes(0, 1).reshape(shape), squares.swapaxes(0, 1).reshape(shape)))
-    return _restored(op, with_bias(result, bias, dtypes[0]))
+    return _restore_layout(op, with_bias(result, bias, dtypes[0]))
 
 
 def _spread(array: np.ndarray, strides: Sequence[int]) -> np.ndarray:
@@ -113,7 +113,7 @@ def pool(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy
             squares = plus(squares, summing_error(len(taps)) * np.square(values))
             block = gather(np.add, values) / divisor, gather(np.add, squares) / divisor
         result.write(index, block)
-    return _restored(op, result)
+    return _restore_layout(op, result)
 
 
 def interpolate(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
@@ -141,4 +141,4 @@ def interpolate(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> lis
             squares = squares + np.square(UNIT * (2 + old)) * near
         return [(values, squares)]
 
-    return _restored(op, mapped(rule, [x], dtypes, range(1, len(sizes) + 1))[0])
+    return _restore_layout(op, mapped(rule, [x], dtypes, range(1, len(sizes) + 1))[0])

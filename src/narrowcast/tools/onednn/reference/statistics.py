@@ -79,7 +79,7 @@ def softmax(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[No
     return mapped(rule, operands, dtypes, (axis,))
 
 
-def _standardized(x: Block, mean: Block, variance: Block, epsilon: float, affine: Sequence[Block]) -> Block:
+def _standardize(x: Block, mean: Block, variance: Block, epsilon: float, affine: Sequence[Block]) -> Block:
     spread = through(lambda variance: np.sqrt(variance + epsilon), variance)
     result = through(lambda x, mean, spread: (x - mean) / spread, x, mean, spread)
     # A runtime may fold the mean into the shift, and round both products.
@@ -115,7 +115,7 @@ def normalize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[
 
     def rule(x: Block, *affine: Block) -> list[Block]:
         mean, variance = _moments(x, axes, centred=op.kind != "RMSNorm")
-        return [_standardized(x, mean, variance, op.attrs["epsilon"], affine), mean, variance]
+        return [_standardize(x, mean, variance, op.attrs["epsilon"], affine), mean, variance]
 
     y, *moments = mapped(rule, [x, *affine], dtypes, axes)
     return [y.reshape(shape), *(moment.reshape(kept) for moment in moments)]
@@ -126,7 +126,7 @@ def batch_norm(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list
     channel = 1 if op.attrs["data_format"] == "NCX" else len(x.shape) - 1
     vectors = [vector.reshape((-1, *[1] * (len(x.shape) - channel - 1))) for vector in operands[1:]]
     if op.kind == "BatchNormInference":
-        return mapped(lambda x, *v: [_standardized(x, v[2], v[3], epsilon, v[:2])], [x, *vectors], dtypes)
+        return mapped(lambda x, *v: [_standardize(x, v[2], v[3], epsilon, v[:2])], [x, *vectors], dtypes)
     axes, momentum = tuple(axis for axis in range(len(x.shape)) if axis != channel), op.attrs["momentum"]
 
     def running(old: Block, new: Block) -> Block:
@@ -135,7 +135,7 @@ def batch_norm(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list
 
     def rule(x: Block, old_mean: Block, old_variance: Block, *affine: Block) -> list[Block]:
         mean, variance = _moments(x, axes)
-        y = _standardized(x, mean, variance, epsilon, affine)
+        y = _standardize(x, mean, variance, epsilon, affine)
         return [y, running(old_mean, mean), running(old_variance, variance), mean, variance]
 
     y, *moments = mapped(rule, [x, *vectors], dtypes, axes)

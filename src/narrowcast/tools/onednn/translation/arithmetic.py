@@ -1,4 +1,4 @@
-"""Elementwise ops, products, reductions, and ops that only move values."""
+"""Elementwise ops, matmuls, reductions, and ops that only move values."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from narrowcast.tools.onednn.translation.builder import Builder
 from narrowcast.tools.onednn.windows import channel_axis, spatial, weight_order, windows
 
 
-def _resized(b: Builder, x: ir.Value, pads: Sequence[int], fill: float = 0.0) -> ir.Value:
+def _pad_or_crop(b: Builder, x: ir.Value, pads: Sequence[int], fill: float = 0.0) -> ir.Value:
     """Pads the spatial axes, and crops them where a pad is negative. All the starts come before the ends."""
     count = len(pads) // 2
     if max(pads) > 0:
@@ -37,11 +37,11 @@ def _convolution(b: Builder) -> list[ir.Value]:
         "pads": [max(pad, 0) for pad in pads],
     }
     if b.op.kind == "Convolution":
-        y = b("Conv", _resized(b, x, [min(pad, 0) for pad in pads]), w, *bias, **attributes)
+        y = b("Conv", _pad_or_crop(b, x, [min(pad, 0) for pad in pads]), w, *bias, **attributes)
     elif min(pads) >= 0:
         y = b("ConvTranspose", x, w, *bias, **attributes)
     else:
-        y = _resized(b, b("ConvTranspose", x, w, **attributes), [max(-pad, 0) for pad in pads])
+        y = _pad_or_crop(b, b("ConvTranspose", x, w, **attributes), [max(-pad, 0) for pad in pads])
         y = b("Add", y, b.on_axis(bias[0], 1)) if bias else y
     return [b.channels_back(y)]
 
@@ -54,9 +54,9 @@ def _pool(b: Builder) -> list[ir.Value]:
     outside = [pad - own for pad, own in zip(pads, inside, strict=True)]
     attributes = {"kernel_shape": list(found.kernel), "strides": list(found.strides), "pads": inside}
     if b.op.kind == "MaxPool":
-        y = b("MaxPool", _resized(b, x, outside, -math.inf), dilations=list(found.dilations), **attributes)
+        y = b("MaxPool", _pad_or_crop(b, x, outside, -math.inf), dilations=list(found.dilations), **attributes)
     else:
-        y = b("AveragePool", _resized(b, x, outside), count_include_pad=1 - b.op.attrs["exclude_pad"], **attributes)
+        y = b("AveragePool", _pad_or_crop(b, x, outside), count_include_pad=1 - b.op.attrs["exclude_pad"], **attributes)
     return [b.channels_back(y)]
 
 

@@ -61,13 +61,13 @@ def _quantize(b: Builder) -> list[ir.Value]:
 
 
 def _dequantize(b: Builder) -> list[ir.Value]:
-    codes, shape = b.op.inputs[0], b.shape()
-    dtype = b.case.dtype(codes)
+    quantized, shape = b.op.inputs[0], b.shape()
+    dtype = b.case.dtype(quantized)
     # ONNX Runtime moves a DequantizeLinear of f8 past a Transpose as if it were of uint8.
     if b.op.kind == "Dequantize" and dtype not in F8:
         scales, zero_points, attributes = _lists(b)
         if _holds(dtype, zero_points):
-            return [b("DequantizeLinear", b.whole(codes), scales, zero_points.astype(NUMPY[dtype]), **attributes)]
+            return [b("DequantizeLinear", b.whole(quantized), scales, zero_points.astype(NUMPY[dtype]), **attributes)]
     x, (scale, *zero_point) = b.operand(0), _parameters(b)
     if grouped := b.op.attrs["qtype"] == "per_group":
         groups = zip(b.shape(1), b.op.attrs["group_shape"], strict=True)
