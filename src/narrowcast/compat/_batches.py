@@ -62,7 +62,7 @@ def as_item(inputs: Any) -> Any:
     return (inputs, None) if several else inputs
 
 
-def labelled_feeds(loader: Any, what: str, source: Source) -> Iterator[tuple[Feeds, Any]]:
+def read_labelled_feeds(loader: Any, what: str, source: Source) -> Iterator[tuple[Feeds, Any]]:
     """For a source whose inputs are known."""
     for_inputs, for_labels = tee(read_pairs(loader, what, source))
     reader = SampleReader((as_item(inputs) for inputs, _ in for_inputs), source.inputs, {}, None)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.compat._backends import ONNX, PYTORCH
-from narrowcast.compat._batches import by_name, call, drop_answers, labelled_feeds, read_pairs
+from narrowcast.compat._batches import by_name, call, drop_answers, read_labelled_feeds, read_pairs
 from narrowcast.compat._metrics import BuiltIn, as_meter, first_output
 from narrowcast.compat._modules import make_stand_in
 from narrowcast.compat._notices import no_effect
@@ -67,7 +67,7 @@ class ScriptEvaluator:
         is_float = not self._scored_float
         try:
             if not self.function:
-                score = self._metered(runner, is_float)
+                score = self._run_metric(runner, is_float)
             elif is_float and self.source.framework == PYTORCH:
                 with self.source.model.register_forward_pre_hook(self._check_call, with_kwargs=True):
                     score = self.function(self.source.model)
@@ -90,7 +90,7 @@ class ScriptEvaluator:
             return onnx_model(runner.launch.file)
         return self.source.model if is_float else make_stand_in(runner.model, runner.launch.file, self.source.config)
 
-    def _metered(self, runner: Runner, is_float: bool) -> Any:
+    def _run_metric(self, runner: Runner, is_float: bool) -> Any:
         self.meter.reset()
         for number, (outputs, labels) in enumerate(self._predictions(runner, is_float)):
             if isinstance(self.meter, BuiltIn) and not self.meter.compare_label:
@@ -107,6 +107,6 @@ class ScriptEvaluator:
             for inputs, labels in read_pairs(self.loader, "eval_dataloader", source):
                 yield call(module, drop_answers(inputs, self.takes), device), labels
             return
-        for feeds, labels in labelled_feeds(self.loader, "eval_dataloader", source):
+        for feeds, labels in read_labelled_feeds(self.loader, "eval_dataloader", source):
             outputs = runner(feeds)
             yield outputs if source.framework == ONNX or len(outputs) > 1 else outputs[0], labels

@@ -64,7 +64,7 @@ def evaluation_samples(source: Source, evaluator: ScriptEvaluator | None, count:
     return None
 
 
-def stand_ins(source: Source, conf: Config) -> Iterable[Any]:
+def make_stand_in_samples(source: Source, conf: Config) -> Iterable[Any]:
     """Samples on which candidates can be run and timed, and from which nothing is to be learned."""
     if source.framework != PYTORCH:
         return generate_feeds(source.inputs, _STAND_INS)

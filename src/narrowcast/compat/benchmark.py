@@ -13,7 +13,7 @@ import numpy as np
 
 from narrowcast.backends.torch.calls import Calls
 from narrowcast.compat._backends import PYTORCH
-from narrowcast.compat._batches import labelled_feeds, take_samples
+from narrowcast.compat._batches import read_labelled_feeds, take_samples
 from narrowcast.compat._modules import FOLDERS
 from narrowcast.compat._notices import no_effect
 from narrowcast.compat._result import onnx_model
@@ -99,7 +99,7 @@ def _prepare_launch(source: Source, loader: Any, threads: int) -> tuple[Launch, 
         launch = Launch(target, network.runnable, target.capabilities.float_options, threads)
     if source.framework == PYTORCH:
         source = replace(source, inputs=[port.spec for port in Calls.read(launch.file).inputs])
-    return launch, (feeds for feeds, _ in labelled_feeds(loader, "b_dataloader", source))
+    return launch, (feeds for feeds, _ in read_labelled_feeds(loader, "b_dataloader", source))
 
 
 def _hold_batches(feeds: Iterator[Feeds], loader: Any, iteration: int) -> tuple[Sequence[Feeds], int]:

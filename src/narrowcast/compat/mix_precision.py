@@ -12,7 +12,7 @@ from narrowcast.compat._notices import no_effect
 from narrowcast.compat._op_rules import OpRules
 from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._source import Source, open_source
-from narrowcast.compat._tuning import Request, evaluation_samples, list_offered_recipes, stand_ins, tune
+from narrowcast.compat._tuning import Request, evaluation_samples, list_offered_recipes, make_stand_in_samples, tune
 from narrowcast.compat._values import as_list, check_config
 from narrowcast.compat.config import MixedPrecisionConfig
 from narrowcast.errors import InputError
@@ -41,7 +41,7 @@ def fit(
         exceptions = LayerConfig(OpRules.parse(conf.op_type_dict, conf.op_name_dict), {}, source.op_types)
         request = Request(_families(source, conf), exceptions, keep_f32=exceptions.ops_in_f32())
         evaluator = ScriptEvaluator.of(source, eval_func, eval_dataloader, eval_metric)
-        samples = evaluation_samples(source, evaluator, _SAMPLES) or stand_ins(source, conf)
+        samples = evaluation_samples(source, evaluator, _SAMPLES) or make_stand_in_samples(source, conf)
         return tune(source, conf, request, samples, evaluator)
 
 

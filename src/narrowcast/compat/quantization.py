@@ -15,7 +15,7 @@ from narrowcast.compat._op_rules import ACTIVATION, WEIGHT, OpRules
 from narrowcast.compat._recipes import UNROUNDED, given_recipes, recipe_methods
 from narrowcast.compat._result import QuantizedModel
 from narrowcast.compat._source import Source, open_source
-from narrowcast.compat._tuning import Request, evaluation_samples, list_offered_recipes, stand_ins, tune
+from narrowcast.compat._tuning import Request, evaluation_samples, list_offered_recipes, make_stand_in_samples, tune
 from narrowcast.compat._values import as_list, check_config
 from narrowcast.compat.config import PostTrainingQuantConfig
 from narrowcast.errors import InputError
@@ -47,7 +47,9 @@ def fit(
         samples = _calibration_samples(source, conf, calib_dataloader, calib_func, evaluator)
         request = _make_request(source, conf, samples is not None)
         _warn_of_idle_settings(source, conf, request)
-        return tune(source, conf, request, stand_ins(source, conf) if samples is None else samples, evaluator)
+        return tune(
+            source, conf, request, make_stand_in_samples(source, conf) if samples is None else samples, evaluator
+        )
 
 
 def _calibration_samples(

@@ -120,7 +120,7 @@ def test_control_flow_sequences_and_graphs_without_weights(tmp_path):
 )
 def test_the_cut_follows_the_measured_cost_and_then_the_bytes(costs, widths, cut, tmp_path, monkeypatch):
     monkeypatch.setattr("narrowcast.tools.deploy.sharding.Sharding._time_blocks", lambda *_: costs)
-    monkeypatch.setattr("narrowcast.tools.deploy.partition.Costs.corrected", lambda costs, *_: costs)
+    monkeypatch.setattr("narrowcast.tools.deploy.partition.Costs.correct", lambda costs, *_: costs)
     _, report = compiled(tmp_path, chain(*widths), "num_devices = 2\nmicro_batch_size = 2")
     first, second = report["stages"]
     assert (first["ops"], second["ops"]) == ({"MatMul": cut}, {"MatMul": 4 - cut})

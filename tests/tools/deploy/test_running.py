@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
         hurry(monkeypatch)
         # The lookup, which can fail, is to be in the second stage.
         monkeypatch.setattr("narrowcast.tools.deploy.sharding.Sharding._time_blocks", lambda *_: [9, 1, 1])
-        monkeypatch.setattr("narrowcast.tools.deploy.partition.Costs.corrected", lambda costs, *_: costs)
+        monkeypatch.setattr("narrowcast.tools.deploy.partition.Costs.correct", lambda costs, *_: costs)
         return compiled(tmp_path_factory.mktemp("deploy"), MODEL, PIPELINE)[0]
 
 

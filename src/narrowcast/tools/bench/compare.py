@@ -20,7 +20,7 @@ def compare(old_file: Path, new_file: Path, threshold: str) -> RunComparison:
     warnings = list(_host_warnings(old, new))
     # On another CPU, the control and a model have no reason to change alike.
     paced = old.control == new.control and _machine(old) == _machine(new)
-    matches = list(_matches(old, new))
+    matches = list(_match_cases(old, new))
     timed = sum(bool(before and before.speed and after and after.speed) for before, after in matches)
     pairs = []
     for before, after in matches:
@@ -50,7 +50,7 @@ def _share(threshold: str) -> float:
     return number / 100
 
 
-def _matches(old: BenchFile, new: BenchFile) -> Iterator[tuple[CaseResult | None, CaseResult | None]]:
+def _match_cases(old: BenchFile, new: BenchFile) -> Iterator[tuple[CaseResult | None, CaseResult | None]]:
     """By name and batch. A case that failed early has no batch, and matches any."""
     left = list(old.cases)
     for case in new.cases:

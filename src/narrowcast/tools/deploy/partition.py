@@ -23,7 +23,7 @@ class Costs:
     def of(self, span: Span) -> float:
         return sum(self.milliseconds[span.start : span.stop]) + (span.received + span.sent) / _BYTES_PER_MILLISECOND
 
-    def corrected(self, spans: Sequence[Span], measured: Sequence[float]) -> Costs:
+    def correct(self, spans: Sequence[Span], measured: Sequence[float]) -> Costs:
         """Scaled within each stage to the time that the stage took."""
         scaled: list[float] = []
         for span, taken in zip(spans, measured, strict=True):

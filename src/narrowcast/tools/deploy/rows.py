@@ -66,7 +66,7 @@ class Batch:
                 found.append(feeds)
         return stack(found, self.axes)
 
-    def ragged(self, rows: Feeds) -> dict[str, np.ndarray] | None:
+    def make_ragged(self, rows: Feeds) -> dict[str, np.ndarray] | None:
         """`rows` at different lengths, where their masks or lengths are all alike and so would hide any mixing."""
         changed = {}
         for name, array in rows.items():

@@ -142,14 +142,14 @@ class Sharding:
     def build_engines(self, model: ir.Model) -> None:
         """Blocks run a little differently once they are joined, so stages that turn out uneven are cut once more."""
         self.built = first = self._build()
-        self._costs = self._costs.corrected(first.spans, first.milliseconds)
+        self._costs = self._costs.correct(first.spans, first.milliseconds)
         self._spans = self._costs.partition(self.count, self.memory) or []
         slowest, hoped = (max(map(self._costs.of, spans)) for spans in (first.spans, self._spans))
         if slowest > max(_WORTH_A_SECOND_CUT * hoped, hoped + _LEAST_GAIN_MILLISECONDS):
             self.plan_buffers(model)
             self.built = min(first, self._build(), key=lambda built: built.imbalance)
         self._spans = list(self.built.spans)
-        self._costs = self._costs.corrected(self._spans, self.built.milliseconds)
+        self._costs = self._costs.correct(self._spans, self.built.milliseconds)
         self.plan_buffers(model)
 
     def _build(self) -> Built:

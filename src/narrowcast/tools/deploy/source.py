@@ -83,7 +83,7 @@ def micro_batch(
         noise = rounding if is_dynamic else _NOISE
         with explain_run_failure(whole, "on a batch of several rows"):
             axes.update(output_axes(runner := whole.open(), names, batch, rows, noise, rounding))
-        if ragged := batch.ragged(rows):
+        if ragged := batch.make_ragged(rows):
             try:
                 output_axes(runner, names, batch, ragged, noise, rounding)
             except InputError:

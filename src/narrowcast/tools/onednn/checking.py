@@ -10,7 +10,7 @@ import numpy as np
 from narrowcast.tools.onednn.case import Case, shape_text
 from narrowcast.tools.onednn.dtypes import NUMPY
 from narrowcast.tools.onednn.reference.evaluation import evaluate
-from narrowcast.tools.onednn.reference.noisy import MARGIN, Noisy, blocks, half_step, rounded, same
+from narrowcast.tools.onednn.reference.noisy import MARGIN, Noisy, blocks, half_step, round_to, same
 
 _LEAST_TELLING_SHARE = 0.02
 
@@ -53,7 +53,7 @@ def _compare_values(got: np.ndarray, expected: Noisy, dtype: str) -> tuple[int, 
         if dtype in ("f16", "bf16"):
             # Only a cast has to round to the nearest. A kernel that computes in the type may give either neighbour.
             margin = margin + np.where(margin > 0, half_step(values, dtype), 0)
-        low, high = rounded(values - margin, dtype), rounded(values + margin, dtype)
+        low, high = round_to(values - margin, dtype), round_to(values + margin, dtype)
         right = ((low <= found) & (found <= high)) | same(found, values) | unbounded
         telling += int(np.count_nonzero(((low > 0) | (high < 0) | (dtype == "boolean")) & ~unbounded))
         errors += right.size - int(np.count_nonzero(right))

@@ -9,7 +9,7 @@ import numpy as np
 from narrowcast.tools.onednn.case import Case, Op
 from narrowcast.tools.onednn.kinds import MOVES, QUANTIZERS, REDUCTIONS
 from narrowcast.tools.onednn.reference import pointwise, products, spatial, statistics
-from narrowcast.tools.onednn.reference.noisy import Noisy, mapped
+from narrowcast.tools.onednn.reference.noisy import Noisy, map_blocks
 
 
 def evaluate(case: Case, inputs: Mapping[int, np.ndarray]) -> dict[int, Noisy]:
@@ -33,7 +33,7 @@ def evaluate(case: Case, inputs: Mapping[int, np.ndarray]) -> dict[int, Noisy]:
 
 
 def _retype(operand: Noisy, old: str, new: str) -> Noisy:
-    return operand if old == new or 0 in operand.shape else mapped(lambda block: [block], [operand], [new])[0]
+    return operand if old == new or 0 in operand.shape else map_blocks(lambda block: [block], [operand], [new])[0]
 
 
 def _reshape(op: Op, operands: Sequence[Noisy], _: Sequence[str]) -> list[Noisy]:
@@ -70,7 +70,7 @@ _RULES: dict[str, Callable[[Op, Sequence[Noisy], Sequence[str]], list[Noisy]]] =
     "Dropout": pointwise.dropout,
     "MatMul": products.matmul,
     "Reorder": lambda _, operands, __: list(operands),
-    "StaticTranspose": lambda op, xs, _: [xs[0].moved(lambda array: array.transpose(op.attrs["order"] or None))],
+    "StaticTranspose": lambda op, xs, _: [xs[0].move(lambda array: array.transpose(op.attrs["order"] or None))],
     "StaticReshape": _reshape,
     "Concat": _concat,
     "GenIndex": _index,

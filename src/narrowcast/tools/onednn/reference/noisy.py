@@ -41,14 +41,14 @@ class Noisy:
         values = np.empty(shape, NUMPY[dtype] if dtype in INDICES else np.float32)
         return cls(values, np.zeros(shape, np.float32), dtype if dtype in FLOATS else None)
 
-    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> Noisy:
+    def move(self, move: Callable[[np.ndarray], np.ndarray]) -> Noisy:
         return Noisy(move(self.values), None if self.noise is None else move(self.noise), self.rounding)
 
     def reshape(self, shape: Sequence[int]) -> Noisy:
-        return self.moved(lambda array: array.reshape(shape))
+        return self.move(lambda array: array.reshape(shape))
 
     def transpose(self, order: Sequence[int]) -> Noisy:
-        return self.moved(lambda array: array.transpose(order))
+        return self.move(lambda array: array.transpose(order))
 
     def read(self, index: Index = ()) -> Block:
         """`index` is for the last axes. An axis of size 1 broadcasts, so it is taken whole."""
@@ -89,7 +89,7 @@ def half_step(values: np.ndarray, dtype: str) -> np.ndarray:
     )
 
 
-def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+def round_to(values: np.ndarray, dtype: str) -> np.ndarray:
     """To the nearest value of the type, ties to even. Integers and f8 saturate."""
     if dtype not in FLOATS:
         values = np.clip(values, *limits(dtype))
@@ -109,7 +109,7 @@ def blocks(shape: Shape, whole: Collection[int] = (), elements: int = _BLOCK) ->
     yield from itertools.product(*cuts[::-1])
 
 
-def mapped(
+def map_blocks(
     rule: Callable[..., Sequence[Block]], operands: Sequence[Noisy], dtypes: Sequence[str], whole: Collection[int] = ()
 ) -> list[Noisy]:
     """Applies `rule` to blocks of the broadcast operands. Its results may have size 1 along the axes in `whole`."""
@@ -127,7 +127,7 @@ def mapped(
     return [replace(result, noise=None) for result in results] if exact else results
 
 
-def through(function: Callable[..., np.ndarray], *operands: Block) -> Block:
+def propagate(function: Callable[..., np.ndarray], *operands: Block) -> Block:
     """An elementwise function. Each operand is moved by its whole margin both ways, which also finds any step."""
     points = [values for values, _ in operands]
     result = np.asarray(function(*points), np.float64)
@@ -153,7 +153,7 @@ def plus(squares: np.ndarray | None, more: np.ndarray) -> np.ndarray:
     return more if squares is None else np.asarray(squares + more)
 
 
-def with_error(block: Block, error: np.ndarray | float) -> Block:
+def add_error(block: Block, error: np.ndarray | float) -> Block:
     """Adds an op's own error, where its result is finite."""
     values, squares = block
     added = np.square(error)

@@ -15,11 +15,11 @@ from narrowcast.tools.onednn.reference.noisy import (
     UNIT,
     Block,
     Noisy,
-    mapped,
+    add_error,
+    map_blocks,
     plus,
-    rounded,
-    through,
-    with_error,
+    propagate,
+    round_to,
 )
 
 Attributes = Mapping[str, Any]
@@ -93,17 +93,17 @@ def pointwise(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[
     if op.kind == "BiasAdd" or (op.kind == "PReLU" and op.attrs["per_channel_broadcast"]):
         follows_axis_1 = op.attrs["data_format"] == "NCX" and len(operands[1].shape) == 1
         operands = [operands[0], _along(operands[1], 1, rank) if follows_axis_1 else operands[1]]
-    return mapped(lambda *parts: [_apply(op, dtypes[0], *parts)], operands, dtypes)
+    return map_blocks(lambda *parts: [_apply(op, dtypes[0], *parts)], operands, dtypes)
 
 
 def _apply(op: Op, dtype: str, *operands: Block) -> Block:
     if op.kind == "GreaterEqual":
         (a, _), (b, _) = operands
-        gap, squares = through(np.subtract, *operands)
-        return through(lambda gap: (gap >= 0) * 1.0, (np.where(a == b, 0, gap), squares))
+        gap, squares = propagate(np.subtract, *operands)
+        return propagate(lambda gap: (gap >= 0) * 1.0, (np.where(a == b, 0, gap), squares))
     function = partial(_FUNCTIONS[op.kind], op.attrs)
     if (slopes := _squared_slopes(op.kind, operands)) is None:
-        values, squares = through(function, *operands)
+        values, squares = propagate(function, *operands)
     else:
         values, squares = function(*(values for values, _ in operands)), None
         for (_, noise), slope in zip(operands, slopes, strict=True):
@@ -115,15 +115,15 @@ def _apply(op: Op, dtype: str, *operands: Block) -> Block:
     if op.kind in _EXACT or dtype in ("s32", "s64"):
         return values, squares
     if op.kind in _ROUNDED:
-        return with_error((values, squares), UNIT * values)
+        return add_error((values, squares), UNIT * values)
     floor = 2.0**-100 if op.kind == "Exp" else max(abs(op.attrs.get("alpha", 1)), 1)
     if op.kind in ("GELU", "Mish"):  # x times a curve
-        return with_error((values, squares), _APPROXIMATION * (floor + np.abs(operands[0][0])))
-    return with_error((values, squares), _APPROXIMATION * (floor + np.abs(values)))
+        return add_error((values, squares), _APPROXIMATION * (floor + np.abs(operands[0][0])))
+    return add_error((values, squares), _APPROXIMATION * (floor + np.abs(values)))
 
 
 def _squared_slopes(kind: str, operands: Sequence[Block]) -> list[Callable[[np.ndarray], np.ndarray]] | None:
-    """How an op that is linear in its noisy operands passes on the noise of each. It is quicker than `through`."""
+    """How an op that is linear in its noisy operands passes on the noise of each. It is quicker than `propagate`."""
     (a, doubt), (b, last_doubt) = operands[0], operands[-1]
     if kind in ("TypeCast", "Add", "BiasAdd", "Subtract"):
         return [np.asarray] * len(operands)
@@ -159,10 +159,10 @@ def dropout(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[No
         draws = cubes[(draws + keys) % prime]
 
     def rule(*parts: Block) -> list[Block]:
-        kept = through(lambda x, draw, p: np.where(draw >= p * prime, x / (1 - p), 0), *parts)
-        return [with_error(kept, 2 * UNIT * kept[0])]
+        kept = propagate(lambda x, draw, p: np.where(draw >= p * prime, x / (1 - p), 0), *parts)
+        return [add_error(kept, 2 * UNIT * kept[0])]
 
-    return mapped(rule, [x, Noisy(draws.ravel()[:count].reshape(x.shape)), chance.reshape(())], dtypes)
+    return map_blocks(rule, [x, Noisy(draws.ravel()[:count].reshape(x.shape)), chance.reshape(())], dtypes)
 
 
 def requantize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
@@ -183,17 +183,19 @@ def requantize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list
             parameters[place] = given.reshape([n for size in given.shape for n in (size, 1)])
 
     def quantize(x: Block, scale: Block, zero_point: Block) -> list[Block]:
-        steps, squares = through(lambda x, scale, zero_point: x / scale + zero_point, x, scale, zero_point)
+        steps, squares = propagate(lambda x, scale, zero_point: x / scale + zero_point, x, scale, zero_point)
         squares = plus(squares, np.square(UNIT * (np.abs(steps) + np.abs(zero_point[0]))))
-        quantized, doubt = through(lambda steps: rounded(steps, dtypes[0]), (steps, squares))
+        quantized, doubt = propagate(lambda steps: round_to(steps, dtypes[0]), (steps, squares))
         if np.isnan(quantized.max()):  # no quantized value stands for NaN, so any will do
             doubt = plus(doubt, np.where(np.isnan(quantized), np.inf, 0))
         return [(np.where(np.isnan(quantized), 0, quantized), doubt)]
 
     def dequantize(quantized: Block, scale: Block, zero_point: Block) -> list[Block]:
-        values, squares = through(lambda q, scale, zero: (q - zero) * scale, _whole_steps(quantized), scale, zero_point)
+        values, squares = propagate(
+            lambda q, scale, zero: (q - zero) * scale, _whole_steps(quantized), scale, zero_point
+        )
         # A runtime may multiply out the bracket.
         return [(values, plus(squares, np.square(UNIT * (np.abs(values) + np.abs(scale[0] * zero_point[0])))))]
 
     rule = quantize if op.kind.endswith("Quantize") else dequantize
-    return [mapped(rule, [x, *parameters], dtypes)[0].reshape(shape)]
+    return [map_blocks(rule, [x, *parameters], dtypes)[0].reshape(shape)]

@@ -11,12 +11,12 @@ from narrowcast.tools.onednn.reference.noisy import (
     UNIT,
     Block,
     Noisy,
+    add_error,
     blocks,
-    mapped,
+    map_blocks,
     plus,
+    propagate,
     summing_error,
-    through,
-    with_error,
 )
 
 BLOCK = 2**19
@@ -36,11 +36,11 @@ def product(a: Block, b: Block) -> Block:
     return result, squares
 
 
-def with_bias(result: Noisy, bias: Sequence[Noisy], dtype: str) -> Noisy:
+def add_bias(result: Noisy, bias: Sequence[Noisy], dtype: str) -> Noisy:
     def add(result: Block, bias: Block) -> list[Block]:
-        return [with_error(through(np.add, result, bias), 4 * UNIT * bias[0])]
+        return [add_error(propagate(np.add, result, bias), 4 * UNIT * bias[0])]
 
-    return mapped(add, [result, *bias], [dtype])[0] if bias else result
+    return map_blocks(add, [result, *bias], [dtype])[0] if bias else result
 
 
 def matmul(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
@@ -58,8 +58,8 @@ def matmul(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noi
             right = b.read((*matrices, _WHOLE, across))
             for (down,) in blocks((rows,), elements=height):
                 result.write((*matrices, down, across), product(a.read((*matrices, down, _WHOLE)), right))
-    return [with_bias(result.moved(lambda array: array.squeeze(tuple(vectors))), bias, dtypes[0])]
+    return [add_bias(result.move(lambda array: array.squeeze(tuple(vectors))), bias, dtypes[0])]
 
 
 def _swap(matrices: Noisy, swap: bool) -> Noisy:
-    return matrices.moved(lambda array: array.swapaxes(-1, -2)) if swap else matrices
+    return matrices.move(lambda array: array.swapaxes(-1, -2)) if swap else matrices

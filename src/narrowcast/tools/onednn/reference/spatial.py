@@ -10,18 +10,18 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from narrowcast.tools.onednn.case import Op, Shape
-from narrowcast.tools.onednn.reference.noisy import UNIT, Block, Noisy, blocks, mapped, plus, summing_error
-from narrowcast.tools.onednn.reference.products import BLOCK, product, with_bias
+from narrowcast.tools.onednn.reference.noisy import UNIT, Block, Noisy, blocks, map_blocks, plus, summing_error
+from narrowcast.tools.onednn.reference.products import BLOCK, add_bias, product
 
 Pads = list[tuple[int, int]]
 
 
 def _channels_last(op: Op, x: Noisy) -> Noisy:
-    return x.moved(lambda array: np.moveaxis(array, 1, -1)) if op.attrs["data_format"] == "NCX" else x
+    return x.move(lambda array: np.moveaxis(array, 1, -1)) if op.attrs["data_format"] == "NCX" else x
 
 
 def _restore_layout(op: Op, y: Noisy) -> list[Noisy]:
-    return [y.moved(lambda array: np.moveaxis(array, -1, 1)) if op.attrs["data_format"] == "NCX" else y]
+    return [y.move(lambda array: np.moveaxis(array, -1, 1)) if op.attrs["data_format"] == "NCX" else y]
 
 
 def _list_attribute(op: Op, name: str, default: int, count: int) -> list[int]:
@@ -62,29 +62,29 @@ def convolve(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[N
     x, w, *bias = operands
     x, groups, rank = _channels_last(op, x), op.attrs["groups"], len(x.shape) - 2
     if op.attrs["weights_format"] in ("XIO", "XOI"):
-        w = w.moved(lambda array: np.moveaxis(array, (-1, -2), (0, 1)))
+        w = w.move(lambda array: np.moveaxis(array, (-1, -2), (0, 1)))
     kernel = w.shape[2:]
     strides, dilations, pads = _geometry(op, x.shape[1:-1], kernel)
     w = w.reshape((groups, w.shape[0] // groups, *w.shape[1:]))
     if op.kind == "ConvTranspose":
         # It equals a plain convolution, with the kernel reversed, of the input with zeros between its elements.
-        w = w.moved(lambda array: np.flip(array.swapaxes(1, 2), tuple(range(3, 3 + rank))))
-        x, extra = x.moved(lambda array: _spread(array, strides)), _list_attribute(op, "output_padding", 0, rank)
+        w = w.move(lambda array: np.flip(array.swapaxes(1, 2), tuple(range(3, 3 + rank))))
+        x, extra = x.move(lambda array: _spread(array, strides)), _list_attribute(op, "output_padding", 0, rank)
         reaches = [(taps - 1) * dilation for taps, dilation in zip(kernel, dilations, strict=True)]
         pads = [(reach - a, reach - b + more) for reach, (a, b), more in zip(reaches, pads, extra, strict=True)]
         strides = [1] * rank
     terms, channels = math.prod(w.shape[2:]), groups * w.shape[1]
     weights = w.reshape((groups, w.shape[1], terms)).transpose((0, 2, 1)).read()
-    patches = x.moved(lambda array: _windows(array, kernel, strides, dilations, pads))
+    patches = x.move(lambda array: _windows(array, kernel, strides, dilations, pads))
     positions = patches.shape[: rank + 1]
     result = Noisy.blank((*positions, channels), dtypes[0])
     for index in blocks(positions, elements=max(BLOCK // 4 // max(groups * terms, channels), 256)):
         shape = result.values[index].shape
-        rows = patches.moved(lambda array: array[index].reshape(math.prod(shape[:-1]), groups, terms))  # noqa: B023
+        rows = patches.move(lambda array: array[index].reshape(math.prod(shape[:-1]), groups, terms))  # noqa: B023
         values, squares = product(rows.transpose((1, 0, 2)).read(), weights)
         assert squares is not None
         result.write(index, (values.swapaxes(0, 1).reshape(shape), squares.swapaxes(0, 1).reshape(shape)))
-    return _restore_layout(op, with_bias(result, bias, dtypes[0]))
+    return _restore_layout(op, add_bias(result, bias, dtypes[0]))
 
 
 def _spread(array: np.ndarray, strides: Sequence[int]) -> np.ndarray:
@@ -141,4 +141,4 @@ def interpolate(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> lis
             squares = squares + np.square(UNIT * (2 + old)) * near
         return [(values, squares)]
 
-    return _restore_layout(op, mapped(rule, [x], dtypes, range(1, len(sizes) + 1))[0])
+    return _restore_layout(op, map_blocks(rule, [x], dtypes, range(1, len(sizes) + 1))[0])

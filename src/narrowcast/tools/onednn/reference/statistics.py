@@ -8,7 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from narrowcast.tools.onednn.case import Op
-from narrowcast.tools.onednn.reference.noisy import UNIT, Block, Noisy, mapped, plus, summing_error, through, with_error
+from narrowcast.tools.onednn.reference.noisy import (
+    UNIT,
+    Block,
+    Noisy,
+    add_error,
+    map_blocks,
+    plus,
+    propagate,
+    summing_error,
+)
 
 Axes = tuple[int, ...]
 
@@ -29,7 +38,7 @@ def _sum(block: Block, axes: Axes) -> Block:
 
 
 def _mean(block: Block, axes: Axes) -> Block:
-    return through(lambda total: total / _count(block[0], axes), _sum(block, axes))
+    return propagate(lambda total: total / _count(block[0], axes), _sum(block, axes))
 
 
 def reduce(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
@@ -45,13 +54,13 @@ def reduce(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noi
             shares = 0 if squares is None else (squares / np.square(values)).sum(axes, keepdims=True)
             return product, np.square(product) * (shares + summing_error(_count(values, axes))) + 2.0**-252
         if op.kind == "ReduceL2":
-            return through(lambda total: np.sqrt(np.abs(total)), _sum(through(np.square, block), axes))
+            return propagate(lambda total: np.sqrt(np.abs(total)), _sum(propagate(np.square, block), axes))
         if op.kind == "ReduceL1":
             return _sum((np.abs(values), squares), axes)
         return (_mean if op.kind == "ReduceMean" else _sum)(block, axes)
 
-    [result] = mapped(lambda block: [rule(block)], operands, dtypes, axes)
-    return [result if op.attrs["keep_dims"] else result.moved(lambda array: array.squeeze(axes))]
+    [result] = map_blocks(lambda block: [rule(block)], operands, dtypes, axes)
+    return [result if op.attrs["keep_dims"] else result.move(lambda array: array.squeeze(axes))]
 
 
 def softmax(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
@@ -71,30 +80,30 @@ def softmax(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[No
         own = plus(squares, np.square(UNIT * (4 - np.maximum(shifted, -1000))))
         common = (shares * own).sum(axis, keepdims=True) + summing_error(x.shape[axis])
         if op.kind == "LogSoftmax":
-            return [with_error((shifted - log_total, own + common), UNIT * shifted)]
+            return [add_error((shifted - log_total, own + common), UNIT * shifted)]
         noise = np.square(shares) * (own + common) + 2.0**-200
-        log_sum = with_error((peak + log_total, common), UNIT * (np.abs(peak) + log_total))
+        log_sum = add_error((peak + log_total, common), UNIT * (np.abs(peak) + log_total))
         return [(shares, np.where(masked, 0, noise) if masked.any() else noise), log_sum]
 
-    return mapped(rule, operands, dtypes, (axis,))
+    return map_blocks(rule, operands, dtypes, (axis,))
 
 
 def _standardize(x: Block, mean: Block, variance: Block, epsilon: float, affine: Sequence[Block]) -> Block:
-    spread = through(lambda variance: np.sqrt(variance + epsilon), variance)
-    result = through(lambda x, mean, spread: (x - mean) / spread, x, mean, spread)
+    spread = propagate(lambda variance: np.sqrt(variance + epsilon), variance)
+    result = propagate(lambda x, mean, spread: (x - mean) / spread, x, mean, spread)
     # A runtime may fold the mean into the shift, and round both products.
-    result = with_error(result, 2 * UNIT * (np.abs(x[0]) + np.abs(mean[0])) / spread[0])
+    result = add_error(result, 2 * UNIT * (np.abs(x[0]) + np.abs(mean[0])) / spread[0])
     for combine, parameter in zip((np.multiply, np.add), affine, strict=False):
-        result = through(combine, result, parameter)
-        result = with_error(result, UNIT * result[0])
+        result = propagate(combine, result, parameter)
+        result = add_error(result, UNIT * result[0])
     return result
 
 
 def _moments(x: Block, axes: Axes, centred: bool = True) -> tuple[Block, Block]:
     """The variance's noise allows for computing it as the mean square less the squared mean."""
     mean = _mean(x, axes) if centred else (np.zeros(()), None)
-    variance = _mean(through(np.square, (x[0] - mean[0], x[1])), axes)
-    return mean, with_error(variance, math.sqrt(summing_error(_count(x[0], axes))) * np.square(mean[0]))
+    variance = _mean(propagate(np.square, (x[0] - mean[0], x[1])), axes)
+    return mean, add_error(variance, math.sqrt(summing_error(_count(x[0], axes))) * np.square(mean[0]))
 
 
 def normalize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[Noisy]:
@@ -117,7 +126,7 @@ def normalize(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list[
         mean, variance = _moments(x, axes, centred=op.kind != "RMSNorm")
         return [_standardize(x, mean, variance, op.attrs["epsilon"], affine), mean, variance]
 
-    y, *moments = mapped(rule, [x, *affine], dtypes, axes)
+    y, *moments = map_blocks(rule, [x, *affine], dtypes, axes)
     return [y.reshape(shape), *(moment.reshape(kept) for moment in moments)]
 
 
@@ -126,17 +135,17 @@ def batch_norm(op: Op, operands: Sequence[Noisy], dtypes: Sequence[str]) -> list
     channel = 1 if op.attrs["data_format"] == "NCX" else len(x.shape) - 1
     vectors = [vector.reshape((-1, *[1] * (len(x.shape) - channel - 1))) for vector in operands[1:]]
     if op.kind == "BatchNormInference":
-        return mapped(lambda x, *v: [_standardize(x, v[2], v[3], epsilon, v[:2])], [x, *vectors], dtypes)
+        return map_blocks(lambda x, *v: [_standardize(x, v[2], v[3], epsilon, v[:2])], [x, *vectors], dtypes)
     axes, momentum = tuple(axis for axis in range(len(x.shape)) if axis != channel), op.attrs["momentum"]
 
-    def running(old: Block, new: Block) -> Block:
-        blend = through(lambda old, new: momentum * old + (1 - momentum) * new, old, new)
-        return with_error(blend, 2 * UNIT * (np.abs(old[0]) + np.abs(new[0])))
+    def update_running(old: Block, new: Block) -> Block:
+        blend = propagate(lambda old, new: momentum * old + (1 - momentum) * new, old, new)
+        return add_error(blend, 2 * UNIT * (np.abs(old[0]) + np.abs(new[0])))
 
     def rule(x: Block, old_mean: Block, old_variance: Block, *affine: Block) -> list[Block]:
         mean, variance = _moments(x, axes)
         y = _standardize(x, mean, variance, epsilon, affine)
-        return [y, running(old_mean, mean), running(old_variance, variance), mean, variance]
+        return [y, update_running(old_mean, mean), update_running(old_variance, variance), mean, variance]
 
-    y, *moments = mapped(rule, [x, *vectors], dtypes, axes)
+    y, *moments = map_blocks(rule, [x, *vectors], dtypes, axes)
     return [y, *(moment.reshape((-1,)) for moment in moments)]

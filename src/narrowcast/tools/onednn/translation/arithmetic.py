@@ -81,18 +81,18 @@ def _dropout(b: Builder) -> list[ir.Value]:
     """ONNX's Dropout takes no seed as an input, and draws differently on each runtime. This hash is the same on all."""
     count, prime = math.prod(b.shape()), np.array(_PRIME, np.int32)
 
-    def reduced(place: int) -> ir.Value:
+    def reduce_input(place: int) -> ir.Value:
         dtype = b.case.dtype(tensor := b.op.inputs[place])
         return b.cast(b("Mod", b.reshape(b.whole(tensor), ()), prime.astype(NUMPY[dtype])), dtype, "s32")
 
-    def cubed(value: ir.Value) -> ir.Value:
+    def cube(value: ir.Value) -> ir.Value:
         return b("Mod", b("Mul", b("Mod", b("Mul", value, value), prime), value), prime)
 
-    rows, key = np.arange(math.ceil(count / _PRIME), dtype=np.int32).reshape(-1, 1), reduced(1)
-    for part in (reduced(2), rows // _PRIME, rows % _PRIME):
-        key = b("Mod", b("Add", cubed(key), part), prime)
-    once = cubed(b("Mod", b("Add", key, np.arange(_PRIME, dtype=np.int32)), prime))
-    draws = b.reshape(cubed(b("Mod", b("Add", key, once), prime)), [len(rows) * _PRIME])
+    rows, key = np.arange(math.ceil(count / _PRIME), dtype=np.int32).reshape(-1, 1), reduce_input(1)
+    for part in (reduce_input(2), rows // _PRIME, rows % _PRIME):
+        key = b("Mod", b("Add", cube(key), part), prime)
+    once = cube(b("Mod", b("Add", key, np.arange(_PRIME, dtype=np.int32)), prime))
+    draws = b.reshape(cube(b("Mod", b("Add", key, once), prime)), [len(rows) * _PRIME])
     draws, chance = b.reshape(b("Slice", draws, [0], [count]), b.shape()), b.reshape(b.operand(3), ())
     kept = b("GreaterOrEqual", b.cast(draws, "s32", "f32"), b("Mul", chance, float(_PRIME)))
     return [b("Where", kept, b("Div", b.operand(0), b("Sub", 1.0, chance)), 0.0)]

@@ -29,7 +29,7 @@ def _holds(dtype: str, zero_points: np.ndarray) -> bool:
     return bool(low <= zero_points.min() and zero_points.max() <= high)
 
 
-def _broadcastable(b: Builder, parameter: ir.Value, shape: tuple[int, ...]) -> ir.Value:
+def _align(b: Builder, parameter: ir.Value, shape: tuple[int, ...]) -> ir.Value:
     if math.prod(shape) == 1:
         return b.reshape(parameter, ()) if shape else parameter
     if b.op.attrs["qtype"] == "per_group":
@@ -40,9 +40,9 @@ def _broadcastable(b: Builder, parameter: ir.Value, shape: tuple[int, ...]) -> i
 def _parameters(b: Builder) -> list[ir.Value]:
     """The scales, and any zero points, in f32."""
     if len(b.op.inputs) > 1:
-        return [_broadcastable(b, b.operand(place), b.shape(place)) for place in range(1, len(b.op.inputs))]
+        return [_align(b, b.operand(place), b.shape(place)) for place in range(1, len(b.op.inputs))]
     lists = (array for array in _lists(b)[:2] if array.any())
-    return [_broadcastable(b, b.constant(array.astype(np.float32)), array.shape) for array in lists]
+    return [_align(b, b.constant(array.astype(np.float32)), array.shape) for array in lists]
 
 
 def _quantize(b: Builder) -> list[ir.Value]:
