@@ -29,7 +29,7 @@ def generate_feeds(
         require_one_of("input", name, [spec.name for spec in inputs])
     sizes, random = _shapes(inputs, shapes), np.random.default_rng(seed)
     length = next((shape[1] for shape in sizes.values() if len(shape) > 1), 1)
-    constants = {spec.name: _filled(spec, sizes[spec.name], fills[spec.name]) for spec in inputs if spec.name in fills}
+    constants = {spec.name: _fill(spec, sizes[spec.name], fills[spec.name]) for spec in inputs if spec.name in fills}
 
     def values(spec: TensorSpec) -> np.ndarray:
         if spec.name in constants:
@@ -85,7 +85,7 @@ def _usual_size(spec: TensorSpec, axis: int, batch: int, length: int) -> int:
     return 3 if axis == (3 if channels_last else 1) else _IMAGE_SIDE
 
 
-def _filled(spec: TensorSpec, shape: tuple[int, ...], fill: float) -> np.ndarray:
+def _fill(spec: TensorSpec, shape: tuple[int, ...], fill: float) -> np.ndarray:
     kind = kind_of(spec.dtype)
     value = f"{fill:g}" if kind in "UO" else int(fill) if kind != "f" and float(fill).is_integer() else float(fill)
     return spec.conform(np.full(shape, value), "The fill")

@@ -98,11 +98,12 @@ def companion_file(name: str | None, file: str, beside_model: bool) -> Path | No
         found = _download(place, _companions(PurePosixPath(place.path), file, beside_model))
         return found[1] if found else None
     path = Path(name).absolute()
-    # Exports keep such files beside the model, or beside the folder `onnx` that holds it.
-    folders = [path.parent, *([path.parent.parent] if path.parent.name == "onnx" else [])]
-    places = (
-        [folder / file for folder in ([path] if path.is_dir() else folders)] if beside_model else [path, path / file]
-    )
+    if not beside_model:
+        places = [path, path / file]
+    elif path.is_dir():
+        places = [path / file]
+    else:  # exports keep such files beside the model, or beside the folder `onnx` that holds it
+        places = [folder / file for folder in path.parents[: 2 if path.parent.name == "onnx" else 1]]
     return next((place for place in places if place.is_file()), None)
 
 

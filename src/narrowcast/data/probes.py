@@ -14,6 +14,7 @@ from narrowcast.data.drivers.decoder import TOKENS, Arrays, Decoder
 from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.drivers.stream import Stream, may_have_state, pair_state
 from narrowcast.data.drivers.token_sequence import TokenSequence
+from narrowcast.data.feeds import Run
 from narrowcast.data.joining import Joiner
 from narrowcast.data.samples import Sample, SampleReader, Samples
 from narrowcast.data.signature import kind_of
@@ -38,7 +39,7 @@ class Prober:
 
     def __init__(self, samples: Samples, model: RunnableGraph, sample_seconds: float, stack: ExitStack) -> None:
         self._samples, self._model, self._seconds, self._stack = samples, model, sample_seconds, stack
-        self._runner: Callable[[Arrays], list[np.ndarray]] | None = None
+        self._runner: Run | None = None
         self._checking = samples.held_out or samples.search
 
     def _run(self, feeds: Arrays) -> list[np.ndarray]:
@@ -120,8 +121,8 @@ class Prober:
         # The state is still filling in the first steps, and errors have had the longest to grow in the last.
         early_to_late = np.unique([*np.geomspace(1, steps, _KEPT_STEPS), *np.linspace(1, steps, _KEPT_STEPS)]) - 1
         late = np.linspace(steps // 2, steps - 1, _KEPT_STEPS).astype(int).tolist()
-        seen = Stream(pairs, self._in_order(samples.search, pairs, 0), steps, early_to_late.astype(int).tolist())
-        streams = [Stream(pairs, self._in_order(self._checking, pairs, n), steps, late) for n in range(_STREAMS)]
+        seen = Stream(pairs, self._take_in_order(samples.search, pairs, 0), steps, early_to_late.astype(int).tolist())
+        streams = [Stream(pairs, self._take_in_order(self._checking, pairs, n), steps, late) for n in range(_STREAMS)]
         names = {name: model.outputs[place].name for name, place in pairs.items()}
         try:
             samples.add_probe(
@@ -137,7 +138,7 @@ class Prober:
             ) from error
         samples.state, samples.steps = names, steps
 
-    def _in_order(self, indices: Sequence[int], pairs: Mapping[str, int], number: int) -> list[Arrays]:
+    def _take_in_order(self, indices: Sequence[int], pairs: Mapping[str, int], number: int) -> list[Arrays]:
         """Samples whose state has one shape, as the user ordered them. Each `number` starts at another."""
         order, found, size = sorted(indices), list[Arrays](), 0
         for sample in islice(self._cycle(order, number * len(order) // _STREAMS), len(order)):
@@ -155,10 +156,9 @@ class Prober:
         if all(timed[name].shape == array.shape for name, array in typical.items()):
             return
         if samples.decoder:
-            sequences = [
-                sample.sequence for sample in islice(self._cycle(self._checking), _EXAMPLES) if sample.sequence
-            ]
-            if len(timed[TOKENS]) > len(typical[TOKENS]) and (batch := _side_by_side(sequences, len(timed[TOKENS]))):
+            examples = islice(self._cycle(self._checking), _EXAMPLES)
+            sequences = [sample.sequence for sample in examples if sample.sequence]
+            if len(timed[TOKENS]) > len(typical[TOKENS]) and (batch := _batch_sequences(sequences, len(timed[TOKENS]))):
                 samples.add_probe(what, (), [Sample(batch.step(batch.starts[0]), None, batch)])
             return
         mates = [samples[index].feeds for index in [samples.median, *samples.search[:_MATES]]]
@@ -212,7 +212,7 @@ def _longest_that_fits(fits: Callable[[int], bool], known: int, wanted: int) -> 
     return known
 
 
-def _side_by_side(sequences: Sequence[TokenSequence], rows: int) -> TokenSequence | None:
+def _batch_sequences(sequences: Sequence[TokenSequence], rows: int) -> TokenSequence | None:
     """One batch of these texts, cut to the shortest. None if their caches have no batch axis, or differ in shape."""
     first = min(sequences, key=lambda sequence: sequence.tokens.shape[1])
     chosen, length, cache = list(islice(cycle(sequences), rows)), first.tokens.shape[1], {}
@@ -220,10 +220,9 @@ def _side_by_side(sequences: Sequence[TokenSequence], rows: int) -> TokenSequenc
         for slot in first.decoder.slots:
             if slot.batch_axis is None:
                 return None
-            kept = (*[slice(None)] * slot.length_axis, slice(length if slot.grows else None))
-            cache[slot.key] = np.concatenate([sequence.cache[slot.key][kept] for sequence in chosen], slot.batch_axis)
+            cache[slot.key] = np.concatenate([slot.cut(sequence.cache, length) for sequence in chosen], slot.batch_axis)
         context = {name: np.concatenate([sequence.context[name] for sequence in chosen]) for name in first.context}
     except ValueError:
-        return _side_by_side([first], rows) if len(sequences) > 1 else None
+        return _batch_sequences([first], rows) if len(sequences) > 1 else None
     tokens = np.concatenate([sequence.tokens[:, :length] for sequence in chosen])
     return replace(first, tokens=tokens, cache=cache, context=context)

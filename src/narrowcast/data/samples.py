@@ -123,7 +123,7 @@ class SampleReader:
 
     def __iter__(self) -> Generator[Sample, None, None]:
         source = str(self._data) if isinstance(self._data, str | os.PathLike) else SOURCE
-        samples, reading = self._checked(source), self._reading
+        samples, reading = self._read_checked(source), self._reading
         first = next(samples)  # which shows whether the data holds a decoder's cache
         if self._decoding is None or reading.inputs == self._inputs:
             yield from chain([first], samples)
@@ -142,7 +142,7 @@ class SampleReader:
         [sequence] = self._decoding.sequences([feeds], self._reading, "the joined samples")
         return Sample(sequence.step(sequence.starts[0]), None, sequence)
 
-    def _checked(self, source: str) -> Iterator[Sample]:
+    def _read_checked(self, source: str) -> Iterator[Sample]:
         count = size = 0
         for count, item in enumerate(self._items(), 1):
             sample = self._sample(item, f"Sample {count} of {source}")
@@ -154,14 +154,14 @@ class SampleReader:
 
     def _items(self) -> Iterable[object]:
         if isinstance(self._data, Generated):
-            return self._generated(self._data)
+            return self._generate(self._data)
         if not isinstance(self._data, str | os.PathLike):
             return read_objects(self._data, self._reading)
         if not os.fspath(self._data):  # as a Path, it would mean the current folder
             raise InputError("The path of the data is empty. Give a file or a folder.")
         return read_path(Path(self._data), self._reading)
 
-    def _generated(self, how: Generated) -> Iterable[object]:
+    def _generate(self, how: Generated) -> Iterable[object]:
         # A decoder gets random tokens and builds its own cache, unless one of its other inputs was set.
         whole = not {*how.shapes, *how.fills} <= {TOKENS, ENCODED}
         inputs = self._reading.inputs_for([spec.name for spec in self._inputs] if whole else (TOKENS, ENCODED))

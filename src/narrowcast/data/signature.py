@@ -66,9 +66,9 @@ class TensorSpec:
             raise InputError(
                 f"{where}: {self.name!r} has the shape {list(shape)}, but the model takes {self}. Reshape it."
             )
-        return array if array.dtype == self.dtype else self._converted(array, where)
+        return array if array.dtype == self.dtype else self._convert(array, where)
 
-    def _converted(self, array: np.ndarray, where: str) -> np.ndarray:
+    def _convert(self, array: np.ndarray, where: str) -> np.ndarray:
         # Integers for a float input are refused: they are usually pixels or audio that nobody has scaled yet.
         if any(kind_of(array.dtype) in kinds and kind_of(self.dtype) in kinds for kinds in ("f", "iub", "UO")):
             with np.errstate(over="ignore", invalid="ignore"):

@@ -57,7 +57,7 @@ class Stacker:
         feeds = dict(samples[0])
         for name in self.batched:
             shape = np.max([np.shape(sample[name]) for sample in samples], axis=0)[1:].tolist()
-            feeds[name] = np.concatenate([_fitted(np.asarray(part[name]), shape) for part in parts])[:rows]
+            feeds[name] = np.concatenate([_fit(np.asarray(part[name]), shape) for part in parts])[:rows]
         return feeds
 
     def run(self, run: Run, samples: Sequence[Arrays], turn: int = 0) -> list[list[np.ndarray]]:
@@ -71,7 +71,7 @@ class Stacker:
         return output[tuple(map(slice, shape))] if output.ndim == len(shape) else output
 
 
-def _fitted(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def _fit(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     kept = array[(slice(None), *map(slice, shape))]
     fitted = np.full((len(array), *shape), "" if array.dtype.hasobject else 0, array.dtype)
     fitted[tuple(map(slice, kept.shape))] = kept

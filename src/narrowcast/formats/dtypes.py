@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 
-def extended(name: str) -> np.dtype:
+def load_extended(name: str) -> np.dtype:
     """Imported on first use: it takes seconds, which every worker would pay."""
     import ml_dtypes
 
@@ -19,18 +19,18 @@ def extended(name: str) -> np.dtype:
 
 def to_bytes(array: np.ndarray) -> np.ndarray:
     """Flat uint8. Elements of four bits or two share a byte, the first in the lowest bits."""
-    quantized, shifts = np.ascontiguousarray(array).reshape(-1).view(np.uint8), _shifts(array.dtype)
+    raw, shifts = np.ascontiguousarray(array).reshape(-1).view(np.uint8), _shifts(array.dtype)
     if len(shifts) == 1:
-        return quantized
-    groups = np.pad(quantized, (0, -len(quantized) % len(shifts))).reshape(-1, len(shifts))
+        return raw
+    groups = np.pad(raw, (0, -len(raw) % len(shifts))).reshape(-1, len(shifts))
     return np.asarray(np.bitwise_or.reduce((groups & (0xFF >> shifts[-1])) << shifts, axis=1))
 
 
-def from_bytes(quantized: np.ndarray, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
-    quantized, shifts = quantized.reshape(-1).view(np.uint8), _shifts(dtype)
+def from_bytes(raw: np.ndarray, dtype: np.dtype, shape: Sequence[int]) -> np.ndarray:
+    raw, shifts = raw.reshape(-1).view(np.uint8), _shifts(dtype)
     if len(shifts) > 1:
-        quantized = ((quantized[:, None] >> shifts) & (0xFF >> shifts[-1])).reshape(-1)[: math.prod(shape)]
-    return quantized.view(dtype).reshape(shape)
+        raw = ((raw[:, None] >> shifts) & (0xFF >> shifts[-1])).reshape(-1)[: math.prod(shape)]
+    return raw.view(dtype).reshape(shape)
 
 
 def _shifts(dtype: np.dtype) -> np.ndarray:

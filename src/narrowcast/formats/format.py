@@ -61,10 +61,10 @@ class Format:
                 raise InputError(f"Number format {text!r} has blocks of 32. Write {element} or {element}/dynamic.")
             result = replace(result, granularity=_MX_BLOCK)
         for modifier in modifiers:
-            result = result._modified(modifier, text)
+            result = result._modify(modifier, text)
         return result
 
-    def _modified(self, modifier: str, text: str) -> Format:
+    def _modify(self, modifier: str, text: str) -> Format:
         if modifier in ("tensor", "channel"):
             return replace(self, granularity="tensor" if modifier == "tensor" else "channel")
         if modifier in ("sym", "asym"):
@@ -129,7 +129,7 @@ class Format:
 
     @property
     def is_scaled(self) -> bool:
-        """Values are quantized values times a scale, as in Q/DQ. `fp8_e4m3` is scaled, and `e4m3` is the bare type."""
+        """It stores quantized values and a scale, as in Q/DQ. `fp8_e4m3` is scaled, and `e4m3` is the bare type."""
         has_scale = self.granularity != "tensor" or self.dynamic or not self.symmetric
         return has_scale or self.is_integer or self.element.startswith("fp8")
 
@@ -140,10 +140,10 @@ class Format:
 
     @property
     def float_type(self) -> FloatType:
-        generic = _GENERIC_FLOAT.fullmatch(self.element)
-        plain = FloatType(int(generic[1]), int(generic[2])) if generic else None
-        found = _FLOATS.get(self.element, plain)
-        assert found is not None, f"{self} is not a float"
+        if (found := _FLOATS.get(self.element)) is None:
+            generic = _GENERIC_FLOAT.fullmatch(self.element)
+            assert generic, f"{self} is not a float"
+            found = FloatType(int(generic[1]), int(generic[2]))
         return replace(found, rounding=self.rounding, seed=self.seed, saturate=self.saturate)
 
     @property

@@ -42,22 +42,20 @@ class GroupQParams:
         """For weights [inputs, outputs]. Each group takes the share whose error, weighed by input, is least."""
         size = format.group_size(len(matrix))
         groups = split_groups(matrix, size)
-        weights = split_groups(
-            np.ones((len(matrix), 1), np.float32) if importance is None else importance[:, None], size
-        )
+        column = np.ones((len(matrix), 1), np.float32) if importance is None else importance[:, None]
+        weights = split_groups(column, size)
         scale, zero_point = np.empty((2, len(groups), matrix.shape[1]), np.float32)
         step = max(_PIECE_ELEMENTS // groups[0].size, 1)
         for piece in (slice(start, start + step) for start in range(0, len(groups), step)):
-            scale[piece], zero_point[piece] = _best(format, groups[piece], shares, weights[piece])
+            scale[piece], zero_point[piece] = _choose_best(format, groups[piece], shares, weights[piece])
         return cls(format, size, scale, zero_point)
 
     def quantize(self, matrix: np.ndarray, rounder: Rounder | None = None) -> np.ndarray:
         """As f32."""
         if rounder:
             matrix = rounder(matrix, self._rounded_row)
-        quantized = _quantize(
-            self.format, split_groups(matrix, self.size), self.scale[:, None], self.zero_point[:, None]
-        )
+        groups = split_groups(matrix, self.size)
+        quantized = _quantize(self.format, groups, self.scale[:, None], self.zero_point[:, None])
         return quantized.reshape(-1, matrix.shape[1])[: len(matrix)]
 
     def dequantize(self, quantized: np.ndarray) -> np.ndarray:
@@ -88,7 +86,7 @@ def _quantize(format: Format, values: np.ndarray, scale: np.ndarray, zero_point:
     return round_to_format(format, steps, _limits(format))
 
 
-def _covering(format: Format, low: np.ndarray, high: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+def _cover(format: Format, low: np.ndarray, high: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
     if format.is_mx:
         exponent = np.frexp(share * np.maximum(-low, high))[1] - 1 - mx_headroom(format)
         return np.ldexp(np.float32(1), np.maximum(exponent, LEAST_MX_EXPONENT)), np.zeros_like(low)
@@ -99,19 +97,19 @@ def _covering(format: Format, low: np.ndarray, high: np.ndarray, share: float) -
     return share * scale, np.zeros_like(low) if format.symmetric else np.rint(-low / scale)
 
 
-def _best(
+def _choose_best(
     format: Format, groups: np.ndarray, shares: Sequence[float], importance: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.minimum(groups.min(axis=1), 0), np.maximum(groups.max(axis=1), 0)
-    all_qparams = np.array([_covering(format, low, high, share) for share in shares])
+    candidates = np.array([_cover(format, low, high, share) for share in shares])
     if len(shares) == 1:
-        return all_qparams[0, 0], all_qparams[0, 1]
+        return candidates[0, 0], candidates[0, 1]
     errors = []
-    for scale, zero_point in all_qparams[:, :, :, None]:
+    for scale, zero_point in candidates[:, :, :, None]:
         error = _quantize(format, groups, scale, zero_point)
         error -= zero_point
         error *= scale
         error -= groups
         errors.append((importance.transpose(0, 2, 1) @ np.square(error, out=error))[:, 0])
-    scale, zero_point = np.take_along_axis(all_qparams, np.argmin(errors, axis=0)[None, None], axis=0)[0]
+    scale, zero_point = np.take_along_axis(candidates, np.argmin(errors, axis=0)[None, None], axis=0)[0]
     return scale, zero_point

@@ -1,4 +1,4 @@
-"""Scales, zero points and rounding for the formats whose values are quantized values times a scale."""
+"""Scales, zero points and rounding for the formats that have a scale."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class QParams:
     @property
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest value that it holds."""
-        least, greatest = (self.dequantize(np.array(code)) for code in self.format.limits)
+        least, greatest = (self.dequantize(np.array(limit)) for limit in self.format.limits)
         return least, greatest
 
     def quantize(self, values: np.ndarray) -> np.ndarray:

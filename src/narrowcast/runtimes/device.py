@@ -112,13 +112,13 @@ class DeviceCapabilities(Capabilities):
             for way in device.integers
         ]
         mixed = [replace(recipe, floats=F16) for recipe in integers if recipe.occasion == "always"]
-        halves = [*mixed, Recipe("f16", "float", floats=F16)] if device.f16 != "no" else []
-        wholes = [*integers, Recipe("f32", "float")] if device.f16 != "always" else []
+        in_f16 = [*mixed, Recipe("f16", "float", floats=F16)] if device.f16 != "no" else []
+        in_f32 = [*integers, Recipe("f32", "float")] if device.f16 != "always" else []
         return [
             replace(
                 recipe,
                 options=tuple(self.file_options(recipe.floats, bool(recipe.activations)).items()),
                 floats_by_layer=recipe.floats == F16 and device.f16 == "in the file",
             )
-            for recipe in sorted([*halves, *wholes], key=lambda recipe: recipe.activations is None)
+            for recipe in sorted([*in_f16, *in_f32], key=lambda recipe: recipe.activations is None)
         ]

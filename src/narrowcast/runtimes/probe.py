@@ -25,18 +25,18 @@ _MODEL = """
 probe (float[1, 64, 8, 8] image, float[1, 64, 64] rows) => (float[1, 64, 8, 8] convolved, float[1, 64, 64] product)
 <float one = {1}, float step = {16384}, uint8 zero = {0}>
 {
-    image_codes = QuantizeLinear(image, one, zero)
-    image_real = DequantizeLinear(image_codes, one, zero)
+    image_quantized = QuantizeLinear(image, one, zero)
+    image_real = DequantizeLinear(image_quantized, one, zero)
     filters_real = DequantizeLinear<axis = 0>(filters, ones, filter_zeros)
     convolved_real = Conv(image_real, filters_real)
-    convolved_codes = QuantizeLinear(convolved_real, step, zero)
-    convolved = DequantizeLinear(convolved_codes, step, zero)
-    rows_codes = QuantizeLinear(rows, one, zero)
-    rows_real = DequantizeLinear(rows_codes, one, zero)
+    convolved_quantized = QuantizeLinear(convolved_real, step, zero)
+    convolved = DequantizeLinear(convolved_quantized, step, zero)
+    rows_quantized = QuantizeLinear(rows, one, zero)
+    rows_real = DequantizeLinear(rows_quantized, one, zero)
     matrix_real = DequantizeLinear<axis = 1>(matrix, ones, matrix_zeros)
     product_real = MatMul(rows_real, matrix_real)
-    product_codes = QuantizeLinear(product_real, step, zero)
-    product = DequantizeLinear(product_codes, step, zero)
+    product_quantized = QuantizeLinear(product_real, step, zero)
+    product = DequantizeLinear(product_quantized, step, zero)
 }
 """
 

@@ -35,9 +35,9 @@ class Target:
     ) -> Options:
         """Those under which a file that relies on `needed` is right here, or on a worker that `has` these features."""
         where = f"on {worker}" if worker else "here"
-        for feature in (
-            feature for feature in needed if feature not in (self.runtime.features if has is None else has)
-        ):
+        for feature in needed:
+            if feature in (self.runtime.features if has is None else has):
+                continue
             problem = f"{what} relies on the CPU feature {feature}, which {self.name} does not have {where}"
             if (safe := self.runtime.options_without(feature, options)) is None:
                 raise InputError(

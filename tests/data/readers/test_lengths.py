@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, processors
 
 from narrowcast import InputError
 from narrowcast.backends.onnx.io.signature import signature_of
-from narrowcast.data.readers.lengths import stated_limit
+from narrowcast.data.readers.lengths import cut_length
 from narrowcast.data.readers.reading import Reading
 from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
@@ -121,10 +121,9 @@ def test_run_takes_max_length_and_counts_the_cuts(cli, tmp_path, stopwatch):
 def test_the_limit_is_found_beside_a_given_tokenizer_and_leaves_no_note(tmp_path):
     save(tmp_path, config={"max_position_embeddings": 40})
     (other := tmp_path / "other").mkdir()
-    (other / "config.json").write_text("{")
     reading = Reading(lambda _: [], {"tokenizer": write_tokenizer(tmp_path)}, str(other / "model.onnx"))
-    assert (stated_limit(reading), reading.notes) == (40, [])
-    assert stated_limit(Reading(lambda _: [], {}, None)) is None
+    assert (cut_length(reading), reading.notes) == (40, [])
+    assert cut_length(Reading(lambda _: [], {}, None)) is None
 
 
 _LENGTH = "shape = Shape(input_ids) length = Gather(shape, one) "

@@ -24,8 +24,9 @@ def is_added(node: ir.Node) -> bool:
     return _ADDED in node.meta
 
 
-def operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
+def operand(node: ir.Node | None, index: int) -> ir.Value | None:
+    """None if there is no node, so that a pattern can be followed step by step and checked once."""
+    return node.inputs[index] if node is not None and index < len(node.inputs) else None
 
 
 def required(node: ir.Node, index: int) -> ir.Value:
@@ -37,6 +38,14 @@ def required(node: ir.Node, index: int) -> ir.Value:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: given.value for name, given in node.attributes.items()}
+
+
+def permutation(transpose: ir.Node) -> tuple[int, ...]:
+    return tuple(attribute(transpose, "perm", ()))
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
@@ -61,9 +70,29 @@ def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
+def is_last_axis(axis: int, value: ir.Value | None) -> bool:
+    return axis in (-1, (rank(value) or 0) - 1)
+
+
+def axis_size(value: ir.Value | None, axis: int | None) -> int | None:
+    """None unless it is fixed. It needs no inferred shapes for a constant."""
+    if value is None or axis is None:
+        return None
+    shape = tensor.shape if (tensor := ir.convenience.get_const_tensor(value)) is not None else value.shape
+    size = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None
+
+
 def made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if node is not None and is_op(node, *ops) else None
+
+
+def trace_back(value: ir.Value | None, *ops: str) -> ir.Value | None:
+    """What `value` is made from by a chain of `ops`, each on its first operand."""
+    while node := made_by(value, *ops):
+        value = node.inputs[0]
+    return value
 
 
 def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
@@ -81,8 +110,10 @@ def private_producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     return made_by(value, *ops) if readers[0].graph is value.graph else None
 
 
-def split_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
+def split_constant(node: ir.Node | None) -> tuple[ir.Value, np.ndarray] | None:
     """A binary op's computed operand and its constant one. Only Add and Mul may have them in either order."""
+    if node is None:
+        return None
     for computed, fixed in ((0, 1), (1, 0)) if is_op(node, "Add", "Mul") else ((0, 1),):
         array = constant(node.inputs[fixed])
         if array is not None and constant(node.inputs[computed]) is None:
@@ -178,22 +209,28 @@ class Editor:
             if reader not in keep:
                 reader.replace_input_with(index, new)
         if old.is_graph_output():
-            graph = old.graph
-            assert isinstance(graph, ir.Graph)
-            if new.producer() is None or new.is_graph_output() or new.graph is not graph:
-                with self.inside(graph):
-                    new = self.op("Identity", f"{old.name}_copy", new)
-            new.name, old.name = old.name, self.fresh(f"{old.name}_replaced")
-            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-            new.metadata_props.update(old.metadata_props)
-            for index, output in enumerate(graph.outputs):
-                if output is old:
-                    graph.outputs[index] = new
+            output = self.replace_output(old, new, f"{old.name}_replaced")
+            output.type = old.type
+            output.metadata_props.update(old.metadata_props)
         elif new.type is None:
             new.type, new.shape = old.type, old.shape
 
+    def replace_output(self, old: ir.Value, new: ir.Value, retired_name: str) -> ir.Value:
+        """`new`, or a copy where it cannot be renamed, takes `old`'s name and its place among the graph's outputs."""
+        with self.inside(old.graph):
+            if new.producer() is None or new.is_graph_output() or new.graph is not self.graph:
+                source, new = new, self.op("Identity", f"{old.name}_copy", new)
+                new.type = source.type
+            name, old.name = old.name, self.fresh(retired_name)
+            new.name, new.shape, new.doc_string = name, old.shape, old.doc_string
+            for index, output in enumerate(self.graph.outputs):
+                if output is old:
+                    self.graph.outputs[index] = new
+        return new
+
     @contextmanager
-    def inside(self, subgraph: ir.Graph) -> Iterator[None]:
+    def inside(self, subgraph: ir.Graph | ir.Function | None) -> Iterator[None]:
+        assert isinstance(subgraph, ir.Graph)  # and not a function, since those are inlined first
         outer, self.graph = self.graph, subgraph
         try:
             yield

@@ -25,6 +25,7 @@ from narrowcast.backends.onnx.io.files import (
     files_digest,
     files_of,
     model_bytes,
+    read_blocks,
     read_model,
     source_files,
     write_model,
@@ -35,6 +36,7 @@ from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.observers.absmax import AbsMaxObserver
 from narrowcast.backends.onnx.observers.statistics import add_observers
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely
+from narrowcast.backends.onnx.passes.half_precision import FLOATS_16
 from narrowcast.backends.onnx.passes.preparation import PREPARATION
 from narrowcast.backends.onnx.passes.static import fix_shapes
 from narrowcast.backends.onnx.pipeline import Tracer, run_passes
@@ -67,8 +69,7 @@ class OnnxNetwork(Network):
         names = [(node.graph, node.name) for node in graph.all_nodes() if node.name]
         self._repeats_names = len(set(names)) < len(names)
         self.ops = source_ops(self._model)
-        halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-        self.has_halves = any(value.dtype in halves for node in graph.all_nodes() for value in node.inputs if value)
+        self.has_halves = any(value.dtype in FLOATS_16 for node in graph.all_nodes() for value in node.inputs if value)
         self.preparation: Sequence[Pass] = PREPARATION
         """It can be changed until the layers are first asked for."""
         self.tracer: Tracer | None = None
@@ -134,11 +135,11 @@ class OnnxNetwork(Network):
 
     def absmax(self, feeds: Iterable[Feeds], open_file: OpenFile) -> AbsMax:
         observer = AbsMaxObserver()
-        with self._observed(Pass("observe_absmax", observer.add), open_file) as run:
+        with self._open_observed(Pass("observe_absmax", observer.add), open_file) as run:
             return observer.read(run, feeds)
 
     @contextmanager
-    def _observed(self, observers: Pass, open_file: OpenFile) -> Iterator[Run]:
+    def _open_observed(self, observers: Pass, open_file: OpenFile) -> Iterator[Run]:
         with open_file(file := self.write([observers])) as run:
             yield run
         self.discard(file)
@@ -179,7 +180,7 @@ class OnnxNetwork(Network):
 
     def observe(self, feeds: Iterable[Feeds], count: int, open_file: OpenFile) -> dict[str, Observation]:
         def read(tensors: Mapping[str, ObservedChannels | None]) -> dict[str, Observer]:
-            with self._observed(Pass("add_taps", partial(add_observers, tensors=tensors)), open_file) as run:
+            with self._open_observed(Pass("add_taps", partial(add_observers, tensors=tensors)), open_file) as run:
                 return read_observers(run, tensors, feeds, count)
 
         return observe_layers(self._layers.values(), read)
@@ -246,10 +247,8 @@ class OnnxNetwork(Network):
 
     def digest(self, file: Path) -> bytes:
         checksum = 0
-        for part in files_of(file):
-            with part.open("rb") as stream:
-                while block := stream.read(2**20):
-                    checksum = zlib.crc32(block, checksum)
+        for block in read_blocks(files_of(file)):
+            checksum = zlib.crc32(block, checksum)
         return f"{self.size(file)}:{checksum}".encode()
 
     def size(self, file: Path) -> int:

@@ -18,6 +18,7 @@ from narrowcast.backends.onnx.editing import (
     only_reader,
     operand,
     per_channel,
+    private_producer,
     rank,
     split_constant,
 )
@@ -66,8 +67,8 @@ class Weight:
         values = np.concatenate([part.values for part in parts], parts[0].axis)
         if any(part.block for part in parts):
             block = math.gcd(*(part.block for part in parts))
-            all_qparams = [part._in_groups_of(block) for part in parts]
-            scale, zero_point = (np.hstack(arrays) for arrays in zip(*all_qparams, strict=True))
+            qparams = [part._in_groups_of(block) for part in parts]
+            scale, zero_point = (np.hstack(arrays) for arrays in zip(*qparams, strict=True))
             return cls(values, 1, scale, block, zero_point if any(p.zero_point is not None for p in parts) else None)
         return cls(values, parts[0].axis, np.concatenate(scales) if scales else None)
 
@@ -123,9 +124,17 @@ class Weight:
 def matmul_bias(matmul: ir.Node, channels: int) -> tuple[ir.Node, np.ndarray] | None:
     """The Add that gives a MatMul its bias, and that bias. One with -inf is a mask, which no integer kernel can add."""
     add = only_reader(matmul.outputs[0], "Add")
-    parts = split_constant(add) if add else None
+    parts = split_constant(add)
     bias = per_channel(parts[1], channels, 0, rank(matmul.outputs[0])) if parts else None
     return (add, bias) if add and bias is not None and np.isfinite(bias).all() else None
+
+
+def private_projection(value: ir.Value | None) -> tuple[ir.Node, Weight] | None:
+    """The MatMul that makes `value`, with or without a bias, and its weights, if nothing else sees its results."""
+    biased = split_constant(private_producer(value, "Add"))
+    matmul = private_producer(biased[0] if biased else value, "MatMul")
+    weight = Weight.read(operand(matmul, 1), 1)
+    return (matmul, weight) if matmul and weight else None
 
 
 def integer_bias(bias: np.ndarray, step: np.ndarray) -> Weight:

@@ -96,8 +96,11 @@ class Calls(Stored):
                 raise ValueError(f"{port.name!r} has the shape {list(shape)}, but the model takes {takes}.")
         for dim, (least, most) in self.ranges.items():
             if dim in sizes and not (least or 0) <= sizes[dim] <= (most or sizes[dim]):
-                span = f"{least} to {most}" if most else f"at least {least}"
-                raise ValueError(f"The {dim} is {sizes[dim]}, and the model was exported for {span}.")
+                raise ValueError(f"The {dim} is {sizes[dim]}, and the model was exported for {self.span(dim)}.")
+
+    def span(self, dim: str) -> str:
+        least, most = self.ranges[dim]
+        return f"{least} to {most}" if most else f"at least {least}"
 
 
 def is_plain(value: object) -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from narrowcast.backends.torch.calls import FILE, Calls, Port, describe, is_plain, leaves, rebuild
 from narrowcast.backends.torch.examples import Call, Parameters
-from narrowcast.backends.torch.setup import free_recurrence, quietly
+from narrowcast.backends.torch.setup import free_recurrence, silence_warnings
 from narrowcast.data.signature import as_numpy
 from narrowcast.errors import InputError, brief
 
@@ -102,7 +102,7 @@ def _capture(module: Any, examples: Sequence[Call], from_data: bool) -> Captured
         first = {name: _as_tensors(value) for name, value in examples[0].items()}
         if getattr(getattr(model, "config", None), "use_cache", False) and "use_cache" in parameters:
             first.setdefault("use_cache", False)  # a cache is an object, which cannot be exported
-        calls, batched = _described(model, parameters, first, from_data)
+        calls, batched = _describe_calls(model, parameters, first, from_data)
         flat = _Flat(model, parameters, calls).eval()
         tensors = [_inputs(calls, {**first, **example}, batched) for example in examples]
         free = [_free_axes([inputs[place] for inputs in tensors]) for place in range(len(calls.inputs))]
@@ -118,7 +118,7 @@ def _capture(module: Any, examples: Sequence[Call], from_data: bool) -> Captured
         distinct = {tuple(x.shape for x in inputs): inputs for inputs in (tensors[0], by_size[0], by_size[-1])}
         checks = [(inputs, _outputs(flat, inputs)) for inputs in distinct.values()]
         calls = _with_shapes(calls, program)
-        branching = list(_branching(flat, calls, tensors[0]))
+        branching = list(_find_branching(flat, calls, tensors[0]))
         notes += _limits(calls, branching)
         captured, exported = Captured(program, calls, checks, notes, branching), program.module()
         captured.check(lambda inputs: _outputs(exported, inputs), "The module's export")
@@ -130,7 +130,8 @@ def export(module: Any, tensors: Tensors, dims: Sequence[Mapping[int, Any]]) -> 
     tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
     for tensor, own in zip(tensors, dims, strict=True):
         shapes[tensor] = dict(own)
-    with torch.no_grad(), quietly(), free_recurrence(), redirect_stderr(io.StringIO()):  # a failure prints the graph
+    # A failure prints the graph.
+    with torch.no_grad(), silence_warnings(), free_recurrence(), redirect_stderr(io.StringIO()):
         return torch.export.export(module, tuple(tensors), dynamic_shapes=shapes)
 
 
@@ -142,7 +143,7 @@ def save(program: Any, calls: Calls, file: Path) -> None:
         for node in module.graph.nodes if hasattr(module, "graph") else ():
             for key in ("stack_trace", "from_node"):
                 node.meta.pop(key, None)
-    with quietly():
+    with silence_warnings():
         torch.export.save(program, file, extra_files={FILE: calls.to_text()})
 
 
@@ -174,7 +175,7 @@ def _as_tensors(value: Any) -> Any:
     return torch.utils._pytree.tree_map(convert, dict(value) if isinstance(value, Mapping) else value)
 
 
-def _described(model: Any, parameters: Parameters, call: Call, from_data: bool) -> tuple[Calls, bool]:
+def _describe_calls(model: Any, parameters: Parameters, call: Call, from_data: bool) -> tuple[Calls, bool]:
     """How the module is called, without the shapes, and whether the examples need a batch axis added."""
     taken: set[str] = set()
     arguments = {name: describe(value, name, taken) for name, value in call.items()}
@@ -182,7 +183,7 @@ def _described(model: Any, parameters: Parameters, call: Call, from_data: bool) 
     if not given:
         raise InputError("The module's example holds no tensor. Give tensors or NumPy arrays.")
     failures = []
-    for batched in (False, True)[: 1 + from_data]:
+    for batched in (False, True) if from_data else (False,):
         tensors = {name: x[None].clone() if batched else x.clone() for name, x in given.items()}
         try:
             returned = parameters.invoke(model, {name: rebuild(part, tensors) for name, part in arguments.items()})
@@ -213,10 +214,8 @@ def _inputs(calls: Calls, call: Call, batched: bool) -> Tensors:
         given = calls.bind((), {name: _as_tensors(value) for name, value in call.items() if name in calls.arguments})
     except TypeError as error:
         raise InputError(f"The samples differ from the first: {error} Give every one the same arguments.") from error
-    return [
-        (given[port.name][None] if batched else given[port.name]).to(getattr(torch, port.dtype))
-        for port in calls.inputs
-    ]
+    tensors = [given[port.name].to(getattr(torch, port.dtype)) for port in calls.inputs]
+    return [tensor[None] for tensor in tensors] if batched else tensors
 
 
 def _free_axes(seen: Tensors) -> list[int]:
@@ -226,14 +225,14 @@ def _free_axes(seen: Tensors) -> list[int]:
     return [axis for axis in range(rank) if rank <= 3 or axis == 0 or len(sizes[axis]) > 1]
 
 
-def _resized(tensor: Any, axis: int, size: int) -> Any:
+def _resize(tensor: Any, axis: int, size: int) -> Any:
     return tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
 
 
 def _with_two_rows(tensor: Any) -> Any:
     """torch.export takes a size of 1 for a constant. PyTorch's own sequence layers have the batch second."""
     axis = 1 if tensor.ndim == 3 and len(tensor) > 1 else 0
-    return _resized(tensor, axis, 2) if tensor.ndim and tensor.shape[axis] == 1 else tensor
+    return _resize(tensor, axis, 2) if tensor.ndim and tensor.shape[axis] == 1 else tensor
 
 
 def _outputs(module: Any, inputs: Tensors) -> Tensors:
@@ -257,9 +256,8 @@ def _runs(flat: _Flat, inputs: Tensors) -> bool:
 def _symbolic_shapes(program: Any) -> tuple[list[Any], list[Any]]:
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     signature = program.graph_signature
-    return [values[name].shape for name in signature.user_inputs], [
-        values[name].shape for name in signature.user_outputs
-    ]
+    inputs = [values[name].shape for name in signature.user_inputs]
+    return inputs, [values[name].shape for name in signature.user_outputs]
 
 
 def dimension_names(program: Any, calls: Calls) -> dict[str, str]:
@@ -293,7 +291,7 @@ def _with_shapes(calls: Calls, program: Any) -> Calls:
         if str(symbol) in names
     }
     lookups = program.graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default)
-    rows = {_viewed(node.args[1]).name: node.args[0].meta["val"].shape[0] for node in lookups}
+    rows = {_skip_views(node.args[1]).name: node.args[0].meta["val"].shape[0] for node in lookups}
     ports = [
         replace(port, index_limit=limit if isinstance(limit := rows.get(name), int) else None)
         for port, name in zip(shaped(calls.inputs, inputs), program.graph_signature.user_inputs, strict=True)
@@ -301,12 +299,12 @@ def _with_shapes(calls: Calls, program: Any) -> Calls:
     return calls.model_copy(update={"inputs": ports, "outputs": shaped(calls.outputs, outputs), "ranges": ranges})
 
 
-def _viewed(node: Any) -> Any:
+def _skip_views(node: Any) -> Any:
     is_view = node.target in (torch.ops.aten.view.default, torch.ops.aten.reshape.default)
-    return _viewed(node.args[0]) if is_view else node
+    return _skip_views(node.args[0]) if is_view else node
 
 
-def _branching(flat: _Flat, calls: Calls, example: Tensors) -> Iterator[str]:
+def _find_branching(flat: _Flat, calls: Calls, example: Tensors) -> Iterator[str]:
     """The dimensions at which the module takes sizes that its export does not."""
     places = [
         (index, axis, dim)
@@ -321,20 +319,17 @@ def _branching(flat: _Flat, calls: Calls, example: Tensors) -> Iterator[str]:
         inputs = list(example)
         for index, axis, _ in places:
             if example[index].shape[axis] == was and (not axis) == is_batch:
-                inputs[index] = _resized(inputs[index], axis, size)
+                inputs[index] = _resize(inputs[index], axis, size)
         return _runs(flat, inputs)
 
     for name, (least, most) in calls.ranges.items():
-        if (least and least > 1 and takes(name, least - 1)) or (
-            most and (most > _LONGEST_PROBE or takes(name, most + 1))
-        ):
+        takes_less = least and least > 1 and takes(name, least - 1)
+        if takes_less or (most and (most > _LONGEST_PROBE or takes(name, most + 1))):
             yield name
 
 
 def _limits(calls: Calls, branching: Sequence[str]) -> Iterator[str]:
     for name in branching:
-        least, most = calls.ranges[name]
-        span = f"{least} to {most}" if most else f"at least {least}"
-        yield f"The module's code depends on its {name}, so the result holds only where that is {span}."
+        yield f"The module's code depends on its {name}, so the result holds only where that is {calls.span(name)}."
     if not any(isinstance(size, str) for port in calls.inputs for size in port.shape[:1]):
         yield f"The module's code fixes its batch size, so the result takes only {', '.join(map(str, calls.inputs))}."

@@ -28,10 +28,8 @@ class Parameters:
     def __init__(self, module: Any) -> None:
         self._all = inspect.signature(module.forward).parameters
         kinds = {parameter.kind: name for name, parameter in self._all.items()}
-        self._rest, self._takes_any = (
-            kinds.get(inspect.Parameter.VAR_POSITIONAL),
-            inspect.Parameter.VAR_KEYWORD in kinds,
-        )
+        self._rest = kinds.get(inspect.Parameter.VAR_POSITIONAL)
+        self._takes_any = inspect.Parameter.VAR_KEYWORD in kinds
         self._named = [name for name, p in self._all.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self.defaults = {name: p.default for name, p in self._all.items() if p.default is not p.empty}
 
@@ -51,9 +49,8 @@ class Parameters:
         """By place as far as possible, since some parameters have no other way."""
         names = self.positional(call)
         count = next((place for place, name in enumerate(names) if name not in call), len(names))
-        return module(
-            *(call[name] for name in names[:count]), **{k: v for k, v in call.items() if k not in names[:count]}
-        )
+        keywords = {name: value for name, value in call.items() if name not in names[:count]}
+        return module(*(call[name] for name in names[:count]), **keywords)
 
     def from_example(self, example: Any) -> Call:
         if isinstance(example, Mapping) and (self._takes_any or any(key in self for key in example)):
@@ -70,10 +67,8 @@ class Parameters:
             item = item[0] if len(item) == 2 else item[:-1]
         if isinstance(item, Mapping):
             item = {key: value for key, value in item.items() if key not in (*ANSWERS, labels) and _is_numeric(value)}
-            item = {
-                key: value for key, value in item.items() if key in self or (self._takes_any and _has_rows(value))
-            } or item
-            item = {key: np.asarray(value) if isinstance(value, list) else value for key, value in item.items()}
+            taken = {key: value for key, value in item.items() if key in self or (self._takes_any and _has_rows(value))}
+            item = {key: np.asarray(x) if isinstance(x, list) else x for key, x in (taken or item).items()}
         return self.from_example(item)
 
     def _ends_in_label(self, item: Any) -> bool:

@@ -117,12 +117,9 @@ def prepare(program: Any) -> Graph:
 def _as_linear(graph: Graph, node: Any) -> None:
     *bias, data, matrix = node.args
     weight, shift = graph.value(matrix), graph.value(bias[0]) if bias else None
-    if (
-        weight is None
-        or weight.ndim != 2
-        or node.kwargs
-        or (bias and (shift is None or shift.shape != weight.shape[1:]))
-    ):
+    if weight is None or weight.ndim != 2 or node.kwargs:
+        return
+    if bias and (shift is None or shift.shape != weight.shape[1:]):
         return
     node.target, node.args = aten.linear.default, (data, graph.constant(f"{node.name}_weight", weight.T), *bias)
 

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from narrowcast.backends.torch.calls import Calls, Port
 from narrowcast.backends.torch.capture import Captured, export, save
 from narrowcast.backends.torch.layers import Graph, TorchLayer, find_layers, prepare
 from narrowcast.backends.torch.qdq import add_switches, write_layers
-from narrowcast.backends.torch.setup import free_recurrence, quietly, register_integer_ops
+from narrowcast.backends.torch.setup import free_recurrence, register_integer_ops, silence_warnings
 from narrowcast.data.feeds import Feeds, OpenFile
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F32, INT8, UINT8
@@ -38,7 +38,7 @@ MODEL = "model.pt2"
 @contextmanager
 def _as_trial(what: str) -> Iterator[None]:
     try:
-        with quietly(), free_recurrence(), torch.no_grad():
+        with silence_warnings(), free_recurrence(), torch.no_grad():
             yield
     except (OSError, MemoryError, TrialError, OutOfTime):
         raise
@@ -100,13 +100,11 @@ class TorchNetwork(Network):
 
     def build(self, calibrated: CalibratedPlan, passes: Sequence[Pass], file: Path | None = None) -> Path:
         """Every device takes the same program, and Inductor has passes of its own."""
-        return self._write(lambda graph, layers: write_layers(graph, layers, calibrated), calibrated.plan, self._calls)
+        return self._write(partial(write_layers, calibrated=calibrated), calibrated.plan, self._calls)
 
     def build_switched(self, calibrated: CalibratedPlan, groups: Sequence[Collection[str]]) -> Path:
         calls = self._calls.model_copy(update={"inputs": [*self._calls.inputs, Port(SWITCH, "int64", [])]})
-        return self._write(
-            lambda graph, layers: add_switches(graph, layers, calibrated, groups), calibrated.plan, calls
-        )
+        return self._write(partial(add_switches, calibrated=calibrated, groups=groups), calibrated.plan, calls)
 
     def _write(self, edit: Callable[[Graph, list[TorchLayer]], None], plan: Plan, calls: Calls) -> Path:
         layers, graph = list(self._layers.values()), Graph(self._prepared.fx, self._prepared.constants)
@@ -142,7 +140,7 @@ def _dimensions(calls: Calls) -> list[dict[int, Any]]:
 
 
 class _ObservedModule(torch.fx.Interpreter):  # type: ignore[misc]
-    """Gives what `read_taps` reads: each tensor's minimum, maximum, sum, row count and some of its rows."""
+    """Gives what `read_observers` reads: each tensor's minimum, maximum, sum, row count and some of its rows."""
 
     def __init__(self, graph: Graph, tensors: Mapping[str, ObservedChannels | None], calls: Calls) -> None:
         super().__init__(graph.module())
@@ -159,11 +157,10 @@ class _ObservedModule(torch.fx.Interpreter):  # type: ignore[misc]
         value = super().run_node(node)
         if name := self._names.get(node):
             channels = self._tensors[name]
-            rows = (
-                value.movedim(-1 - channels.spatial_axes, -1).reshape(-1, channels.width)
-                if channels
-                else value.reshape(-1, 1)
-            )
+            if channels:
+                rows = value.movedim(-1 - channels.spatial_axes, -1).reshape(-1, channels.width)
+            else:
+                rows = value.reshape(-1, 1)
             shares = self._picks[:, 0] if channels else self._picks.flatten()
             count, rows = len(rows), rows if len(rows) else rows.new_zeros(1, rows.shape[1])
             parts = [rows.amin(0), rows.amax(0), rows.sum(0), torch.tensor([count]), rows[(shares * count).long()]]

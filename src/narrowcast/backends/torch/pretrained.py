@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.backends.torch.setup import quietly
+from narrowcast.backends.torch.setup import silence_warnings
 from narrowcast.data import hub
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.images import stated_size
@@ -25,7 +25,7 @@ def load_pretrained(name: str) -> Any:
     shows_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
-        with quietly():
+        with silence_warnings():
             config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
             kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
             model, loading = kind.from_pretrained(

@@ -78,12 +78,12 @@ class _Writer:
                 least = graph.op(aten.clamp_min.default, operand, torch.finfo(torch.bfloat16).min)
                 barred = graph.op(aten.isneginf.default, operand)
                 own[key] = self._cast(graph.op(aten.where.self, barred, operand, least), torch.bfloat16)
-        return self._cast(self._called(node, own), torch.float32)
+        return self._cast(self._call(node, own), torch.float32)
 
     def _cast(self, value: Any, dtype: Any) -> Any:
         return self._graph.op(aten._to_copy.default, value, dtype=dtype)
 
-    def _called(self, node: Any, own: dict[str, Any]) -> Any:
+    def _call(self, node: Any, own: dict[str, Any]) -> Any:
         named = {argument.name for argument in node.target._schema.arguments if argument.kwarg_only}
         positional = (value for key, value in own.items() if key not in named)
         return self._graph.op(node.target, *positional, **{key: own[key] for key in sorted(named)})
@@ -107,11 +107,10 @@ class _Writer:
         quantized = graph.constant(f"{node.name}_codes", weight.values.transpose(2, 0, 1).reshape(found.weight.shape))
         scales = graph.constant(f"{node.name}_scales", np.broadcast_to(weight.scale, len(bias)))
         zeros = graph.constant(f"{node.name}_zero_points", np.zeros(len(bias), np.int64))
-        own["weight"] = graph.op(
-            pt2e.dequantize_per_channel.default, quantized, scales, zeros, 0, -128, 127, torch.int8
-        )
+        dequantize = pt2e.dequantize_per_channel.default
+        own["weight"] = graph.op(dequantize, quantized, scales, zeros, 0, -128, 127, torch.int8)
         own["bias"] = graph.constant(f"{node.name}_bias", bias)
-        return self._called(node, own)
+        return self._call(node, own)
 
     def _encode(self, value: Any, choice: Choice, encoding: Encoding, spatial_axes: int) -> Any:
         """Readers share the quantized values. Each gets its own dequantize op, which its kernel takes in."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silence_warnings() -> Iterator[None]:
     """torch's compilers and torchao warn of their own internals, which a user can do nothing about."""
     level = logging.root.manager.disable
     logging.disable(max(level, logging.WARNING))
@@ -31,5 +31,5 @@ def free_recurrence() -> Iterator[None]:
 
 def register_integer_ops() -> None:
     """PT2E's quantize and dequantize ops, and the Inductor passes that fuse them, for a CPU and an XPU alike."""
-    with quietly():
+    with silence_warnings():
         importlib.import_module("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")

@@ -14,7 +14,7 @@ from narrowcast.backends.onnx.io.files import write_model
 from narrowcast.backends.onnx.passes.opset import OPSET
 from narrowcast.backends.torch.calls import Calls
 from narrowcast.backends.torch.capture import Captured, dimension_names
-from narrowcast.backends.torch.setup import free_recurrence, quietly
+from narrowcast.backends.torch.setup import free_recurrence, silence_warnings
 from narrowcast.errors import InputError, brief
 
 _INSTEAD = 'To stay in PyTorch, give targets="torch-cpu".'
@@ -27,7 +27,7 @@ def write_onnx(captured: Captured, file: Path) -> None:
 
     inputs, outputs = ([port.name for port in ports] for ports in (captured.calls.inputs, captured.calls.outputs))
     try:
-        with quietly(), free_recurrence():
+        with silence_warnings(), free_recurrence():
             settings = {"input_names": inputs, "output_names": outputs, "opset_version": OPSET, "verbose": False}
             model = torch.onnx.export(captured.program, dynamo=True, **settings).model
     except Exception as error:  # the exporter lets through its libraries' errors
@@ -75,10 +75,10 @@ def _tidy(model: ir.Model, names: dict[str, str]) -> None:
         node.metadata_props.clear()
     for value in (*model.graph.inputs, *(value for node in model.graph.all_nodes() for value in node.outputs)):
         if value.shape is not None:
-            value.shape = ir.Shape(_renamed(dim, names) for dim in value.shape)
+            value.shape = ir.Shape(_rename(dim, names) for dim in value.shape)
 
 
-def _renamed(dim: int | ir.SymbolicDim, names: dict[str, str]) -> int | str | None:
+def _rename(dim: int | ir.SymbolicDim, names: dict[str, str]) -> int | str | None:
     """The exporter leaves a size that turned out to be fixed as a symbol, such as "32"."""
     if isinstance(dim, int) or dim.value is None:
         return dim if isinstance(dim, int) else None

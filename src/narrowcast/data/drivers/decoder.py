@@ -43,6 +43,11 @@ class Slot:
         """Cross-attention's keys and values do not: the first step makes them from the encoder's output."""
         return not re.search("encoder|cross", self.key)
 
+    def cut(self, cache: Arrays, tokens: int) -> np.ndarray:
+        """Its part of `cache`, as it was after so many tokens."""
+        kept = (*[slice(None)] * self.length_axis, slice(tokens))
+        return cache[self.key][kept] if self.grows else cache[self.key]
+
     def shape(self, batch: int, length: int) -> list[int]:
         sizes = {self.batch_axis: batch, self.length_axis: length}
         return [int(sizes.get(axis, size)) for axis, size in enumerate(self.spec.shape or ())]
@@ -66,7 +71,7 @@ class Decoder:
             and all(len(rest[name].shape or ()) == 2 for name in (TOKENS, MASK) if name in rest)
             and any("logit" in spec.name for spec in outputs)
         )
-        return cls(inputs, outputs, slots) if fits and growing and growing <= presents(outputs).keys() else None
+        return cls(inputs, outputs, slots) if fits and growing and growing <= find_presents(outputs).keys() else None
 
     def input(self, name: str) -> TensorSpec | None:
         return next((spec for spec in self.inputs if spec.name == name), None)
@@ -82,7 +87,7 @@ class Decoder:
     @property
     def state(self) -> list[str]:
         """The outputs that the next step takes as its cache."""
-        places = presents(self.outputs)
+        places = find_presents(self.outputs)
         return [self.outputs[places[slot.key]].name for slot in self.slots if slot.key in places]
 
     @property
@@ -111,13 +116,12 @@ class Decoder:
             if not past:
                 arrays[slot.spec.name] = np.zeros(slot.shape(len(tokens), 0))
             else:
-                kept = (*[slice(None)] * slot.length_axis, slice(past))
-                arrays[slot.spec.name] = cache[slot.key][kept] if slot.grows else cache[slot.key]
-        return typed(self.inputs, arrays)
+                arrays[slot.spec.name] = slot.cut(cache, past)
+        return cast_feed(self.inputs, arrays)
 
     def after(self, outputs: Sequence[np.ndarray], past: int, cache: Arrays) -> dict[str, np.ndarray]:
         """The cache that a step leaves. After the first, merged exports return mere stand-ins for the fixed part."""
-        places = presents(self.outputs)
+        places = find_presents(self.outputs)
         return {s.key: outputs[places[s.key]] if s.grows or not past else cache[s.key] for s in self.slots}
 
     def resized(self, feed: Arrays, batch: int | None, shapes: Mapping[str, Sequence[int]]) -> dict[str, np.ndarray]:
@@ -139,12 +143,12 @@ class Decoder:
             past, encoded = (shape[slot.length_axis], encoded) if slot.grows else (past, shape[slot.length_axis])
         context, cache = {}, {}
         for name in feed.keys() & {ENCODED, ENCODED_MASK}:
-            context[name] = _tiled(feed[name], [rows, encoded or feed[name].shape[1], *feed[name].shape[2:]])
+            context[name] = _tile(feed[name], [rows, encoded or feed[name].shape[1], *feed[name].shape[2:]])
         for slot in self.slots:
             array = feed[slot.spec.name]
             length = past if slot.grows else encoded or array.shape[slot.length_axis]
-            cache[slot.key] = _tiled(array, slot.shape(rows, length))
-        resized = self.step(_tiled(feed[TOKENS], [rows, new]), past, cache, context)
+            cache[slot.key] = _tile(array, slot.shape(rows, length))
+        resized = self.step(_tile(feed[TOKENS], [rows, new]), past, cache, context)
         for spec in self.inputs:
             found = spec.conform(resized[spec.name], "The serving shape").shape
             if list(shapes.get(spec.name, found)) != list(found):
@@ -155,7 +159,7 @@ class Decoder:
         return resized
 
 
-def presents(outputs: Sequence[TensorSpec]) -> dict[str, int]:
+def find_presents(outputs: Sequence[TensorSpec]) -> dict[str, int]:
     """The place among `outputs` of each tensor of the cache, by its Slot's key."""
     return {match[1]: index for index, spec in enumerate(outputs) if (match := _PRESENT.fullmatch(spec.name))}
 
@@ -173,11 +177,11 @@ def from_tokens(tokens: np.ndarray, past: int) -> dict[str, np.ndarray]:
     }
 
 
-def typed(inputs: Sequence[TensorSpec], arrays: Arrays) -> dict[str, np.ndarray]:
+def cast_feed(inputs: Sequence[TensorSpec], arrays: Arrays) -> dict[str, np.ndarray]:
     return {spec.name: np.asarray(arrays[spec.name], spec.dtype, order="C") for spec in inputs}
 
 
-def _tiled(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def _tile(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     check_shape("An input at the serving shape", shape)
     if not array.size:
         return np.zeros(shape, array.dtype)

@@ -17,9 +17,9 @@ from narrowcast.data.drivers.decoder import (
     TOKENS,
     Arrays,
     Decoder,
+    cast_feed,
+    find_presents,
     from_tokens,
-    presents,
-    typed,
 )
 from narrowcast.data.drivers.opening import Opening
 from narrowcast.data.drivers.token_sequence import TokenSequence
@@ -31,7 +31,6 @@ from narrowcast.errors import InputError, brief
 
 MOST_SEQUENCES, MOST_CACHE_BYTES = 128, 2**32
 DECODE_STEPS, MOST_GENERATED = 8, 24
-_MASKS = (MASK, ENCODED_MASK)
 _ENCODER, _FIRST_STEP = "encoder_model.onnx", "decoder_model.onnx"
 
 
@@ -56,14 +55,17 @@ class Decoding:
         decoder = self.decoder
         if any(slot.spec.name in names for slot in decoder.slots):
             return decoder.inputs
-        masks = {name: [TensorSpec(name, np.dtype(bool), ("batch", "?"))] * (name in names) for name in _MASKS}
-        text = [replace(decoder.tokens, shape=("batch", "tokens")), *masks[MASK]]
+
+        def mask(name: str) -> list[TensorSpec]:
+            return [TensorSpec(name, np.dtype(bool), ("batch", "?"))] if name in names else []
+
+        text = [replace(decoder.tokens, shape=("batch", "tokens")), *mask(MASK)]
         if not decoder.follows_encoder:
             return text
         if ENCODED not in names:
             return self._part(_ENCODER, f"{ENCODED} in an .npz file").inputs
         encoded = [spec for spec in self._first.inputs if spec.name == ENCODED]
-        return [*encoded, *masks[ENCODED_MASK], *text * (TOKENS in names)]
+        return [*encoded, *mask(ENCODED_MASK), *(text if TOKENS in names else [])]
 
     @property
     def _first(self) -> RunnableGraph:
@@ -146,7 +148,7 @@ class Decoding:
             known = given.tolist()
             prompt, steps = max(len(known) - DECODE_STEPS, 1), DECODE_STEPS
         outputs = self._prompt_step(known, context, runner)
-        if lacking := [slot.spec.name for slot in decoder.slots if slot.key not in presents(first.outputs)]:
+        if lacking := [slot.spec.name for slot in decoder.slots if slot.key not in find_presents(first.outputs)]:
             raise ValueError(f"the first step has no output for {lacking[0]}.")
         held, logits = maker.after(outputs, 0, {}), outputs[maker.logits]
         _check_grown(decoder, held, len(known))
@@ -168,7 +170,7 @@ class Decoding:
         first, tokens = self._first, np.array([known] * (self.decoder.tokens.fixed(0) or 1))
         if first is self._model:
             return runner(first)(self.decoder.step(tokens, 0, {}, context))
-        return runner(first)(typed(first.inputs, {**context, **from_tokens(tokens, 0)}))
+        return runner(first)(cast_feed(first.inputs, {**context, **from_tokens(tokens, 0)}))
 
 
 def _last(logits: np.ndarray) -> np.ndarray:

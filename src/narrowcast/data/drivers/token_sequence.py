@@ -25,7 +25,8 @@ class TokenSequence:
     @property
     def starts(self) -> list[int]:
         """How many tokens each step finds in its cache."""
-        return [0] * self.decoder.takes_prompts + list(range(self.prompt, self.tokens.shape[1]))
+        later = list(range(self.prompt, self.tokens.shape[1]))
+        return [0, *later] if self.decoder.takes_prompts else later
 
     def step(self, past: int, cache: Arrays | None = None) -> dict[str, np.ndarray]:
         tokens = self.tokens[:, past : past + 1 if past else self.prompt]

@@ -76,19 +76,19 @@ class _Stored:
 
 def read_rows(path: Path, reading: Reading) -> Iterator[Item]:
     """A file in which axis 0 counts the samples."""
-    with _opened(path, reading) as arrays:
+    with _open_arrays(path, reading) as arrays:
         yield from rows_as_feeds(arrays, reading, path)
 
 
 def read_feed(path: Path, reading: Reading) -> Item:
     """A file that is one whole feed. It is checked here, where a message can name it."""
-    with _opened(path, reading) as arrays:
+    with _open_arrays(path, reading) as arrays:
         item = {name: array.whole() for name, array in arrays.items()}
     return item | {spec.name: spec.conform(item[spec.name], str(path)) for spec in reading.inputs}
 
 
 @contextmanager
-def _opened(path: Path, reading: Reading) -> Iterator[dict[str, _Stored]]:
+def _open_arrays(path: Path, reading: Reading) -> Iterator[dict[str, _Stored]]:
     suffix = path.suffix.lower()
     try:
         with path.open("rb") as stream:

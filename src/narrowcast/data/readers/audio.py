@@ -51,7 +51,7 @@ def _by_transformers(files: Labelled, source: Path, preprocessor: Preprocessor, 
         f"Sound was mixed to mono and went through {name} of transformers at {rate} Hz, as {preprocessor.file} says."
     )
     for batch in reading.batches(files, inputs[0].fixed(0)):
-        clips = [_decoded(file, rate, None)[0].astype(np.float32) for file, _ in batch]
+        clips = [_decode(file, rate, None)[0].astype(np.float32) for file, _ in batch]
         try:
             with quiet_transformers():
                 arrays = dict(extractor(clips, sampling_rate=rate, return_tensors="np"))
@@ -72,15 +72,14 @@ def _by_own_steps(files: Labelled, source: Path, preprocessor: Preprocessor | No
     config = {**_DEFAULTS.get(family, {}), **(preprocessor.settings if preprocessor else {})}
     is_whisper = family == "Whisper" if family else _looks_like_whisper(spec)
     convert = _LogMel(spec, config) if is_whisper else _Waveform(spec, config, files[0][0])
-    reading.notes.append(
-        f"Sound was mixed to mono and given as {convert}"
-        + (
-            f", as {preprocessor.file} says."
-            if preprocessor
-            else f". That is a guess, as the model has no {PREPROCESSOR}: "
+    note = f"Sound was mixed to mono and given as {convert}"
+    if preprocessor:
+        reading.notes.append(f"{note}, as {preprocessor.file} says.")
+    else:
+        reading.notes.append(
+            f"{note}. That is a guess, as the model has no {PREPROCESSOR}: "
             f"give one with --preprocessor if it takes something else.{hub.offline_hint(reading.model)}"
         )
-    )
     limits.check_amount(source, len(files), len(files) * convert.size * spec.dtype.itemsize)
     read, cut = set[Path](), set[Path]()
     for batch in reading.batches(files, spec.fixed(0) if len(spec.shape or "nt") > 1 else 1):
@@ -125,7 +124,7 @@ class _LogMel:
 
     def __call__(self, file: Path) -> tuple[np.ndarray, np.ndarray]:
         """A batch of one, and which of its frames are not padding."""
-        sound, width = _decoded(file, self._rate, self._length)[0], len(self._window)
+        sound, width = _decode(file, self._rate, self._length)[0], len(self._window)
         padded = np.pad(np.pad(sound, (0, self._length - len(sound))), width // 2, "reflect")
         frames = np.lib.stride_tricks.sliding_window_view(padded, width)[:: self._hop][: self._length // self._hop]
         power = np.abs(np.fft.rfft(frames * self._window)) ** 2
@@ -154,19 +153,18 @@ class _Waveform:
                 "Compute its features, and give them in an .npz file."
             )
         self._axis, self._length = long_axes[0], spec.fixed(long_axes[0])
-        self._rate = _setting(config, "sampling_rate", 0) if "sampling_rate" in config else _decoded(first, None, 1)[1]
+        self._rate = _setting(config, "sampling_rate", 0) if "sampling_rate" in config else _decode(first, None, 1)[1]
         self._normalize = bool(config.get("do_normalize"))
         self._padding, self._pads_left = config.get("padding_value") or 0, config.get("padding_side") == "left"
         self.size, self.seconds = self._length or 0, (self._length or math.inf) / self._rate
 
     def __str__(self) -> str:
         level = "with mean 0 and variance 1" if self._normalize else "from -1 to 1"
-        return f"a waveform {level} at {self._rate} Hz" + (
-            f", cut or padded to {self.size} values" if self.size else ""
-        )
+        fitted = f", cut or padded to {self.size} values" if self.size else ""
+        return f"a waveform {level} at {self._rate} Hz{fitted}"
 
     def __call__(self, file: Path) -> tuple[np.ndarray, np.ndarray]:
-        sound = _decoded(file, self._rate, self._length)[0]
+        sound = _decode(file, self._rate, self._length)[0]
         if self._normalize:
             sound = (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7)
         short = (self._length or len(sound)) - len(sound)
@@ -183,7 +181,7 @@ def _seconds(file: Path) -> float:
         return float(soundfile.info(stream).duration)
 
 
-def _decoded(file: Path, rate: int | None, most: int | None) -> tuple[np.ndarray, int]:
+def _decode(file: Path, rate: int | None, most: int | None) -> tuple[np.ndarray, int]:
     """At `most` so many mono values at `rate`, which defaults to the file's own, and that rate."""
     import soundfile
 
@@ -198,10 +196,10 @@ def _decoded(file: Path, rate: int | None, most: int | None) -> tuple[np.ndarray
         raise InputError(f"{file} cannot be read as sound ({error.error_string}) Replace or remove it.") from error
     if not len(sound):
         raise InputError(f"{file} holds no sound. Replace or remove it.")
-    return _resampled(sound, own, rate)[:most], rate
+    return _resample(sound, own, rate)[:most], rate
 
 
-def _resampled(sound: np.ndarray, old: int, new: int) -> np.ndarray:
+def _resample(sound: np.ndarray, old: int, new: int) -> np.ndarray:
     if old == new:
         return sound
     # Padding to whole seconds makes the ratio exact, and keeps the clip's end from wrapping round to its start.

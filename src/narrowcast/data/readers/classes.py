@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from narrowcast.data.readers.reading import Reading, some
@@ -17,7 +18,7 @@ _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _FORMATTED = re.compile(r"[-+($€£¥ ]*\d[\d,.' ]*[)%$€£¥ ]*")
 
 
-def composed(text: str) -> str:
+def compose(text: str) -> str:
     """One spelling for what looks the same: macOS saves accents apart from their letters, and editors add marks."""
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).replace("\N{NO-BREAK SPACE}", " ").strip()
 
@@ -37,16 +38,16 @@ def _numbers(texts: Collection[str]) -> dict[str, int | float | None]:
     return numbers if marks == {","} else numbers | dict.fromkeys(unclear)
 
 
-def numbered(labels: Sequence[object], source: object, reading: Reading) -> list[object]:
+def number_labels(labels: Sequence[object], source: object, reading: Reading) -> list[object]:
     """Numbers stand for themselves. Names go by the model's config.json, or else by their sorted order."""
-    labels = [composed(label) if isinstance(label, str) else label for label in labels]
+    labels = [compose(label) if isinstance(label, str) else label for label in labels]
     numbers = _numbers(dict.fromkeys(text for text in labels if isinstance(text, str)))
     names = sorted(label for label, number in numbers.items() if number is None)
     if names:
         classes, count = _classes_of_model(reading)
-        if all(_folded(name) in classes for name in names):
+        if all(_fold(name) in classes for name in names):
             reading.notes.append("The class names were numbered as in the model's config.json.")
-            numbers |= {name: classes[_folded(name)] for name in names}
+            numbers |= {name: classes[_fold(name)] for name in names}
         elif all(_FORMATTED.fullmatch(unicodedata.normalize("NFKC", name)) for name in names):
             raise InputError(
                 f"The labels {some(names, 3)} in {source} are not plain numbers. "
@@ -65,13 +66,13 @@ def numbered(labels: Sequence[object], source: object, reading: Reading) -> list
 
 def _sorted_order(names: Sequence[str], classes: dict[str, int], count: int, reading: Reading) -> dict[str, int]:
     """Empty where the model's own classes show that it would be wrong."""
-    distinct = list(dict.fromkeys(map(_folded, names)))
+    distinct = list(dict.fromkeys(map(_fold, names)))
     if len(distinct) < len(names):  # spellings vary, so their letter case must not decide the order
         distinct.sort()
     order = {name: number for number, name in enumerate(distinct)}
     if count and (count != len(order) or any(classes.get(name, number) != number for name, number in order.items())):
         reading.label_problem = (
-            f"The labels {some([name for name in names if _folded(name) not in classes], 3)} are not among the "
+            f"The labels {some([name for name in names if _fold(name) not in classes], 3)} are not among the "
             f"{count} classes in the model's config.json, so no metric can use them. Give class numbers."
         )
         reading.notes.append(reading.label_problem)
@@ -80,7 +81,7 @@ def _sorted_order(names: Sequence[str], classes: dict[str, int], count: int, rea
         f"The classes were numbered from 0 in sorted order: {some(distinct, 5)}. "
         "If the model numbers them otherwise, give class numbers as the labels."
     )
-    return {name: order[_folded(name)] for name in names}
+    return {name: order[_fold(name)] for name in names}
 
 
 def _classes_of_model(reading: Reading) -> tuple[dict[str, int], int]:
@@ -89,18 +90,16 @@ def _classes_of_model(reading: Reading) -> tuple[dict[str, int], int]:
         table if isinstance(table := config.get(key), dict) else {} for key in ("id2label", "label2id")
     )
     pairs = [*by_name.items(), *((name, number) for number, name in by_number.items())]
-    whole = {(_folded(str(name)), int(number)) for name, number in pairs if str(number).isdecimal()}
+    whole = {(_fold(str(name)), int(number)) for name, number in pairs if str(number).isdecimal()}
     # ImageNet's names are lists of synonyms, and a few of them belong to two classes.
     synonyms = {(part.strip(), number) for name, number in whole for part in name.split(",")}
     classes: dict[str, int] = {}
     for spellings in (synonyms, whole):
-        meanings: dict[str, list[int]] = {}
-        for name, number in spellings:
-            meanings.setdefault(name, []).append(number)
-        classes |= {name: found[0] for name, found in meanings.items() if len(found) == 1}
+        meanings = Counter(name for name, _ in spellings)
+        classes |= {name: number for name, number in spellings if meanings[name] == 1}
     return classes, len({number for _, number in whole})
 
 
-def _folded(name: str) -> str:
-    caseless = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", composed(name)).casefold())
+def _fold(name: str) -> str:
+    caseless = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", compose(name)).casefold())
     return " ".join(caseless.translate(_TYPESET).rstrip(". ").split())

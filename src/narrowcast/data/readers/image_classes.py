@@ -8,26 +8,26 @@ from typing import Any
 from narrowcast.data.readers.preprocessor import Preprocessor
 
 FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")  # in the order of Pillow's numbers
-_HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_INCEPTION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _OPENAI = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 _BICUBIC, _CROPS, _SHORTER = {"resample": 3}, {"do_center_crop": True, "crop_size": 224}, {"default_to_square": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "Beit": {"size": 224, "crop_size": 224, **_BICUBIC, **_HALVES},
+    "Beit": {"size": 224, "crop_size": 224, **_BICUBIC, **_INCEPTION},
     "Bit": {"size": 224, **_SHORTER, **_BICUBIC, **_CROPS, **_OPENAI},
     "Blip": {"size": 384, **_BICUBIC, **_OPENAI},
     "CLIP": {"size": 224, **_SHORTER, **_BICUBIC, **_CROPS, **_OPENAI},
-    "ConvNext": {"size": 384, "crop_pct": 224 / 256, **_SHORTER, **_BICUBIC, **_HALVES},
-    "DeiT": {"size": 256, **_BICUBIC, **_CROPS, **_HALVES},
+    "ConvNext": {"size": 384, "crop_pct": 224 / 256, **_SHORTER, **_BICUBIC, **_INCEPTION},
+    "DeiT": {"size": 256, **_BICUBIC, **_CROPS, **_INCEPTION},
     "Detr": {"size": 800, "max_size": 1333, **_SHORTER, **_IMAGENET},
     "Levit": {"size": 224, **_SHORTER, **_BICUBIC, **_CROPS, **_IMAGENET},
-    "MobileNetV1": {"size": 256, **_SHORTER, **_CROPS, **_HALVES},
-    "MobileNetV2": {"size": 256, **_SHORTER, **_CROPS, **_HALVES},
+    "MobileNetV1": {"size": 256, **_SHORTER, **_CROPS, **_INCEPTION},
+    "MobileNetV2": {"size": 256, **_SHORTER, **_CROPS, **_INCEPTION},
     "MobileViT": {"size": 224, **_SHORTER, **_BICUBIC, **_CROPS, "crop_size": 256, "do_flip_channel_order": True},
     "PoolFormer": {"size": 224, "crop_pct": 0.9, **_SHORTER, **_BICUBIC, **_CROPS, **_IMAGENET},
     "Segformer": {"size": 512, **_IMAGENET},
-    "Siglip": {"size": {"height": 224, "width": 224}, **_SHORTER, **_BICUBIC, **_HALVES},
-    "ViT": {"size": 224, **_HALVES},
+    "Siglip": {"size": {"height": 224, "width": 224}, **_SHORTER, **_BICUBIC, **_INCEPTION},
+    "ViT": {"size": 224, **_INCEPTION},
 }
 """For each class, the settings that its file may leave out."""
 _READ_ONLY_BY = {
@@ -57,7 +57,7 @@ def stated_steps(preprocessor: Preprocessor) -> dict[str, Any]:
     }
     stated: dict[str, Any] = {"resample": range(len(FILTERS)).index(config.get("resample", 2))}
     if config.get("do_resize", True) and config.get("size"):
-        stated |= _resizing(config, family)
+        stated |= _read_resizing(config, family)
     if config.get("do_center_crop") and config.get("crop_size"):
         stated["crop"] = _height_and_width(config["crop_size"])
     stated["pixel_scale"] = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
@@ -75,7 +75,7 @@ def _is_read(key: str, family: str) -> bool:
     return family in _READ_ONLY_BY.get(key, (family,)) and family not in _IGNORED_BY.get(key, ())
 
 
-def _resizing(config: Mapping[str, Any], family: str) -> dict[str, Any]:
+def _read_resizing(config: Mapping[str, Any], family: str) -> dict[str, Any]:
     size, share = config["size"], config.get("crop_pct")
     if isinstance(size, int) and (share or not config.get("default_to_square", True)):
         size = {"shortest_edge": size, "longest_edge": config.get("max_size")}

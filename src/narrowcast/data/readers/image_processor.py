@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from narrowcast.data.readers.image_steps import parse_numbers, parse_sides
+from narrowcast.data.readers.image_steps import channel_order, parse_numbers, parse_sides
 from narrowcast.data.readers.preprocessor import Preprocessor, quiet_transformers
 from narrowcast.data.readers.reading import Reading
-from narrowcast.errors import InputError, brief, require_one_of
+from narrowcast.errors import InputError, brief
 
 PIXELS = "pixel_values"
 _INSTEAD = "give --resize, --mean and --std, or the model's inputs in an .npz file"
@@ -20,11 +20,9 @@ _INSTEAD = "give --resize, --mean and --std, or the model's inputs in an .npz fi
 class ImageProcessor:
     def __init__(self, preprocessor: Preprocessor, reading: Reading, raw: bool) -> None:
         """With `raw`, the pixels stay whole numbers from 0 to 255."""
-        changes = _overruled(reading) | ({"do_rescale": False, "do_normalize": False} if raw else {})
+        changes = _translate_options(reading) | ({"do_rescale": False, "do_normalize": False} if raw else {})
         self._name, self._processor = preprocessor.class_name, preprocessor.in_transformers(changes, _INSTEAD)
-        order = str(reading.option("channel_order", "rgb")).lower()
-        require_one_of("channel order", order, ("rgb", "bgr"))
-        self.flips = order == "bgr"
+        self.flips = channel_order(reading) == "bgr"
 
     def __call__(self, images: Sequence[Image.Image], source: object) -> dict[str, np.ndarray]:
         try:
@@ -37,7 +35,7 @@ class ImageProcessor:
         return dict(made)
 
 
-def _overruled(reading: Reading) -> dict[str, Any]:
+def _translate_options(reading: Reading) -> dict[str, Any]:
     """The user's options, as the settings of transformers."""
     changes: dict[str, Any] = {}
     if size := parse_sides("resize", reading.option("resize")):

@@ -38,7 +38,9 @@ class ImageSteps:
     std: tuple[float, ...]
 
     def __str__(self) -> str:
-        size = "x".join(str(side or "any") for side in self.resize) + " on the shorter side" * (len(self.resize) == 1)
+        size = "x".join(str(side or "any") for side in self.resize)
+        if len(self.resize) == 1:
+            size += " on the shorter side"
         steps = [f"resized to {size} ({FILTERS[self.resample]})" if self.resize else "not resized"]
         steps += [f"cropped to {self.crop[0]}x{self.crop[1]}"] if self.crop else []
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
@@ -48,10 +50,9 @@ class ImageSteps:
 
 
 def image_steps(spec: TensorSpec, preprocessor: Preprocessor | None, reading: Reading) -> ImageSteps:
-    stated = _stated(preprocessor)
+    stated = _read_stated(preprocessor)
     layout = image_layout(spec, reading.option("layout"))
-    order = str(reading.option("channel_order", stated.get("channel_order", "rgb"))).lower()
-    require_one_of("channel order", order, ("rgb", "bgr"))
+    order = channel_order(reading, stated.get("channel_order", "rgb"))
     grey = "c" not in layout or spec.fixed(layout.index("c")) == 1
     resize, crop = _sizes(spec, layout, *(reading.option(name, stated.get(name)) for name in ("resize", "crop")))
     scale, mean, std = _normalization(spec, stated, 1 if grey else 3, reading)
@@ -73,14 +74,20 @@ def image_steps(spec: TensorSpec, preprocessor: Preprocessor | None, reading: Re
     return steps
 
 
+def channel_order(reading: Reading, default: str = "rgb") -> str:
+    order = str(reading.option("channel_order", default)).lower()
+    require_one_of("channel order", order, ("rgb", "bgr"))
+    return order
+
+
 def final_size(preprocessor: Preprocessor | None, reading: Reading) -> tuple[int, ...] | None:
     """The height and width that the options or the preprocessor file give a square image."""
-    stated = _stated(preprocessor)
+    stated = _read_stated(preprocessor)
     resize, crop = (parse_sides(name, reading.option(name, stated.get(name))) for name in ("resize", "crop"))
     return ((crop or resize) * 2)[:2] or None
 
 
-def _stated(preprocessor: Preprocessor | None) -> dict[str, Any]:
+def _read_stated(preprocessor: Preprocessor | None) -> dict[str, Any]:
     if preprocessor is None:
         return {}
     try:
@@ -155,10 +162,9 @@ def _normalization(
         values[name] = numbers = parse_numbers(given)
         counts = {1} if name == "pixel_scale" else {1, channels}
         if len(numbers) not in counts or (name != "mean" and min(numbers) <= 0):
-            raise InputError(
-                f"The {name} cannot be {given!r}. Give one number{' or three' * (3 in counts)}"
-                f"{', above 0' * (name != 'mean')}."
-            )
+            how_many = "one number or three" if 3 in counts else "one number"
+            bound = "" if name == "mean" else ", above 0"
+            raise InputError(f"The {name} cannot be {given!r}. Give {how_many}{bound}.")
     (scale,), mean, std = values.values()
     if max(*mean, *std) > max(255 * scale, 1) * 1.001 and reading.option("pixel_scale") is None:
         raise InputError(

@@ -54,7 +54,7 @@ def _by_transformers(files: Labelled, source: Path, preprocessor: Preprocessor, 
     is_grey = bool(layout) and spec.fixed(layout.index("c")) == 1
     reading.notes.append(f"Images went through {preprocessor.class_name} of transformers, as {preprocessor.file} says.")
     for batch in reading.batches(files, spec.fixed(0)):
-        arrays = process([_decoded(file, "L" if is_grey else "RGB") for file, _ in batch], batch[0][0])
+        arrays = process([_decode(file, "L" if is_grey else "RGB") for file, _ in batch], batch[0][0])
         if PIXELS in arrays:
             pixels = arrays.pop(PIXELS)
             if layout and pixels.ndim == 4:
@@ -91,9 +91,9 @@ def _by_steps(files: Labelled, source: Path, preprocessor: Preprocessor | None, 
 
 def _pixels(file: Path, steps: ImageSteps) -> np.ndarray:
     """uint8 [height, width, channels]."""
-    image = _decoded(file, "L" if steps.colours == "grey" else "RGB")
+    image = _decode(file, "L" if steps.colours == "grey" else "RGB")
     if steps.resize:
-        height, width = _resized(image.height, image.width, steps)
+        height, width = _resize(image.height, image.width, steps)
         limits.check_shape(f"Once resized, {file}", (height, width, 3))
         image = image.resize((width, height), steps.resample)
     if steps.crop:
@@ -104,7 +104,7 @@ def _pixels(file: Path, steps: ImageSteps) -> np.ndarray:
     return np.atleast_3d(np.asarray(image))[..., :: -1 if steps.colours == "bgr" else 1]
 
 
-def _decoded(file: Path, mode: str) -> Image.Image:
+def _decode(file: Path, mode: str) -> Image.Image:
     try:
         with Image.open(file, formats=_FORMATS) as stored:
             # Pillow widens 16-bit PGM files to this mode. In a TIFF file it means a range that nothing states.
@@ -118,7 +118,7 @@ def _decoded(file: Path, mode: str) -> Image.Image:
         raise InputError(f"{file} cannot be read as an image ({brief(error, 160)}). Replace or remove it.") from error
 
 
-def _resized(height: int, width: int, steps: ImageSteps) -> tuple[int, int]:
+def _resize(height: int, width: int, steps: ImageSteps) -> tuple[int, int]:
     if len(steps.resize) == 2:
         tall, wide = steps.resize
         return tall or max(height * wide // width, 1), wide or max(width * tall // height, 1)

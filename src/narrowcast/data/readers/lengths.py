@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 from narrowcast.data.readers.reading import Reading
@@ -26,32 +25,22 @@ _ROBERTA_FAMILY = (
 _NO_LIMIT = 10**9  # a tokenizer without a limit is saved with a placeholder, such as 1e30
 
 
-def stated_limit(reading: Reading) -> int | None:
-    """The most tokens that the model takes, as its graph or its config files show. It leaves no note."""
-
-    def if_readable(name: str | None, file: str) -> dict[str, Any]:
-        with suppress(InputError, OSError):
-            return reading.config_beside(name, file)
-        return {}
-
-    return _limit(reading, if_readable)
-
-
-def _limit(reading: Reading, config: Callable[[str | None, str], Mapping[str, Any]]) -> int | None:
+def _limit(reading: Reading) -> int | None:
+    """The most tokens that the model takes, as its graph or its config files show."""
     own = [spec.length_limit for spec in reading.likely_inputs()]
-    own.append(_position_limit(config(reading.model, "config.json")))
+    own.append(_position_limit(reading.config_beside(reading.model, "config.json")))
     if limit := min(filter(None, own), default=None):
         return limit
     # The tokenizer may be another model's, and its own limit may be only the length that it was last used with.
     tokenizer = os.fspath(reading.option("tokenizer") or "") or reading.model
-    return _position_limit(config(tokenizer, "config.json")) or _length(
-        config(tokenizer, "tokenizer_config.json").get("model_max_length")
-    )
+    if limit := _position_limit(reading.config_beside(tokenizer, "config.json")):
+        return limit
+    return _length(reading.config_beside(tokenizer, "tokenizer_config.json").get("model_max_length"))
 
 
 def cut_length(reading: Reading, fixed: int | None = None) -> int | None:
     """Where text is cut, if anywhere. `fixed` is the length of the model's input, unless that is free."""
-    asked, limit = reading.option("max_length"), fixed or _limit(reading, reading.config_beside)
+    asked, limit = reading.option("max_length"), fixed or _limit(reading)
     if asked is None:
         return limit
     if limit and asked > limit:

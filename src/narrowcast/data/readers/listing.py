@@ -12,16 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.data import limits
-from narrowcast.data.readers.classes import composed, number_in, numbered
+from narrowcast.data.readers.classes import compose, number_in, number_labels
 from narrowcast.data.readers.reading import Reading, read_utf8, some
-from narrowcast.data.readers.tables import (
-    LABELS,
-    Header,
-    column_key,
-    find_header,
-    numbered_lines,
-    read_records,
-)
+from narrowcast.data.readers.tables import LABELS, Header, column_key, find_header, numbered_lines, read_records
 from narrowcast.errors import InputError
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv")
@@ -69,9 +62,9 @@ def label_files(folder: Path, files: Sequence[Path], reading: Reading) -> Labell
     """By the list that --labels names, else by one that lies in the folder, else by the subfolders."""
     names = _Names(folder, files)
     if given := reading.option("labels"):
-        lists = [path for path in (Path(given), folder / given) if path.is_file()][:1]
+        found = [path for path in (Path(given), folder / given) if path.exists()]
+        lists = [path for path in found if path.is_file()][:1]
         if not lists:
-            found = [path for path in (Path(given), folder / given) if path.exists()]
             problem = "do not exist" if not found else "are a folder" if found[0].is_dir() else "are a pipe or a device"
             raise InputError(
                 f"The labels {given} {problem}. Give a file of `name label` lines, "
@@ -114,20 +107,20 @@ class _Names:
         # Unlike Path.is_file, this does not raise on a name that is too long.
         if found := next(filter(os.path.isfile, (self.folder / name, beside / name)), None):
             return found
-        subfolders, parts = self._indexed(), _folded_parts(name)
+        subfolders, parts = self._build_index(), _fold_parts(name)
         start = next((start for start in range(len(parts)) if parts[start:] in self._by_end), None)
         if start is None or len(matches := self._by_end[parts[start:]]) > 1:
             return None
         # A missing dog/1.jpg is not cat/1.jpg.
         return None if start and parts[start - 1] in subfolders else matches[0]
 
-    def _indexed(self) -> set[str]:
+    def _build_index(self) -> set[str]:
         """Indexes the files on first use, and gives the names of the folders that they lie in."""
         if self._subfolders is None:
             self._subfolders = set()
             files = (f for f in _walk(self.folder) if _MEDIA.match(f.suffix)) if self._files is None else self._files
             for file in files:
-                *place, name = _folded_parts(file.relative_to(self.folder).as_posix())
+                *place, name = _fold_parts(file.relative_to(self.folder).as_posix())
                 self._subfolders.update(place)
                 for start in range(len(place) + 1):
                     for last in (name, name.rpartition(".")[0]):
@@ -135,7 +128,7 @@ class _Names:
         return self._subfolders
 
 
-def _folded_parts(path: str) -> tuple[str, ...]:
+def _fold_parts(path: str) -> tuple[str, ...]:
     # macOS stores accented letters decomposed, and a list typed there has them composed.
     return tuple(unicodedata.normalize("NFKC", path).casefold().split("/"))
 
@@ -159,13 +152,13 @@ def _entries(content: str, path: Path, names: _Names) -> Iterator[_Entry]:
     for number, line in numbered_lines(content, path):
         is_header = header and number == header.first_line and {*map(column_key, re.split(r"\W", line))} & {*LABELS}
         if line.strip(_BLANK) and not is_header:
-            name, labels = (header and _under(header, rows.get(number, []))) or _entry(line.strip())
+            name, labels = (header and _read_row(header, rows.get(number, []))) or _entry(line.strip())
             file = names.find(name, path.parent)
             if file or not line.lstrip().startswith("#"):
                 yield _Entry(number, name, file, labels)
 
 
-def _under(header: Header, cells: Sequence[str]) -> tuple[str, list[str]] | None:
+def _read_row(header: Header, cells: Sequence[str]) -> tuple[str, list[str]] | None:
     """A row's file name and labels, if it has the header's columns. One with no name is a data frame's index."""
     keys = list(map(column_key, header.cells))
     label = next((keys.index(key) for key in LABELS if key in keys), None)
@@ -225,12 +218,12 @@ def _read_list(path: Path, names: _Names, reading: Reading) -> Labelled:
         reading.notes.append(
             f"{path.name} begins with {some(headings, 3)}. Naming no file, they were taken as headings."
         )
-    return list(zip(files, numbered(labels, path, reading), strict=True))
+    return list(zip(files, number_labels(labels, path, reading), strict=True))
 
 
 def _by_subfolder(folder: Path, files: Sequence[Path], reading: Reading) -> Labelled:
     """The classes are the highest folders whose names differ, as in train/cat/1.jpg and in cat/images/1.jpg."""
-    places = [list(map(composed, file.relative_to(folder).parts[:-1])) for file in files]
+    places = [list(map(compose, file.relative_to(folder).parts[:-1])) for file in files]
     levels = [
         [place[level] if level < len(place) else None for place in places] for level in range(max(map(len, places)))
     ]
@@ -252,4 +245,4 @@ def _by_subfolder(folder: Path, files: Sequence[Path], reading: Reading) -> Labe
         return [(file, None) for file in files]
     if loose := [file.name for file, name in zip(files, names, strict=True) if name is None]:
         reading.notes.append(f"{some(loose, 3)} lie outside the class folders, and so have no label.")
-    return list(zip(files, numbered(names, folder, reading), strict=True))
+    return list(zip(files, number_labels(names, folder, reading), strict=True))

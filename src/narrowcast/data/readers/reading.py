@@ -148,4 +148,5 @@ def read_utf8(path: Path) -> str:
 
 def some(names: Sequence[object], most: int = 12) -> str:
     """For a message: the first few, each cut short."""
-    return ", ".join([repr(str(name)[:60]) for name in names[:most]] + ["..."] * (len(names) > most))
+    shown = ", ".join(repr(str(name)[:60]) for name in names[:most])
+    return f"{shown}, ..." if len(names) > most else shown

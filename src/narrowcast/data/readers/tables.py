@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.data import limits
-from narrowcast.data.readers.classes import composed
+from narrowcast.data.readers.classes import compose
 from narrowcast.errors import InputError, brief
 
 LABELS = ("label", "labels", "class", "target", "score")
@@ -46,7 +46,7 @@ def numbered_lines(content: str, path: Path) -> list[tuple[int, str]]:
 
 
 def column_key(name: object) -> str:
-    return re.sub(r"[\s_\-#]", "", composed(str(name))).casefold()
+    return re.sub(r"[\s_\-#]", "", compose(str(name))).casefold()
 
 
 def read_records(content: str, header: Header, path: Path) -> Sequence[tuple[int, list[str]]]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from narrowcast.data.readers.classes import number_in, numbered
+from narrowcast.data.readers.classes import number_in, number_labels
 from narrowcast.data.readers.reading import Reading, read_utf8, some
 from narrowcast.data.readers.tables import (
     HEAD_LINES,
@@ -84,7 +84,7 @@ def read_rows(path: Path, reading: Reading) -> list[TextRow]:
         reading.notes.append(
             f"{len(lacking)} rows of {path.name} lack a text, and were left out. The first is at line {lacking[0]}."
         )
-    labels = numbered([row.label for row in rows], path, reading)
+    labels = number_labels([row.label for row in rows], path, reading)
     return [row._replace(label=label) for row, label in zip(rows, labels, strict=True)]
 
 

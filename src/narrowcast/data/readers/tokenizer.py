@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from narrowcast.data import hub
@@ -80,17 +79,14 @@ def _pad_id(tokenizer: Any, config: Mapping[str, Any]) -> int:
 
 
 def _load(name: str | None, beside_model: bool) -> Any:
+    from tokenizers import Tokenizer
+
     try:
         file = hub.tokenizer_file(name, beside_model)
     except InputError:
         if not name or (tokenizer := _from_vocabulary(name)) is None:
             raise
         return tokenizer
-    return _from_file(file)
-
-
-def _from_file(file: Path) -> Any:
-    from tokenizers import Tokenizer
 
     try:
         return Tokenizer.from_file(str(file))

@@ -61,7 +61,7 @@ def _table_rows(port: Any) -> Iterator[int]:
 
 
 def check_widths(model: Any) -> None:
-    """Make a product fail on rows of the wrong width, which its kernel would read as if they had the right one.
+    """Make a MatMul fail on rows of the wrong width, which its kernel would read as if they had the right one.
 
     Only for the first on each path: past it the weights set the widths, and a Reshape might hinder a fusion.
     """
@@ -82,12 +82,12 @@ def check_widths(model: Any) -> None:
                 waiting += node.outputs()
 
 
-def _expected_shape(product: Any) -> list[int] | None:
+def _expected_shape(matmul: Any) -> list[int] | None:
     """Of its first operand, with 0 for any size. None if the width is fixed already, or the second's is not."""
-    rows, weights = (product.input(index).get_partial_shape() for index in (0, 1))
+    rows, weights = (matmul.input(index).get_partial_shape() for index in (0, 1))
     if rows.rank.is_dynamic or weights.is_dynamic or len(weights) != 2:
         return None
-    transposed = product.get_attributes()
+    transposed = matmul.get_attributes()
     axis = len(rows) - 2 if transposed["transpose_a"] and len(rows) > 1 else len(rows) - 1
     width = weights[1 if transposed["transpose_b"] else 0].get_length()
     return None if rows[axis].is_static else [width if place == axis else 0 for place in range(len(rows))]

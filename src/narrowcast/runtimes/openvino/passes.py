@@ -30,7 +30,6 @@ def fill_last_groups(model: ir.Model) -> None:
             matmul.replace_input_with(0, editor.op("Pad", name, required(matmul, 0), sizes, None, last))
         elif axis == 1 and len(lookups) == len(result.consumers()):
             for lookup in lookups:
-                assert isinstance(lookup.graph, ir.Graph)
                 with editor.inside(lookup.graph):
                     rows = editor.succeed(lookup, "Gather", *lookup.inputs)
                     editor.replace(lookup.outputs[0], first_columns(editor, rows, quantized.shape[1]))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
-from narrowcast.formats.dtypes import extended, from_bytes, to_bytes
+from narrowcast.formats.dtypes import from_bytes, load_extended, to_bytes
 from narrowcast.runtimes.openvino.checks import Ranges, check_ranges
 from narrowcast.runtimes.runner import Runner
 
@@ -58,7 +58,9 @@ class OpenVinoRunner(Runner):
             return [
                 results[index]
                 if dtype is None
-                else from_bytes(results[index], extended(dtype), list(self._request.get_output_tensor(index).shape))
+                else from_bytes(
+                    results[index], load_extended(dtype), list(self._request.get_output_tensor(index).shape)
+                )
                 for index, dtype in enumerate(self._output_types)
             ]
 
@@ -86,7 +88,7 @@ class OpenVinoRunner(Runner):
 def _tensor(given: np.ndarray, element_type: Any) -> Any:
     import openvino
 
-    array = np.asarray(given, extended(_EXTENDED[element_type.get_type_name()]))
+    array = np.asarray(given, load_extended(_EXTENDED[element_type.get_type_name()]))
     tensor = openvino.Tensor(element_type, openvino.Shape(array.shape))
     tensor.data.reshape(-1).view(np.uint8)[:] = to_bytes(array)
     return tensor

@@ -23,12 +23,13 @@ from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.runtime import KernelRun, Runtime
 
 _QUANTIZED_TYPES = ("u8", "i8", "u4", "i4", "f4e2m1")
-_PRODUCTS = ("FullyConnected", "MatMul", "Convolution", "Deconvolution", "RNNSeq", "Subgraph")  # the last is attention
+# Subgraph is attention.
+_MULTIPLYING = ("FullyConnected", "MatMul", "Convolution", "Deconvolution", "RNNSeq", "Subgraph")
 _PROFILED_CALLS = 10
 
 
 @cache
-def _mapped(file: Path, inode: int) -> np.ndarray:
+def _map_file(file: Path, inode: int) -> np.ndarray:
     """For good: an imported model and its requests read their weights from here, but do not keep it alive."""
     return np.memmap(file, np.uint8, "c")
 
@@ -90,7 +91,7 @@ class OpenVinoRuntime(Runtime):
             (folder / "ranges.json").write_text(json.dumps(runner.ranges))
 
         def load(folder: Path) -> Runner:
-            blob = openvino.Tensor(_mapped(folder / "blob", (folder / "blob").stat().st_ino), shared_memory=True)
+            blob = openvino.Tensor(_map_file(folder / "blob", (folder / "blob").stat().st_ino), shared_memory=True)
             reopen = partial(self._core.import_model, blob, self.device_name, config)
             with self._custom_ops(self._core.add_extension):
                 return OpenVinoRunner(reopen(), reopen, json.loads((folder / "ranges.json").read_text()))
@@ -127,7 +128,9 @@ class OpenVinoRuntime(Runtime):
                 total = float(info["execTimeMcs"]) * (_PROFILED_CALLS + 1) - float(cold.replace("not_executed", "0"))
                 op, milliseconds = info["layerType"], max(total, 0) / _PROFILED_CALLS / 1000
                 spelled = re.sub(r"^[ui](?=\d)", "int", precision)
-                runs.append(KernelRun(names, op, op in _PRODUCTS, precision in _QUANTIZED_TYPES, milliseconds, spelled))
+                runs.append(
+                    KernelRun(names, op, op in _MULTIPLYING, precision in _QUANTIZED_TYPES, milliseconds, spelled)
+                )
         return runs
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:

@@ -67,9 +67,8 @@ class OrtDevice(DeviceCapabilities):
     @cached_property
     def float_options(self) -> Options:
         preferred = {**self.device.options, **self.device.preferred_options}
-        return (
-            preferred if self.device.preferred_options and OrtProvider(self).starts(preferred) else self.device.options
-        )
+        starts = self.device.preferred_options and not OrtProvider(self).start_problem(preferred)
+        return preferred if starts else self.device.options
 
     def forced_float(self, options: Options) -> str | None:
         return "f16" if self.device.mixed_options.keys() & options.keys() else None

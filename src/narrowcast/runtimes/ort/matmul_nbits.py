@@ -8,13 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import (
-    MICROSOFT,
-    Editor,
-    attribute,
-    is_added,
-    is_op,
-)
+from narrowcast.backends.onnx.editing import MICROSOFT, Editor, attribute, is_added, is_op
 from narrowcast.backends.onnx.weights import Weight, matmul_bias
 from narrowcast.backends.onnx.writers.groups import first_columns
 from narrowcast.formats.dtypes import to_bytes
@@ -31,9 +25,9 @@ def pack_weights(model: ir.Model) -> None:
     """Into ONNX Runtime's MatMulNBits and GatherBlockQuantized."""
     editor = Editor(model)
     for node in editor.walk():
-        if is_op(node, "MatMul") and (weight := _packable(node.inputs[1], 1)):
+        if is_op(node, "MatMul") and (weight := _read_packable(node.inputs[1], 1)):
             _matmul(editor, node, weight)
-        elif is_op(node, "DequantizeLinear") and (table := _packable(node.outputs[0], 0)):
+        elif is_op(node, "DequantizeLinear") and (table := _read_packable(node.outputs[0], 0)):
             _lookups(editor, node, table)
 
 
@@ -50,13 +44,13 @@ def _kernel_group(weight: Weight) -> int:
     return max(math.gcd(inputs, _LARGEST_GROUP // 2), 2 * _SMALLEST_GROUP)
 
 
-def _packable(value: ir.Value | None, axis: int) -> Weight | None:
+def _read_packable(value: ir.Value | None, axis: int) -> Weight | None:
     weight = Weight.read(value, axis)
     fits = weight and weight.block and weight.values.dtype.type in _BITS and _kernel_group(weight) >= _SMALLEST_GROUP
     return weight if fits else None
 
 
-def _packed(rows: np.ndarray, multiple: int) -> np.ndarray:
+def _pack(rows: np.ndarray, multiple: int) -> np.ndarray:
     """The kernels take unsigned integers, and without a zero point they take the middle one for zero."""
     bits = _BITS[rows.dtype.type]
     unsigned = rows.view(np.uint8) if rows.dtype.name[0] == "u" else rows.view(np.uint8) ^ np.uint8(1 << bits - 1)
@@ -75,13 +69,13 @@ def _qparams(editor: Editor, name: str, rows: Weight) -> tuple[ir.Value, ir.Valu
     if rows.zero_point is None:
         return scale, None
     per_byte = 8 // _BITS[rows.values.dtype.type]
-    return scale, editor.constant(f"{name}_zero_point", _packed(rows.zero_point[:, shared], per_byte))
+    return scale, editor.constant(f"{name}_zero_point", _pack(rows.zero_point[:, shared], per_byte))
 
 
 def _matmul(editor: Editor, node: ir.Node, weight: Weight) -> None:
     name, (inputs, outputs), rows = f"{node.name}_weight", weight.values.shape, weight.transposed()
     size, bits = _kernel_group(rows), _BITS[rows.values.dtype.type]
-    quantized = editor.constant(name, _packed(rows.values, size).reshape(outputs, -1, size * bits // 8))
+    quantized = editor.constant(name, _pack(rows.values, size).reshape(outputs, -1, size * bits // 8))
     add = matmul_bias(node, outputs)
     bias = editor.constant(f"{node.name}_bias", add[1]) if add else None
     settings = {"K": inputs, "N": outputs, "bits": bits, "block_size": size}
@@ -95,16 +89,14 @@ def _lookups(editor: Editor, dequantize: ir.Node, table: Weight) -> None:
     if not all(is_op(node, "Gather") and attribute(node, "axis", 0) == 0 for node in lookups):
         return
     name, width, bits = str(dequantize.name), table.values.shape[1], _BITS[table.values.dtype.type]
-    quantized, qparams = editor.constant(name, _packed(table.values, 8 // bits)), _qparams(editor, name, table)
+    quantized, qparams = editor.constant(name, _pack(table.values, 8 // bits)), _qparams(editor, name, table)
     settings = {"bits": bits, "block_size": _kernel_group(table), "gather_axis": 0, "quantize_axis": 1}
     bounds = (editor.integers(f"{name}_rows", bound) for bound in (0, len(table.values), 1))
     row_numbers = editor.op("Range", f"{name}_rows", *bounds)
     for node in lookups:
-        assert isinstance(node.graph, ir.Graph)
         with editor.inside(node.graph):
             # GatherBlockQuantized would give zeros for an index out of range, and a Gather fails.
             indices = editor.op("Gather", f"{name}_checked", row_numbers, node.inputs[1])
-            rows = editor.succeed(
-                node, "GatherBlockQuantized", quantized, indices, *qparams, domain=MICROSOFT, **settings
-            )
+            operands = quantized, indices, *qparams
+            rows = editor.succeed(node, "GatherBlockQuantized", *operands, domain=MICROSOFT, **settings)
             editor.replace(node.outputs[0], first_columns(editor, rows, width) if width * bits % 8 else rows)

@@ -21,6 +21,9 @@ class OrtProvider(DeviceRuntime, OrtRuntime):
         self._fell_back = f"ONNX Runtime could not start {self.providers[0]}, and fell back"
 
     def _problem(self) -> str | None:
+        return self.start_problem(self.capabilities.float_options)
+
+    def start_problem(self, options: Options) -> str | None:
         import onnxruntime
 
         from narrowcast.runtimes.probe import start_failure
@@ -28,15 +31,7 @@ class OrtProvider(DeviceRuntime, OrtRuntime):
         if self.providers[0] not in onnxruntime.get_available_providers():
             return f"this build of ONNX Runtime has no {self.providers[0]}"
         # A provider is listed even where its libraries or its hardware are missing.
-        return start_failure(lambda path: self.plain_code(path, self.capabilities.float_options, 1))
-
-    def starts(self, options: Options) -> bool:
-        import onnxruntime
-
-        from narrowcast.runtimes.probe import start_failure
-
-        listed = self.providers[0] in onnxruntime.get_available_providers()
-        return listed and not start_failure(lambda path: self._code(path, options, 1))
+        return start_failure(lambda path: self._code(path, options, 1))
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         return (SequentialRunner if self.device.sequential else OrtRunner)(self._session(path, options, threads))

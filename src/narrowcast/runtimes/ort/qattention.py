@@ -19,7 +19,7 @@ from narrowcast.backends.onnx.editing import (
     split_constant,
 )
 from narrowcast.backends.onnx.passes.attention import Attention, find_attention
-from narrowcast.backends.onnx.weights import Weight, matmul_bias
+from narrowcast.backends.onnx.weights import Weight, matmul_bias, private_projection
 from narrowcast.runtimes.ort.qoperator import quantized_activation, weight_zero_point
 
 _SHUTS_OUT = -1e4  # what the oldest BERT exports add to a masked score
@@ -46,11 +46,11 @@ def fuse_integer_attention(model: ir.Model) -> None:
             continue
         key = (editor.graph, found.mask, *(found.query.shape[:2] if found.query.shape else [found.query]))
         if found.mask is not None and key not in flags:
-            flags[key] = _attended(editor, found.name, found.mask, quantized[0])
-        editor.replace(found.result, _fused(editor, found, parts, quantized, flags.get(key), masked_score))
+            flags[key] = _write_key_flags(editor, found.name, found.mask, quantized[0])
+        editor.replace(found.result, _fuse(editor, found, parts, quantized, flags.get(key), masked_score))
 
 
-def _fused(
+def _fuse(
     editor: Editor,
     found: Attention,
     parts: list[_Projection],
@@ -58,26 +58,14 @@ def _fused(
     attended: ir.Value | None,
     masked_score: float,
 ) -> ir.Value:
-    name, weight = (
-        "+".join(dict.fromkeys(str(part.node.name) for part in parts)),
-        Weight.joined([p.weight for p in parts]),
-    )
+    name = "+".join(dict.fromkeys(str(part.node.name) for part in parts))
+    weight = Weight.joined([part.weight for part in parts])
     assert weight.scale is not None
-    matrix, scales = (
-        editor.constant(f"{found.name}_weight", weight.values),
-        editor.constant(f"{found.name}_scale", weight.scale),
-    )
+    matrix = editor.constant(f"{found.name}_weight", weight.values)
+    scales = editor.constant(f"{found.name}_scale", weight.scale)
     bias = editor.constant(f"{found.name}_bias", np.concatenate([part.bias for part in parts]))
-    inputs = [
-        quantized[0],
-        matrix,
-        bias,
-        quantized[1],
-        scales,
-        attended,
-        quantized[2],
-        weight_zero_point(editor, found.name),
-    ]
+    rows, scale, zero_point = quantized
+    inputs = [rows, matrix, bias, scale, scales, attended, zero_point, weight_zero_point(editor, found.name)]
     settings = {"num_heads": found.heads, "scale": found.scale, "mask_filter_value": masked_score}
     return editor.op("QAttention", f"{name}_attention", *inputs, domain=MICROSOFT, **settings)
 
@@ -92,13 +80,11 @@ def _projection(value: ir.Value) -> _Projection | None:
             return None
         start = sum(sizes[: value.index()])
         span, value = slice(start, start + sizes[value.index() or 0]), required(split, 0)
-    add = private_producer(value, "Add")
-    biased = split_constant(add) if add else None
-    node = private_producer(biased[0] if biased else value, "MatMul")
-    weight = Weight.read(node.inputs[1], 1) if node else None
+    node, weight = private_projection(value) or (None, None)
     if not node or not weight or weight.values.dtype != np.int8 or weight.values.ndim != 2:
         return None
-    bias = matmul_bias(node, weight.channels) if add else (node, np.zeros(weight.channels, np.float32))
+    has_bias = value is not node.outputs[0]
+    bias = matmul_bias(node, weight.channels) if has_bias else (node, np.zeros(weight.channels, np.float32))
     return _Projection(node, weight.columns(span), bias[1][span]) if bias else None
 
 
@@ -110,7 +96,7 @@ def _masked_score(mask: ir.Value) -> float | None:
     if where := made_by(mask, "Where"):
         either = [scalar(value) for value in where.inputs[1:]]
         score = either[1] if either[0] == 0 else either[0] if either[1] == 0 else None
-    elif (times := made_by(mask, "Mul")) and (parts := split_constant(times)) and parts[1].size == 1:
+    elif (parts := split_constant(made_by(mask, "Mul"))) and parts[1].size == 1:
         # (1 - attention_mask) * score, where the integer attention_mask holds 0 and 1.
         invert = made_by(parts[0], "Sub")
         cast = made_by(invert.inputs[1], "Cast") if invert and scalar(invert.inputs[0]) == 1 else None
@@ -119,7 +105,7 @@ def _masked_score(mask: ir.Value) -> float | None:
     return score if score is not None and -np.inf < score <= _SHUTS_OUT else None
 
 
-def _attended(editor: Editor, name: str, mask: ir.Value, rows: ir.Value | None) -> ir.Value:
+def _write_key_flags(editor: Editor, name: str, mask: ir.Value, rows: ir.Value | None) -> ir.Value:
     """1 where a key is attended to, as [batch, keys] or [batch, queries, keys]."""
     name, same_for_all_queries = f"{name}_mask", mask.shape is not None and mask.shape[2] == 1
     unmasked = editor.op("Equal", name, mask, editor.constant(f"{name}_zero", np.zeros((), np.float32)))

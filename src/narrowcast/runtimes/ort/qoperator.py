@@ -11,6 +11,7 @@ from narrowcast.backends.onnx.editing import (
     MICROSOFT,
     Editor,
     attribute,
+    attributes_of,
     constant,
     inherit,
     is_added,
@@ -50,13 +51,13 @@ def bias_gemms(model: ir.Model) -> None:
     """
     editor = Editor(model)
     for node in editor.walk():
-        quantized = (
-            quantized_activation(node.inputs[0]) if is_op(node, "MatMul") and rank(node.outputs[0]) == 2 else None
-        )
-        weight, scale = (Weight.read(node.inputs[1], 1), scalar(quantized[1])) if quantized else (None, None)
-        whole_channels = weight and weight.scale is not None and not weight.block
-        if weight and whole_channels and scale and (add := matmul_bias(node, weight.channels)):
-            assert weight.scale is not None
+        is_matrix = is_op(node, "MatMul") and rank(node.outputs[0]) == 2
+        if not is_matrix or not (quantized := quantized_activation(node.inputs[0])):
+            continue
+        weight, scale = Weight.read(node.inputs[1], 1), scalar(quantized[1])
+        if not weight or weight.scale is None or weight.block or not scale:
+            continue
+        if add := matmul_bias(node, weight.channels):
             bias = integer_bias(add[1], scale * weight.scale).emit(editor, f"{node.name}_bias")
             editor.replace(add[0].outputs[0], editor.succeed(node, "Gemm", *node.inputs, bias))
 
@@ -131,8 +132,7 @@ def _fuse_with_result_rounding(editor: Editor, node: ir.Node) -> None:
         weight, bias = _quantized_weight(node.inputs[1], 0), made_by(operand(node, 2), "DequantizeLinear")
         if weight is None or bias is None:
             return
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        fused = editor.succeed(node, "QLinearConv", *first, *weight, *qparams, bias.inputs[0], **attributes)
+        fused = editor.succeed(node, "QLinearConv", *first, *weight, *qparams, bias.inputs[0], **attributes_of(node))
     elif is_op(node, "GlobalAveragePool"):
         fused = editor.succeed(node, "QLinearGlobalAveragePool", *first, *qparams, domain=MICROSOFT, channels_last=0)
     elif second := quantized_activation(node.inputs[1]):
@@ -146,7 +146,7 @@ def _rounding_after(node: ir.Node) -> ir.Node | None:
     """The 8-bit QuantizeLinear of `node`'s result, looking through an activation that its saturation makes idle."""
     activation = only_reader(node.outputs[0], "Relu", "Clip")
     quantize = only_reader((activation or node).outputs[0], "QuantizeLinear")
-    scale, zero_point = (constant(operand(quantize, index)) if quantize else None for index in (1, 2))
+    scale, zero_point = constant(operand(quantize, 1)), constant(operand(quantize, 2))
     if scale is None or zero_point is None or scale.ndim or zero_point.dtype not in (np.uint8, np.int8):
         return None
     if activation is None:
@@ -155,26 +155,24 @@ def _rounding_after(node: ir.Node) -> ir.Node | None:
     if bounds[0] is None or bounds[1] is None:
         return None
     low, high = np.rint(np.array(bounds) / scale) + zero_point
-    quantized = np.iinfo(zero_point.dtype)
-    return quantize if low <= quantized.min and high >= quantized.max else None
+    limits = np.iinfo(zero_point.dtype)
+    return quantize if low <= limits.min and high >= limits.max else None
 
 
 def fuse_dynamic_lstm(editor: Editor, node: ir.Node) -> None:
     """Into ONNX Runtime's kernel, which finds the range of the input and of each state as it runs."""
     dequantize = made_by(node.inputs[0], "DequantizeLinear")
-    quantize = made_by(dequantize.inputs[0], "DynamicQuantizeLinear") if dequantize else None
+    quantize = made_by(operand(dequantize, 0), "DynamicQuantizeLinear")
     weights = [weight for index in (1, 2) if (weight := Weight.read(node.inputs[index], 1))]
     if quantize is None or [weight.values.dtype for weight in weights] != [np.int8, np.int8]:
         return
-    name, quantized, all_qparams = f"{node.name}_weight", [], []
+    name, quantized, qparams = f"{node.name}_weight", [], []
     for weight in weights:
         scales = np.tile(weight.channel_scales, (len(weight.values), 1))
         quantized.append(editor.constant(name, weight.values.transpose(0, 2, 1)))
-        all_qparams += [
-            editor.constant(f"{name}_scale", scales),
-            editor.constant(f"{name}_zero", np.zeros_like(scales, np.int8)),
-        ]
-    inputs = [quantize.inputs[0], *quantized, *(operand(node, index) for index in range(3, 8)), *all_qparams]
+        qparams.append(editor.constant(f"{name}_scale", scales))
+        qparams.append(editor.constant(f"{name}_zero", np.zeros_like(scales, np.int8)))
+    inputs = [quantize.inputs[0], *quantized, *(operand(node, index) for index in range(3, 8)), *qparams]
     settings = {key: attribute(node, key) for key in node.attributes if key != "layout"}
     fused = editor.node("DynamicQuantizeLSTM", f"{node.name}_replaced", inputs, 3, MICROSOFT, **settings)
     inherit(fused, node)

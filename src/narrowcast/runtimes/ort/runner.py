@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
-from narrowcast.formats.dtypes import extended, from_bytes, to_bytes
+from narrowcast.formats.dtypes import from_bytes, load_extended, to_bytes
 from narrowcast.runtimes.runner import Runner
 
 # The types that the runtime's bindings refuse or return as bare bytes: its name, ONNX's number and the NumPy type.
@@ -76,16 +76,16 @@ def _value(given: Any) -> Any:
     array = np.asarray(given, order="C")
     if array.dtype.name not in _NUMBERS:
         return OrtValue.ortvalue_from_numpy(array)
-    value, quantized = OrtValue.ortvalue_from_shape_and_type(array.shape, _NUMBERS[array.dtype.name]), to_bytes(array)
-    if quantized.size:
-        ctypes.memmove(value.data_ptr(), quantized.ctypes.data, quantized.size)
+    value = OrtValue.ortvalue_from_shape_and_type(array.shape, _NUMBERS[array.dtype.name])
+    if (raw := to_bytes(array)).size:
+        ctypes.memmove(value.data_ptr(), raw.ctypes.data, raw.size)
     return value
 
 
 def _array(value: Any) -> np.ndarray:
     if (dtype := _DTYPES.get(value.element_type())) is None:
         return np.array(value.numpy())
-    quantized = np.empty(value.tensor_size_in_bytes(), np.uint8)
-    if quantized.size:
-        ctypes.memmove(quantized.ctypes.data, value.data_ptr(), quantized.size)
-    return from_bytes(quantized, extended(dtype), value.shape())
+    raw = np.empty(value.tensor_size_in_bytes(), np.uint8)
+    if raw.size:
+        ctypes.memmove(raw.ctypes.data, value.data_ptr(), raw.size)
+    return from_bytes(raw, load_extended(dtype), value.shape())

@@ -32,7 +32,7 @@ _INTEGER_OPS = (
     "QAttention",
     "MatMulNBits",
 )
-_PRODUCTS = re.compile("MatMul|Gemm|Conv|Attention|LSTM|GRU")
+_MULTIPLYING = re.compile("MatMul|Gemm|Conv|Attention|LSTM|GRU")
 _FLOATS = {"float": "f32", "float16": "f16", "bfloat16": "bf16", "double": "f64"}
 _PROFILED_CALLS = 5
 # Weights in a file of their own are mapped, not parsed. The runtime aligns only those past 1 MiB there.
@@ -47,9 +47,8 @@ def _precision(kernel: Mapping[str, Any]) -> str:
     if kernel["op_name"].startswith(_INTEGER_OPS):
         return "packed" if kernel["op_name"] == "MatMulNBits" else "int8"
     types = [name for side in ("input", "output") for port in kernel.get(f"{side}_type_shape", ()) for name in port]
-    return next(
-        (_FLOATS[name] for name in types if name in _FLOATS), types[0].removeprefix("u") if types else "unknown"
-    )
+    other = types[0].removeprefix("u") if types else "unknown"
+    return next((_FLOATS[name] for name in types if name in _FLOATS), other)
 
 
 class OrtRuntime(Runtime):
@@ -87,15 +86,14 @@ class OrtRuntime(Runtime):
             level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             return OrtRunner(self._session(folder / "graph.onnx", options, threads, graph_optimization_level=level))
 
-        return cache.engine(
-            self.sources(path), [self.name, onnxruntime.get_build_info(), self.version(), dict(options)], build, load
-        )
+        settings = [self.name, onnxruntime.get_build_info(), self.version(), dict(options)]
+        return cache.engine(self.sources(path), settings, build, load)
 
     def _settings(self, threads: int | None) -> dict[str, object]:
         """Attributes of SessionOptions."""
         return {"intra_op_num_threads": threads} if threads else {}
 
-    def _parted(self, options: Options) -> tuple[dict[str, str], list[str | tuple[str, dict[str, str]]]]:
+    def _split_options(self, options: Options) -> tuple[dict[str, str], list[str | tuple[str, dict[str, str]]]]:
         """The session's own options, and the providers, each with those that are meant for it."""
         entries, providers = dict(options), list[str | tuple[str, dict[str, str]]]()
         for provider in self.providers:
@@ -107,7 +105,7 @@ class OrtRuntime(Runtime):
     def _session(self, path: Path, options: Options, threads: int | None, **attributes: object) -> Any:
         import onnxruntime
 
-        settings, (entries, providers) = onnxruntime.SessionOptions(), self._parted(options)
+        settings, (entries, providers) = onnxruntime.SessionOptions(), self._split_options(options)
         for name, setting in (self._settings(threads) | attributes).items():
             setattr(settings, name, setting)
         settings.log_severity_level = 4  # failures arrive as exceptions
@@ -134,14 +132,14 @@ class OrtRuntime(Runtime):
         each_call = {key: float(np.median(times)) * len(times) / _PROFILED_CALLS for key, times in microseconds.items()}
         return [
             KernelRun(
-                (node,), op, bool(_PRODUCTS.search(op)), op.startswith(_INTEGER_OPS), time / 1000, precisions[node]
+                (node,), op, bool(_MULTIPLYING.search(op)), op.startswith(_INTEGER_OPS), time / 1000, precisions[node]
             )
             for (node, op), time in each_call.items()
             if op not in ("If", "Loop", "Scan")
         ]
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:
-        entries, providers = self._parted(options)
+        entries, providers = self._split_options(options)
         return [
             "import onnxruntime as ort",
             "options = ort.SessionOptions()",

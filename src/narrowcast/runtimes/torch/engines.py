@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from narrowcast.backends.torch.setup import free_recurrence, quietly, register_integer_ops
+from narrowcast.backends.torch.setup import free_recurrence, register_integer_ops, silence_warnings
 from narrowcast.runtimes.contents import no_weights
 from narrowcast.runtimes.engine_cache import EngineCache, user_cache
 
@@ -27,7 +27,7 @@ _SETTINGS = {
 def read_program(file: Path, device: str, has_integers: bool) -> Any:
     if has_integers:
         register_integer_ops()
-    with quietly():
+    with silence_warnings():
         program = torch.export.load(file)
         if device == "cpu":
             return program
@@ -73,7 +73,7 @@ def compiled(file: Path, device: str, has_integers: bool, cache: EngineCache | N
         program, inductor = read_program(file, device, has_integers), importlib.import_module("torch._inductor")
         library = folder / "data/aotinductor/model/model.so"
         settings = {**_SETTINGS, "aot_inductor.package": True, "aot_inductor.output_path": str(library)}
-        with quietly(), free_recurrence(), torch.no_grad():
+        with silence_warnings(), free_recurrence(), torch.no_grad():
             inductor.aot_compile(program.module(check_guards=False), program.example_inputs[0], options=settings)
 
     def load(folder: Path) -> Engine:

@@ -51,8 +51,8 @@ class TorchRuntime(Runtime):
         width, ops = 64, torch.ops.onednn
         rows = torch.full((width, width), 255, dtype=torch.uint8)
         weights = ops.qlinear_prepack(torch.full((width, width), 127, dtype=torch.int8), [width, width])
-        all_qparams = torch.ones(width), torch.zeros(width, dtype=torch.int64)
-        sums = ops.qlinear_pointwise(rows, 1.0, 0, weights, *all_qparams, None, 1.0, 0, torch.float32, "none", [], "")
+        qparams = torch.ones(width), torch.zeros(width, dtype=torch.int64)
+        sums = ops.qlinear_pointwise(rows, 1.0, 0, weights, *qparams, None, 1.0, 0, torch.float32, "none", [], "")
         return bool((sums == width * 255 * 127).all())
 
     def _has_bf16(self) -> bool:
@@ -105,7 +105,8 @@ class TorchRuntime(Runtime):
         for event in kernels:
             integer, milliseconds = bool(_INTEGER.search(event.name)), event.cpu_time_total / 1000 / _PROFILED_CALLS
             precision = "int8" if integer else "float"
-            runs.append(KernelRun(named * integer, event.name, integer or not named, integer, milliseconds, precision))
+            nodes = named if integer else ()
+            runs.append(KernelRun(nodes, event.name, integer or not named, integer, milliseconds, precision))
         return runs
 
     def plain_code(self, path: str, options: Options, threads: int | None) -> list[str]:

@@ -18,7 +18,7 @@ from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.runtime import Runtime
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.host import ShippedLaunch
-from narrowcast.runtimes.workers.link import Link, Loop, Visit, patiently
+from narrowcast.runtimes.workers.link import Link, Loop, Visit, wait_patiently
 from narrowcast.runtimes.workers.remote import Launch, ProxyRunner
 
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-f:.]+\]):\d{1,5}", re.IGNORECASE)
@@ -59,14 +59,14 @@ class Cluster:
 
         try:
             self._client = Client(self.address, asynchronous=True, set_as_default=False, timeout=_SCHEDULER_SECONDS)
-            await patiently(self._client, _SCHEDULER_SECONDS)
+            await wait_patiently(self._client, _SCHEDULER_SECONDS)
         except Exception as error:  # what answers may be anything but a scheduler
             why = "" if isinstance(error, OSError) else f" ({brief(error, 120)})"
             raise InputError(
                 f"No dask scheduler answers at {self.address}{why}. Check the address, or start `dask scheduler` there."
             ) from error
         try:
-            await patiently(self._client.wait_for_workers(1), _FIRST_WORKER_SECONDS)
+            await wait_patiently(self._client.wait_for_workers(1), _FIRST_WORKER_SECONDS)
         except OSError:
             raise InputError(
                 f"The cluster at {self.address} has no workers. Start some with `dask worker {self.address}`."
@@ -80,7 +80,7 @@ class Cluster:
         if self._client.status != "running":
             return []
         try:
-            listed = await patiently(self._client.nthreads(), _SCHEDULER_SECONDS)
+            listed = await wait_patiently(self._client.nthreads(), _SCHEDULER_SECONDS)
         except OSError:
             return []
         return sorted(worker for worker in listed if not self._is_shunned(worker))
@@ -121,10 +121,8 @@ class Cluster:
             sources = launch.target.runtime.sources(launch.file).items()
             file, *libraries = [self._ship(visit, source, weights) for source, weights in sources]
             cache = (str(launch.cache.folder), launch.cache.key) if launch.cache else None
-            opened = visit.ask(
-                "open", ShippedLaunch(target, file, libraries, dict(launch.options), launch.threads, cache)
-            )
-            return ProxyRunner(launch, visit, *opened)
+            shipped = ShippedLaunch(target, file, libraries, dict(launch.options), launch.threads, cache)
+            return ProxyRunner(launch, visit, *visit.ask("open", shipped))
         except BaseException:
             visit.close()
             raise

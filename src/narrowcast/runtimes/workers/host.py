@@ -125,9 +125,7 @@ class _Guest:
     def open(self, shipped: ShippedLaunch) -> tuple[float, list[str]]:
         target = shipped.target.with_libraries(tuple(self._folder / name for name in shipped.libraries))
         # A worker that names a folder for engines knows its own disk better than the client does.
-        cache = (
-            (EngineCache.named(key=shipped.cache[1]) or EngineCache.named(*shipped.cache)) if shipped.cache else None
-        )
+        cache = shipped.cache and (EngineCache.named(key=shipped.cache[1]) or EngineCache.named(*shipped.cache))
         threads = shipped.threads or self._threads
         return self.process.open(Launch(target, self._folder / shipped.file, shipped.options, threads, cache))
 

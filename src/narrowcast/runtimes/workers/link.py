@@ -22,7 +22,7 @@ SILENT_SECONDS = 30
 _TICK_SECONDS = 0.25
 
 
-async def patiently(work: Awaitable[Value], seconds: float) -> Value:
+async def wait_patiently(work: Awaitable[Value], seconds: float) -> Value:
     """Time is counted in ticks, so that a client which was itself suspended does not blame the other side."""
     task = asyncio.ensure_future(work)
     try:
@@ -95,10 +95,10 @@ class Link:
 
     async def _live(self) -> None:
         try:
-            comm = await patiently(self._unless_gone(self._greet()), SILENT_SECONDS)
+            comm = await wait_patiently(self._unless_gone(self._greet()), SILENT_SECONDS)
             while True:
                 await comm.write("there?")
-                await patiently(comm.read(), SILENT_SECONDS)
+                await wait_patiently(comm.read(), SILENT_SECONDS)
                 self._ready.set()
                 await asyncio.sleep(2 * _TICK_SECONDS)
         except InputError as error:
@@ -150,7 +150,7 @@ class Link:
     async def visit(self) -> Any:
         await self.greeted()
         try:
-            return await patiently(self._unless_gone(self._connect(host.VISIT)), SILENT_SECONDS)
+            return await wait_patiently(self._unless_gone(self._connect(host.VISIT)), SILENT_SECONDS)
         except Exception as error:  # dask has several, for a scheduler that has gone
             raise self.lost(error) from None
 

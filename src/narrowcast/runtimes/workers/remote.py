@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -105,9 +105,8 @@ class WorkerProcess:
 
     def open(self, launch: Launch) -> tuple[float, list[str]]:
         """Keeps the Runner for later calls. Returns the seconds that it took to load, and the cache's warnings."""
-        self.call(
-            "version", on=launch.target.runtime.executor
-        )  # imports the runtime, which is no part of a model's load
+        # This imports the runtime, which is no part of a model's load.
+        self.call("version", on=launch.target.runtime.executor)
         started = time.perf_counter()
         notices = self.call("open", on=replace(launch, options=dict(launch.options)), keep=True)
         return time.perf_counter() - started, notices
@@ -195,11 +194,7 @@ class RemoteRunner(ProxyRunner):
 
 
 def profile(launch: Launch, feeds: Feeds, clock: Clock) -> list[KernelRun]:
-    worker = WorkerProcess(clock)
-    try:
-        runs: list[KernelRun] = worker.call(
-            "profile", launch.file, launch.options, launch.threads, feeds, on=launch.target.runtime
-        )
-        return runs
-    finally:
-        worker.close()
+    arguments = launch.file, launch.options, launch.threads, feeds
+    with closing(WorkerProcess(clock)) as worker:
+        runs: list[KernelRun] = worker.call("profile", *arguments, on=launch.target.runtime)
+    return runs

@@ -41,7 +41,7 @@ def main() -> None:
     _die_with(parent)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a runtime prints must not land among the replies
-    subject: Any = None
+    kept: Any = None
     reply: tuple[str | None, Any]
     while True:
         try:
@@ -49,10 +49,10 @@ def main() -> None:
         except EOFError:
             return
         try:
-            call = getattr(target or subject, method)
+            call = getattr(target or kept, method)
             if keep:
                 with warnings.catch_warnings(record=True, action="always", category=CacheWarning) as caught:
-                    subject = call(*arguments)
+                    kept = call(*arguments)
                 reply = None, [str(warning.message) for warning in caught if warning.category is CacheWarning]
             else:
                 reply = None, call(*arguments)

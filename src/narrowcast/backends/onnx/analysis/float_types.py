@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import onnx_ir as ir
 
@@ -23,9 +24,9 @@ from narrowcast.backends.onnx.analysis.operands import (
     SOURCES,
     TYPE_BLIND,
     WEIGHTED,
+    find_narrowable,
     is_f32,
     is_weight,
-    narrowable,
 )
 from narrowcast.backends.onnx.editing import bodies, is_op, made_by
 from narrowcast.backends.onnx.writers.floats import dtype_of
@@ -65,7 +66,8 @@ def choose_floats(
     sites = {Site(str(node.name), COMPUTE): choice for node, choice in chooser.computes.items()}
     sites |= {Site(str(node.name), STORAGE): choice for node, choice in chooser.stores.items()}
     if asked.request.convert_io:
-        sites |= (ends := {Site(name, BOUNDARY): choice for name, choice in chooser.boundaries()})
+        ends = {Site(name, BOUNDARY): choice for name, choice in chooser.boundaries()}
+        sites |= ends
         if not ends:
             chooser.warnings.append(
                 "--convert-io changed nothing. It takes f32 inputs and outputs that --dt or --pin makes f16 or bf16."
@@ -76,15 +78,10 @@ def choose_floats(
 class _Chooser:
     def __init__(self, model: ir.Model, asked: FloatConversion, absmax: AbsMax | None) -> None:
         self._model, self._asked, self._absmax, self._opset = model, asked, absmax, model.opset_imports[""]
-        self._found: dict[Format, dict[ir.Node, str]] = {}
+        self._hazards = cache(lambda format: find_hazards(model, format.float_type, absmax))
         self.computes: dict[ir.Node, Choice] = {}
         self.stores: dict[ir.Node, Choice] = {}
         self.warnings: list[str] = []
-
-    def _hazards(self, format: Format) -> dict[ir.Node, str]:
-        if format not in self._found:
-            self._found[format] = find_hazards(self._model, format.float_type, self._absmax)
-        return self._found[format]
 
     def _claims(self, node: ir.Node) -> Collection[Claim]:
         return self._asked.claims.get(str(node.name), ())
@@ -135,7 +132,7 @@ class _Chooser:
             return "it is not a standard op"
         if is_op(node, "Cast") and not is_f32(node.outputs[0]):
             return NO_GAIN
-        if not narrowable(node, self._opset, dtype_of(format)):
+        if not find_narrowable(node, self._opset, dtype_of(format)):
             return f"ONNX does not define it for {format}"
         return self._asked.refusal(node.op_type, self._opset, format)
 
@@ -150,14 +147,16 @@ class _Chooser:
             )
 
     def _objection(self, node: ir.Node, name: str, format: Format) -> str | None:
-        narrow = narrowable(node, self._opset, dtype_of(format))
+        narrow = find_narrowable(node, self._opset, dtype_of(format))
         for values, positions in ((node.inputs, narrow.inputs), (node.outputs, narrow.outputs)):
             for index, value in enumerate(values):
-                if value is not None and value.name == name and value.dtype and not is_f32(value):
+                if value is None or value.name != name:
+                    continue
+                if value.dtype and not is_f32(value):
                     return f"it is {value.dtype.name.lower()}, and only float tensors are retyped"
-                if value is not None and value.name == name and is_op(node, *TYPE_BLIND) and value in node.inputs:
+                if is_op(node, *TYPE_BLIND) and value in node.inputs:
                     return None
-                if value is not None and value.name == name and narrow and index not in positions:
+                if narrow and index not in positions:
                     return "that operand must stay f32"
         return self._refusal(node, format)
 

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.indices import index_floats
-from narrowcast.backends.onnx.analysis.operands import COMPARISONS, MOVERS, SMALLEST_WEIGHT, elements, is_f32
+from narrowcast.backends.onnx.analysis.operands import COMPARISONS, MOVERS, SMALLEST_WEIGHT, elements, is_f32, line_up
 from narrowcast.backends.onnx.analysis.powers import power_paths
-from narrowcast.backends.onnx.editing import attribute, bodies, constant, is_op, made_by, scalar
+from narrowcast.backends.onnx.editing import attribute, bodies, constant, is_op, made_by, scalar, trace_back
 from narrowcast.formats.floats import FloatType
 from narrowcast.quantization.network import AbsMax
 
@@ -38,21 +38,21 @@ def sum_of(mean: ir.Node) -> str:
 
 
 def fits(weight: ir.Value, narrow: FloatType) -> bool:
-    return _reach(weight, math.isinf(narrow.overflow)) <= narrow.largest
+    return _constant_absmax(weight, math.isinf(narrow.overflow)) <= narrow.largest
 
 
 def find_hazards(model: ir.Model, narrow: FloatType, absmax: AbsMax | None) -> dict[ir.Node, str]:
     nodes = list(model.graph.all_nodes())
     saturates = narrow.overflow == narrow.largest  # then ordinary values are meant to be cut off, and masks are not
     limit = max(narrow.largest, _SMALLEST_MASK * 0.99) if saturates else narrow.largest / _HEADROOM
-    absmaxes = {value: _reach(value, math.isinf(narrow.overflow)) for node in nodes for value in _fixed(node)}
+    absmaxes = {value: _constant_absmax(value, math.isinf(narrow.overflow)) for node in nodes for value in _fixed(node)}
     least = min(2.0**narrow.least_exponent, _LARGEST_EPSILON)
     huge = {value for value, absmax in absmaxes.items() if absmax > limit} | mask_inputs(model)
     tiny = {value for value, absmax in absmaxes.items() if 0 < absmax < least and elements(value) < SMALLEST_WEIGHT}
-    found = dict.fromkeys(_reached(model.graph, tiny, _KEEP_TINY), "it relies on a constant too small for the type")
-    found |= dict.fromkeys(_reached(model.graph, huge, KEEP_HUGE), MASKED)
+    found = dict.fromkeys(_spread(model.graph, tiny, _KEEP_TINY), "it relies on a constant too small for the type")
+    found |= dict.fromkeys(_spread(model.graph, huge, KEEP_HUGE), MASKED)
     for node in nodes:
-        if absmax is not None and not saturates and _observe_value(node, absmax) > limit:
+        if absmax is not None and not saturates and _observed_absmax(node, absmax) > limit:
             found.setdefault(node, "it comes near overflow on the samples")
     if narrow.exponent_bits < 8 and not saturates:
         long_sums = (node for node in nodes if absmax is None and is_op(node, *_SUMS) and _terms(node) > _MOST_TERMS)
@@ -64,7 +64,7 @@ def find_hazards(model: ir.Model, narrow: FloatType, absmax: AbsMax | None) -> d
     exact = index_floats(model)
     # An op that only reads such a value beside others, as a layer may, gets its own narrow copy.
     indexing = (node for node in nodes if not exact.isdisjoint(node.outputs) or _decides_on(node, exact))
-    return found | dict.fromkeys(indexing, INDEXES) | dict.fromkeys(_counting(nodes), COUNTS)
+    return found | dict.fromkeys(indexing, INDEXES) | dict.fromkeys(_find_counting(nodes), COUNTS)
 
 
 def _decides_on(node: ir.Node, exact: set[ir.Value]) -> bool:
@@ -75,17 +75,15 @@ def mask_inputs(model: ir.Model) -> set[ir.Value]:
     """Float inputs that are added to computed scores before a Softmax. A caller may fill them with float-min."""
     found = set()
     for node in model.graph.all_nodes():
-        add = made_by(_unmoved(node.inputs[0]), "Add") if is_op(node, "Softmax", "LogSoftmax") else None
-        terms = list(map(_unmoved, add.inputs if add else node.inputs[3:4] if is_op(node, "Attention") else ()))
+        add = made_by(_skip_movers(node.inputs[0]), "Add") if is_op(node, "Softmax", "LogSoftmax") else None
+        terms = list(map(_skip_movers, add.inputs if add else node.inputs[3:4] if is_op(node, "Attention") else ()))
         if not any(term and term.is_initializer() for term in terms):
             found.update(terms)
     return {value for value in model.graph.inputs if value in found and is_f32(value)}
 
 
-def _unmoved(value: ir.Value | None) -> ir.Value | None:
-    while node := made_by(value, *MOVERS, "Cast"):
-        value = node.inputs[0]
-    return value
+def _skip_movers(value: ir.Value | None) -> ir.Value | None:
+    return trace_back(value, *MOVERS, "Cast")
 
 
 def _fixed(node: ir.Node) -> list[ir.Value]:
@@ -100,7 +98,7 @@ def _array(value: ir.Value) -> np.ndarray:
     return np.zeros(1, np.float32) if fill is None else np.asarray(fill.numpy())
 
 
-def _reach(value: ir.Value, holds_inf: bool) -> float:
+def _constant_absmax(value: ir.Value, holds_inf: bool) -> float:
     array = _array(value)
     absmax = max(float(array.max(initial=0)), -float(array.min(initial=0)))
     if math.isfinite(absmax):
@@ -108,17 +106,13 @@ def _reach(value: ir.Value, holds_inf: bool) -> float:
     return float(np.abs(array[np.isfinite(array) if holds_inf else ~np.isnan(array)]).max(initial=0))
 
 
-def _reached(graph: ir.Graph, marked: set[ir.Value], carriers: tuple[str, ...]) -> Iterator[ir.Node]:
+def _spread(graph: ir.Graph, marked: set[ir.Value], carriers: tuple[str, ...]) -> Iterator[ir.Node]:
     """The nodes that touch a marked value. The result of one among `carriers` is marked in turn."""
     for node in graph:
-        for body in bodies(node):  # a loop's own values line up with its body's from the end
-            marked.update(
-                inner for outer, inner in zip(node.inputs[::-1], body.inputs[::-1], strict=False) if outer in marked
-            )
-            yield from _reached(body, marked, carriers)
-            marked.update(
-                outer for outer, inner in zip(node.outputs[::-1], body.outputs[::-1], strict=False) if inner in marked
-            )
+        for body in bodies(node):
+            marked.update(inner for outer, inner in line_up(node.inputs, body.inputs) if outer in marked)
+            yield from _spread(body, marked, carriers)
+            marked.update(outer for outer, inner in line_up(node.outputs, body.outputs) if inner in marked)
         if not marked.isdisjoint((*node.inputs, *node.outputs)):
             yield node
             if is_op(node, *carriers):
@@ -137,7 +131,7 @@ def _terms(node: ir.Node) -> float:
     return math.prod(size if isinstance(size, int) else math.inf for size in sizes)
 
 
-def _observe_value(node: ir.Node, absmax: AbsMax) -> float:
+def _observed_absmax(node: ir.Node, absmax: AbsMax) -> float:
     names = [str(value.name) for value in (*node.inputs, *node.outputs) if value is not None]
     return max(absmax.get(name, 0.0) for name in (*names, sum_of(node)))
 
@@ -153,14 +147,14 @@ def _normalizations(graph: ir.Graph) -> Iterator[ir.Node]:
             sums.update(node.outputs)
         elif is_op(node, *_WHOLE_NORMS):
             yield node
-    yield from _reached(graph, sums, _KEEP_TINY)
+    yield from _spread(graph, sums, _KEEP_TINY)
 
 
-def _counting(nodes: list[ir.Node]) -> Iterator[ir.Node]:
+def _find_counting(nodes: list[ir.Node]) -> Iterator[ir.Node]:
     """Arithmetic on sizes, and angles made from positions. bf16 cannot tell 257 from 256."""
     counters = {body.inputs[0] for node in nodes if is_op(node, "Loop") for body in bodies(node)}
-    sizes = _derived(nodes, lambda value: value in counters or bool(made_by(value, "Shape", "Size", "Range")))
-    integers = _derived(nodes, lambda value: value.dtype is not None and value.dtype.is_integer())
+    sizes = _find_derived(nodes, lambda value: value in counters or bool(made_by(value, "Shape", "Size", "Range")))
+    integers = _find_derived(nodes, lambda value: value.dtype is not None and value.dtype.is_integer())
     yield from (node for node in nodes if node in sizes and not is_op(node, "ConstantOfShape"))
     angles = {node for node in integers if is_op(node, "Sin", "Cos")}
     for node in reversed(nodes):
@@ -169,7 +163,7 @@ def _counting(nodes: list[ir.Node]) -> Iterator[ir.Node]:
             angles.update(before for before in node.predecessors() if before in integers)
 
 
-def _derived(nodes: list[ir.Node], is_root: Callable[[ir.Value], bool]) -> set[ir.Node]:
+def _find_derived(nodes: list[ir.Node], is_root: Callable[[ir.Value], bool]) -> set[ir.Node]:
     """The nodes that read nothing but roots, small constants and each other's results."""
     found: set[ir.Node] = set()
     for node in nodes:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.analysis.operands import COMPARISONS, MOVERS
-from narrowcast.backends.onnx.editing import attribute, bodies, is_op, made_by
+from narrowcast.backends.onnx.analysis.operands import COMPARISONS, MOVERS, line_up
+from narrowcast.backends.onnx.editing import attribute, bodies, is_op, made_by, operand
 
 _COUNT_NAME = re.compile(r"mask|length|position|(^|_|seq)lens?($|_)", re.IGNORECASE)
 # Exporters write these for "no limit".
@@ -64,11 +64,11 @@ class _Bounds:
     def walk(self, graph: ir.Graph) -> Iterator[ir.Node]:
         """Each node, once its results' bounds are known."""
         for node in graph:
-            for body in bodies(node):  # control flow's own values line up with its bodies' from the end
-                for outer, inner in zip(node.inputs[::-1], body.inputs[::-1], strict=False):
-                    self._known[inner] = self.of(outer) if outer else 1
+            for body in bodies(node):
+                for outer, inner in line_up(node.inputs, body.inputs):
+                    self._known[inner] = self.of(outer)
                 yield from self.walk(body)
-                for result, inner in zip(node.outputs[::-1], body.outputs[::-1], strict=False):
+                for result, inner in line_up(node.outputs, body.outputs):
                     self._known[result] = max(self.of(result), self.of(inner))
             if not bodies(node) and not is_op(node, "Constant"):
                 results = node.outputs[:1] if is_op(node, "TopK", "Unique") else node.outputs
@@ -108,7 +108,7 @@ def _is_setting(value: ir.Value) -> bool:
 def _origins(value: ir.Value | None, ops: tuple[str, ...]) -> Iterator[ir.Value]:
     while value is not None:
         yield value
-        value = node.inputs[0] if (node := made_by(value, *ops)) else None
+        value = operand(made_by(value, *ops), 0)
 
 
 def _constant_bound(value: ir.Value) -> float:

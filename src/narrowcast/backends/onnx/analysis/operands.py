@@ -39,7 +39,7 @@ class Operands:
         return bool(self.inputs or self.outputs)
 
 
-def narrowable(node: ir.Node, opset: int, dtype: ir.DataType) -> Operands:
+def find_narrowable(node: ir.Node, opset: int, dtype: ir.DataType) -> Operands:
     """The positions that change when the node computes in `dtype`. Empty if it cannot."""
     schema = _schema(node, opset)
     if schema is None or is_op(node, *_LEFT_ALONE):
@@ -56,9 +56,8 @@ def narrowable(node: ir.Node, opset: int, dtype: ir.DataType) -> Operands:
     variables = variables if is_op(node, *_ONE_TYPE) else variables[:1]
     if not all(f"tensor({dtype.name.lower()})" in allowed.get(variable, ()) for variable in variables):
         return Operands()
-    if any(
-        value.type and not isinstance(value.type, ir.TensorType) for value in (*node.inputs, *node.outputs) if value
-    ):
+    types = [value.type for value in (*node.inputs, *node.outputs) if value and value.type]
+    if not all(isinstance(kind, ir.TensorType) for kind in types):
         return Operands()
     return Operands(*(frozenset(i for i, name in side.items() if name in variables) for side in (inputs, outputs)))
 
@@ -75,6 +74,11 @@ def complete_types(model: ir.Model) -> None:
         for _, variable, value in typed:
             if value.type is None and variable in known:
                 value.dtype = known[variable].dtype
+
+
+def line_up(own: Sequence[ir.Value | None], inner: Sequence[ir.Value]) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """Control flow's own operands or results, each with its body's. They line up from the end."""
+    return ((outer, value) for outer, value in zip(own[::-1], inner[::-1], strict=False) if outer is not None)
 
 
 def is_f32(value: ir.Value | None) -> bool:
@@ -96,9 +100,8 @@ def elements(value: ir.Value) -> int:
 
 
 def _schema(node: ir.Node, opset: int) -> onnx.defs.OpSchema | None:
-    return (
-        onnx.defs.get_schema(node.op_type, opset) if node.domain == "" and onnx.defs.has(node.op_type, opset) else None
-    )
+    is_defined = node.domain == "" and onnx.defs.has(node.op_type, opset)
+    return onnx.defs.get_schema(node.op_type, opset) if is_defined else None
 
 
 def _variables(

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import attribute, is_op
+from narrowcast.backends.onnx.editing import attribute, axis_size, is_op, made_by, operand, trace_back
 
 _KEEPS_VALUES = ("Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile")
 
@@ -49,11 +49,11 @@ def length_limit(inputs: Sequence[ir.Value]) -> int | None:
 
 def _table_rows(node: ir.Node, place: int, holds: _Holds) -> int | None:
     if holds in (_Holds.POSITIONS, _Holds.RUNNING_COUNT) and place == 1 and is_op(node, "Gather"):
-        return _size(node.inputs[0], attribute(node, "axis", 0))
+        return axis_size(node.inputs[0], attribute(node, "axis", 0))
     if holds is _Holds.LENGTH and place == 2 and is_op(node, "Slice"):
-        return _size(node.inputs[0], _integer(node, 3) if len(node.inputs) > 3 else 0)
+        return axis_size(node.inputs[0], _integer(node, 3) if len(node.inputs) > 3 else 0)
     if holds is _Holds.IDS and place == 0 and node.op_type == "EmbedLayerNormalization":
-        return _size(node.inputs[3], 0) if len(node.inputs) > 3 else None
+        return axis_size(operand(node, 3), 0)
     return None
 
 
@@ -91,22 +91,12 @@ def _result(node: ir.Node, place: int, holds: _Holds) -> tuple[_Holds, int] | No
 
 def _is_flat_view(node: ir.Node) -> bool:
     """`view(-1, length)`, with which GPT-2 and its kin begin."""
-    shape = node.inputs[1].producer() if is_op(node, "Reshape") and node.inputs[1] else None
-    return shape is not None and is_op(shape, "Concat") and len(shape.inputs) == 2 and _integer(shape, 0) == -1
-
-
-def _size(table: ir.Value | None, axis: int | None) -> int | None:
-    if table is None or axis is None:
-        return None
-    shape = tensor.shape if (tensor := ir.convenience.get_const_tensor(table)) is not None else table.shape
-    size = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
-    return size if isinstance(size, int) else None
+    shape = made_by(node.inputs[1], "Concat") if is_op(node, "Reshape") else None
+    return shape is not None and len(shape.inputs) == 2 and _integer(shape, 0) == -1
 
 
 def _integer(node: ir.Node, place: int) -> int | None:
     """That input's value, if it is one constant whole number."""
-    value = node.inputs[place] if 0 <= place < len(node.inputs) else None
-    while value is not None and (source := value.producer()) is not None and is_op(source, *_KEEPS_VALUES):
-        value = source.inputs[0]
+    value = trace_back(operand(node, place), *_KEEPS_VALUES) if place >= 0 else None
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return int(tensor.numpy().item()) if tensor is not None and tensor.size == 1 and tensor.dtype.is_integer() else None

@@ -17,7 +17,7 @@ _FLOATS = {
     _T.FLOAT16: "f16", _T.BFLOAT16: "bf16", _T.FLOAT4E2M1: "e2m1", _T.FLOAT8E4M3FN: "fp8_e4m3",
     _T.FLOAT8E4M3FNUZ: "e4m3fnuz", _T.FLOAT8E5M2: "fp8_e5m2", _T.FLOAT8E5M2FNUZ: "e5m2fnuz",
 }  # fmt: skip
-_QUANTIZED_TYPES = {
+_INTEGERS = {
     _T.INT4: "int4",
     _T.UINT4: "int4",
     _T.INT8: "int8",
@@ -48,7 +48,7 @@ def _formats_of(node: ir.Node) -> Iterator[str | None]:
             yield _FLOATS.get(value.dtype)
             # A table that is scaled by plain ops. Unsigned ones are left out: old exports keep masks in uint8.
             if value.is_initializer() and value.dtype in (_T.INT8, _T.INT4) and len(value.shape or ()) > 1:
-                yield _QUANTIZED_TYPES[value.dtype]
+                yield _INTEGERS[value.dtype]
     if node.op_type == "Cast":
         yield _FLOATS.get(attribute(node, "to"))
     elif node.op_type == "Constant" and (tensor := attribute(node, "value")) is not None:
@@ -57,7 +57,7 @@ def _formats_of(node: ir.Node) -> Iterator[str | None]:
         typed = (operand(node, 2), node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0])
         stated = attribute(node, "output_dtype") if node.op_type == "QuantizeLinear" else None
         default = _T.UINT8 if node.op_type == "QuantizeLinear" and typed[0] is None else None
-        yield (_QUANTIZED_TYPES | _FLOATS).get(next(filter(None, (*map(_dtype, typed), stated, default)), _T.UNDEFINED))
+        yield (_INTEGERS | _FLOATS).get(next(filter(None, (*map(_dtype, typed), stated, default)), _T.UNDEFINED))
     elif node.op_type in _PACKED_OPS:
         yield "int8" if attribute(node, "bits", 4) == 8 else "int4"
     elif _INT8_OPS.search(node.op_type):

@@ -15,14 +15,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from narrowcast.backends.onnx.analysis.operands import COMPARISONS
 from narrowcast.backends.onnx.editing import attribute, bodies, constant, is_op, operand, rank, required
 
 Dim = int | str
 _LONGEST_SHAPE = 16
-_BROADCASTING = (
-    "Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Where",
-    "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual",
-)  # fmt: skip
+_BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Where", *COMPARISONS)
 
 
 def infer_shapes(model: ir.Model) -> ShapeFacts:
@@ -123,19 +121,15 @@ class ShapeFacts:
 
     def _ask_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
         inputs = [value for value in node.inputs if value is not None]
-        has_body = bool(bodies(node))
         types, data = {}, {}
         for value in inputs:
-            dtype = value.const_value.dtype if value.const_value is not None else value.dtype
-            if has_body or dtype is None or not isinstance(value.type, ir.TensorType | None):
+            tensor = value.const_value
+            dtype = value.dtype if tensor is None else tensor.dtype
+            if bodies(node) or dtype is None or not isinstance(value.type, ir.TensorType | None):
                 return {}
             types[value.name or ""] = onnx.helper.make_tensor_type_proto(dtype, self.dims(value))
-            if (
-                value.const_value is not None
-                and value.const_value.size <= _LONGEST_SHAPE
-                and not value.is_graph_input()
-            ):
-                data[value.name or ""] = ir.serde.serialize_tensor(value.const_value)
+            if tensor is not None and tensor.size <= _LONGEST_SHAPE and not value.is_graph_input():
+                data[value.name or ""] = ir.serde.serialize_tensor(tensor)
         try:
             schema = onnx.defs.get_schema(node.op_type, self._model.opset_imports.get(node.domain, 1), node.domain)
             return onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
@@ -160,7 +154,7 @@ class ShapeFacts:
         if is_op(node, "Slice") and first:
             return self._prefix(first, [self.contents(value) for value in node.inputs[1:]])
         if is_op(node, "Reshape") and (target := self.contents(operand(node, 1))) is not None:
-            return self._reshaped(first, target, bool(attribute(node, "allowzero", 0)))
+            return self._reshape(first, target, bool(attribute(node, "allowzero", 0)))
         return None
 
     def _broadcast(self, shapes: Sequence[list[Dim] | None]) -> list[Dim] | None:
@@ -204,7 +198,7 @@ class ShapeFacts:
                     return result
         return None
 
-    def _reshaped(self, source: list[Dim] | None, target: list[Dim], allow_zero: bool) -> list[Dim]:
+    def _reshape(self, source: list[Dim] | None, target: list[Dim], allow_zero: bool) -> list[Dim]:
         result = list(target)
         for axis, size in enumerate(target):
             if size == 0 and not allow_zero:
@@ -235,7 +229,7 @@ class ShapeFacts:
         if is_op(node, "Concat"):
             return [element for contents in operands for element in contents]
         if is_op(node, "Gather", "Slice") and rank(required(node, 0)) == 1:
-            return _picked(node.op_type, operands[0], operands[1:])
+            return _pick(node.op_type, operands[0], operands[1:])
         if is_op(node, "Add", "Mul", "Div", "Equal", "Where") and all(operands):
             columns = zip(*np.broadcast_arrays(*(np.array(contents, object) for contents in operands)), strict=True)
             elements = [_element(node.op_type, *column) for column in columns]
@@ -254,14 +248,13 @@ def _quotient(whole: list[Dim], part: list[Dim]) -> Dim | None:
     return above // below if not left else left[0] if len(left) == 1 and above == below else None
 
 
-def _picked(op: str, elements: list[Dim], arguments: list[list[Dim]]) -> list[Dim] | None:
+def _pick(op: str, elements: list[Dim], arguments: list[list[Dim]]) -> list[Dim] | None:
     numbers = [[int(x) for x in argument] for argument in arguments if all(isinstance(x, int) for x in argument)]
     if not numbers or len(numbers) < len(arguments):
         return None
     if op == "Gather":
-        return (
-            [elements[i] for i in numbers[0]] if all(-len(elements) <= i < len(elements) for i in numbers[0]) else None
-        )
+        in_range = all(-len(elements) <= i < len(elements) for i in numbers[0])
+        return [elements[i] for i in numbers[0]] if in_range else None
     return elements[numbers[0][0] : numbers[1][0]] if numbers[3:] in ([], [[1]]) else None
 
 

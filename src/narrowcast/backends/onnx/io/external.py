@@ -17,7 +17,9 @@ from narrowcast.errors import InputError
 _SMALLEST_MAPPED_BYTES = 2**16
 
 
-def mapped(file: Path, offset: int, dtype: ir.DataType, shape: tuple[int, ...], name: str | None) -> ir.TensorProtocol:
+def map_tensor(
+    file: Path, offset: int, dtype: ir.DataType, shape: tuple[int, ...], name: str | None
+) -> ir.TensorProtocol:
     """Mapped anew for each read, so that it holds neither memory nor an open file once that array is dropped."""
     size = math.ceil(math.prod(shape) * dtype.itemsize)
 
@@ -46,7 +48,7 @@ class WeightStore:
         with self.file.open("ab") as stream:
             offset = stream.tell()
             tensor.tofile(stream)
-        return mapped(self.file, offset, tensor.dtype, array.shape, name)
+        return map_tensor(self.file, offset, tensor.dtype, array.shape, name)
 
     def serve(self, model: ir.Model) -> None:
         """Take the constants that passes add to `model`."""
@@ -72,11 +74,8 @@ def _tensors(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Tens
         dense, sparse = [], []
         attributes += holder.attribute_proto
     for attribute in attributes:
-        dense += [*attribute.tensors, *([attribute.t] if attribute.HasField("t") else [])]
-        sparse += [
-            *attribute.sparse_tensors,
-            *([attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []),
-        ]
+        dense += [*attribute.tensors, attribute.t]  # one that is not set is empty, and so not external
+        sparse += [*attribute.sparse_tensors, attribute.sparse_tensor]
         for body in (*attribute.graphs, *([attribute.g] if attribute.HasField("g") else [])):
             yield from _tensors(body)
     dense += [part for tensor in sparse for part in (tensor.values, tensor.indices)]

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from narrowcast.backends.onnx.io.external import external_locations, mapped, weight_file
+from narrowcast.backends.onnx.io.external import external_locations, map_tensor, weight_file
 from narrowcast.backends.onnx.io.limits import check_limits, too_deep
 from narrowcast.errors import InputError, brief
 
@@ -37,7 +37,9 @@ def read_model(path: Path, fetch: Fetch | None = None) -> ir.Model:
         if not (proto.graph.output and proto.opset_import):
             raise InputError(f"{path} is not a whole ONNX model: it has no outputs or no opset. {fix}")
         check_limits(proto, path)
-        locations = [location for location in external_locations(proto) if weight_file(path, location)]
+        locations = external_locations(proto)
+        for location in locations:
+            weight_file(path, location)  # refused before it is fetched. Only afterwards can its links be followed
         if fetch and locations:
             fetch(locations)
         _set_map_types_aside(proto.graph)
@@ -100,7 +102,7 @@ def _open_tensors(model: ir.Model, path: Path, files: Mapping[str, Path]) -> Non
                 "Put the whole file beside it."
             )
         model.meta[_EXTERNAL_BYTES] += tensor.nbytes
-        return mapped(file, offset, tensor.dtype, tensor.shape.numpy(), tensor.name)
+        return map_tensor(file, offset, tensor.dtype, tensor.shape.numpy(), tensor.name)
 
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in (root, *root.subgraphs()):
@@ -114,11 +116,11 @@ def _open_tensors(model: ir.Model, path: Path, files: Mapping[str, Path]) -> Non
 
 
 def write_model(model: ir.Model, path: Path) -> None:
-    tensors = list(_weights(model))
+    held = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    tensors = [tensor for tensor in held if tensor is not None]
     on_disk = any(isinstance(tensor, ir.LazyTensor) for tensor in tensors)
-    apart = sum(tensor.nbytes for tensor in tensors) > (
-        _LARGEST_INLINED_FROM_DISK if on_disk else _LARGEST_INLINE_BYTES
-    )
+    limit = _LARGEST_INLINED_FROM_DISK if on_disk else _LARGEST_INLINE_BYTES
+    apart = sum(tensor.nbytes for tensor in tensors) > limit
     # Shape inference cannot read a shape or an axis from another file, so small tensors stay inside.
     ir.save(model, path, "protobuf", external_data=f"{path.name}.data" if apart else None, size_threshold_bytes=1024)
     if any(_MAP_TYPE in value.metadata_props for node in model.graph for value in node.outputs):
@@ -139,9 +141,11 @@ def files_of(path: Path) -> list[Path]:
     return [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
 
 
-def _weights(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in model.graphs():
-        yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
+def read_blocks(files: Iterable[Path]) -> Iterator[bytes]:
+    for file in files:
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                yield block
 
 
 def source_files(model: ir.Model, path: Path) -> list[Path]:
@@ -157,8 +161,6 @@ def model_bytes(model: ir.Model, path: Path) -> int:
 def files_digest(files: Iterable[Path]) -> str:
     """Of their content, in order. For one file, that is its SHA-256."""
     digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
+    for block in read_blocks(files):
+        digest.update(block)
     return digest.hexdigest()

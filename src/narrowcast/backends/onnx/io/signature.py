@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.positions import TOKEN_INPUTS, length_limit
-from narrowcast.backends.onnx.editing import attribute, is_op, required
+from narrowcast.backends.onnx.editing import attribute, axis_size, is_op
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 
@@ -40,10 +40,8 @@ def _is_tensor(value: ir.Value) -> bool:
 def _spec(value: ir.Value) -> TensorSpec:
     if not _is_tensor(value) or value.dtype is None:
         return TensorSpec(str(value.name), np.dtype(object), None)
-    shape = (
-        None if value.shape is None else tuple(n if isinstance(n, int) else str(n.value or "?") for n in value.shape)
-    )
-    return TensorSpec(str(value.name), value.dtype.numpy(), shape)
+    sizes = tuple(n if isinstance(n, int) else str(n.value or "?") for n in value.shape or ())
+    return TensorSpec(str(value.name), value.dtype.numpy(), None if value.shape is None else sizes)
 
 
 def _index_limit(fed: ir.Value) -> int | None:
@@ -54,8 +52,5 @@ def _index_limit(fed: ir.Value) -> int | None:
             if position == 0 and is_op(node, *_KEEPS_VALUES):
                 waiting.append(node.outputs[0])
             elif position == 1 and is_op(node, "Gather", "GatherElements"):
-                table, axis = required(node, 0), attribute(node, "axis", 0)
-                shape = tensor.shape if (tensor := ir.convenience.get_const_tensor(table)) is not None else table.shape
-                if shape is not None and -len(shape) <= axis < len(shape) and isinstance(length := shape[axis], int):
-                    lengths.append(length)
-    return min(lengths, default=None)
+                lengths.append(axis_size(node.inputs[0], attribute(node, "axis", 0)))
+    return min((length for length in lengths if length is not None), default=None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.analysis.hazards import MEANS, sum_of
 from narrowcast.backends.onnx.analysis.operands import is_f32
 from narrowcast.backends.onnx.editing import Editor, attribute, bodies, is_op
-from narrowcast.data.feeds import Feeds
+from narrowcast.data.feeds import Feeds, Run
 from narrowcast.quantization.network import AbsMax
 
 
@@ -22,14 +22,14 @@ class AbsMaxObserver:
     def add(self, model: ir.Model) -> None:
         """Replace the model's outputs by one vector, with an element for each tensor."""
         self._editor = editor = Editor(model)
-        self._zero = editor.constant("peak_zero", np.zeros((), np.float32))
-        self._infinity = editor.constant("peak_infinity", np.full((), np.inf, np.float32))
-        self._flat = editor.integers("peak_flat", [-1])
-        absmax = self._joined(self._observe(model.graph), len(self._names))
+        self._zero = editor.constant("absmax_zero", np.zeros((), np.float32))
+        self._infinity = editor.constant("absmax_infinity", np.full((), np.inf, np.float32))
+        self._flat = editor.integers("absmax_flat", [-1])
+        absmax = self._join(self._observe(model.graph), len(self._names))
         model.graph.outputs.clear()
         model.graph.outputs.append(absmax)
 
-    def read(self, run: Callable[[Feeds], list[np.ndarray]], feeds: Iterable[Feeds]) -> AbsMax:
+    def read(self, run: Run, feeds: Iterable[Feeds]) -> AbsMax:
         largest = np.zeros(len(self._names), np.float32)
         for feed in feeds:
             largest = np.fmax(largest, run(feed)[0])
@@ -37,35 +37,31 @@ class AbsMaxObserver:
         return {self._names[index]: float(largest[index]) for index in np.argsort(largest)}
 
     def _observe(self, graph: ir.Graph) -> list[ir.Value]:
-        op, nodes = self._editor.op, tuple(graph)
-        absmax = [self._observe_value(value, str(value.name)) for value in graph.inputs if is_f32(value)]
+        nodes = tuple(graph)
+        absmax = [self._observe_value(value) for value in graph.inputs if is_f32(value)]
         for node in nodes:
-            absmax += [
-                self._observe_value(value, str(value.name)) for value in node.outputs if value.name and is_f32(value)
-            ]
+            absmax += [self._observe_value(value) for value in node.outputs if value.name and is_f32(value)]
             if is_op(node, *MEANS) and is_f32(node.outputs[0]):
-                absmax.append(
-                    op("Mul", "peak_sum", self._observe_value(node.outputs[0], sum_of(node)), self._terms(node))
-                )
+                mean = self._observe_value(node.outputs[0], sum_of(node))
+                absmax.append(self._editor.op("Mul", "absmax_sum", mean, self._terms(node)))
             elif is_op(node, "If", "Loop", "Scan"):
                 absmax.append(self._observe_bodies(node))
         return absmax
 
-    def _observe_value(self, value: ir.Value, name: str) -> ir.Value:
+    def _observe_value(self, value: ir.Value, name: str | None = None) -> ir.Value:
         op = self._editor.op
-        self._names.append(name)
-        sizes = op("Abs", "peak_sizes", op("Reshape", "peak_vector", value, self._flat))
-        finite = op("Where", "peak_finite", op("Less", "peak_is_finite", sizes, self._infinity), sizes, self._zero)
-        return op("ReduceMax", "peak", finite)
+        self._names.append(name or str(value.name))
+        sizes = op("Abs", "absmax_sizes", op("Reshape", "absmax_vector", value, self._flat))
+        finite = op("Where", "absmax_finite", op("Less", "absmax_is_finite", sizes, self._infinity), sizes, self._zero)
+        return op("ReduceMax", "absmax", finite)
 
     def _terms(self, mean: ir.Node) -> ir.Value:
         editor = self._editor
         if is_op(mean, "AveragePool"):
-            return editor.constant("peak_terms", np.array(math.prod(attribute(mean, "kernel_shape")), np.float32))
-        sizes = (editor.op("Size", "peak_size", value) for value in (mean.inputs[0], mean.outputs[0]))
-        return editor.op(
-            "Div", "peak_terms", *(editor.op("Cast", "peak_count", n, to=ir.DataType.FLOAT) for n in sizes)
-        )
+            return editor.constant("absmax_terms", np.array(math.prod(attribute(mean, "kernel_shape")), np.float32))
+        sizes = (editor.op("Size", "absmax_size", value) for value in (mean.inputs[0], mean.outputs[0]))
+        counts = (editor.op("Cast", "absmax_count", size, to=ir.DataType.FLOAT) for size in sizes)
+        return editor.op("Div", "absmax_terms", *counts)
 
     def _observe_bodies(self, node: ir.Node) -> ir.Value:
         """Each body gets one more output. A branch gives zeros for the other's tensors, and a loop a row a turn."""
@@ -77,20 +73,20 @@ class AbsMaxObserver:
         for body, start, absmax, end in observed:
             with editor.inside(body):
                 before, after = (self._zeros(size) for size in (start - first, first + count - end))
-                body.outputs.append(self._joined([before, *absmax, after], count))
+                body.outputs.append(self._join([before, *absmax, after], count))
         for name in {"scan_output_axes", "scan_output_directions"} & node.attributes.keys():
             node.attributes[name] = ir.AttrInt64s(name, [*attribute(node, name), 0])
         node.resize_outputs(len(node.outputs) + 1)
         result = node.outputs[-1]
-        result.name = editor.fresh("peak_body")
+        result.name = editor.fresh("absmax_body")
         if is_op(node, "If"):
             return result
-        return editor.op("ReduceMax", "peak_turns", result, editor.integers("peak_axes", [0]), keepdims=0)
+        return editor.op("ReduceMax", "absmax_turns", result, editor.integers("absmax_axes", [0]), keepdims=0)
 
     def _zeros(self, size: int) -> ir.Value:
-        return self._editor.constant("peak_zeros", np.zeros(size, np.float32))
+        return self._editor.constant("absmax_zeros", np.zeros(size, np.float32))
 
-    def _joined(self, parts: list[ir.Value], size: int) -> ir.Value:
-        joined = self._editor.op("Concat", "peaks", self._zeros(0), *parts, axis=0)
+    def _join(self, parts: list[ir.Value], size: int) -> ir.Value:
+        joined = self._editor.op("Concat", "absmax", self._zeros(0), *parts, axis=0)
         joined.dtype, joined.shape = ir.DataType.FLOAT, ir.Shape([size])
         return joined

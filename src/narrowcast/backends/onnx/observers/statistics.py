@@ -27,10 +27,10 @@ class _ObserverWriter:
         self._editor, self._tensors = Editor(model), tensors
         editor, picks = self._editor, ir.val(PICKS, ir.DataType.FLOAT, ["narrowcast_rows", ELEMENTS_PER_ROW])
         model.graph.inputs.append(picks)
-        self._flat, self._first = editor.integers("tap_flat", [-1]), editor.integers("tap_axes", [0])
-        self._by_element = editor.op("Reshape", "tap_elements", picks, editor.integers("tap_column", [-1, 1]))
-        self._by_row = editor.op("Gather", "tap_rows", picks, self._first, axis=1)
-        self._most_picks = editor.integers("tap_most", MOST_ROWS * ELEMENTS_PER_ROW)
+        self._flat, self._first = editor.integers("observer_flat", [-1]), editor.integers("observer_axes", [0])
+        self._by_element = self._op("Reshape", picks, editor.integers("observer_column", [-1, 1]))
+        self._by_row = self._op("Gather", picks, self._first, axis=1)
+        self._most_picks = editor.integers("observer_most", MOST_ROWS * ELEMENTS_PER_ROW)
 
     def summaries(self, graph: ir.Graph) -> dict[str, _Summary]:
         """Of the tensors in `graph` and in the bodies below it, as values of `graph`."""
@@ -44,6 +44,9 @@ class _ObserverWriter:
             observed = {str(value.name): value for value in values if value.name in self._tensors}
             return found | {name: self._summary(value) for name, value in observed.items()}
 
+    def _op(self, op: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
+        return self._editor.op(op, "observer", *inputs, **attributes)
+
     def _layout(self, tensor: str) -> tuple[int, ir.Value]:
         """The width of a row, and where to pick rows, as a column of shares."""
         channels = self._tensors[tensor]
@@ -53,50 +56,48 @@ class _ObserverWriter:
         editor, channels, first = self._editor, self._tensors[str(value.name)], self._first
         width, picks = self._layout(str(value.name))
         if channels and channels.spatial_axes:
-            value = editor.op("Transpose", "tap_last", value, perm=[0, *range(2, 2 + channels.spatial_axes), 1])
-        rows = editor.op(
-            "Reshape", "tap_matrix", value, editor.integers("tap_shape", [-1, width]) if channels else self._flat
-        )
-        low, high, total = (editor.op(op, "tap", rows, first) for op in ("ReduceMin", "ReduceMax", "ReduceSum"))
-        size = editor.op("Shape", "tap_size", rows, end=1)
-        count = editor.op("Cast", "tap_count", size, to=ir.DataType.FLOAT)
-        positions = editor.op("Reshape", "tap_list", picks, self._flat) if channels else picks
-        positions = editor.op("Mul", "tap_positions", positions, count)
+            value = self._op("Transpose", value, perm=[0, *range(2, 2 + channels.spatial_axes), 1])
+        shape = editor.integers("observer_shape", [-1, width]) if channels else self._flat
+        rows = self._op("Reshape", value, shape)
+        low, high, total = (self._op(op, rows, first) for op in ("ReduceMin", "ReduceMax", "ReduceSum"))
+        size = self._op("Shape", rows, end=1)
+        count = self._op("Cast", size, to=ir.DataType.FLOAT)
+        positions = self._op("Reshape", picks, self._flat) if channels else picks
+        positions = self._op("Mul", positions, count)
         # All of the picks, or none from an empty tensor.
-        positions = editor.op(
-            "Slice", "tap_usable", positions, first, editor.op("Mul", "tap_end", size, self._most_picks)
-        )
-        sample = editor.op("Gather", "tap", rows, editor.op("Cast", "tap_indices", positions, to=ir.DataType.INT64))
+        end = self._op("Mul", size, self._most_picks)
+        positions = self._op("Slice", positions, first, end)
+        sample = self._op("Gather", rows, self._op("Cast", positions, to=ir.DataType.INT64))
         if editor.graph is not editor.model.graph:
-            filled = editor.op("Concat", "tap_filled", sample, self._zeros(width, picks), axis=0)
-            sample = editor.op("Slice", "tap_fixed", filled, first, editor.op("Shape", "tap_picks", picks, end=1))
+            filled = self._op("Concat", sample, self._zeros(width, picks), axis=0)
+            sample = self._op("Slice", filled, first, self._op("Shape", picks, end=1))
         return _Summary(low, high, total, count, sample)
 
     def _zeros(self, width: int, picks: ir.Value) -> ir.Value:
-        return self._editor.op("Mul", "tap_zeros", picks, self._editor.constant("tap_row", np.zeros(width, np.float32)))
+        return self._op("Mul", picks, self._editor.constant("observer_row", np.zeros(width, np.float32)))
 
-    def _nothing(self, tensor: str) -> _Summary:
+    def _empty_summary(self, tensor: str) -> _Summary:
         """The summary of a tensor that was never made."""
         editor, (width, picks) = self._editor, self._layout(tensor)
         shape = (1, width) if self._tensors[tensor] else (1,)
         arrays = [*(np.full(shape, fill, np.float32) for fill in (np.inf, -np.inf, 0)), np.zeros(1, np.float32)]
-        low, high, total, count = (editor.op("Identity", "tap", editor.constant("tap_start", a)) for a in arrays)
+        low, high, total, count = (self._op("Identity", editor.constant("observer_start", a)) for a in arrays)
         return _Summary(low, high, total, count, self._zeros(width, picks))
 
-    def _merged(self, tensor: str, old: _Summary, new: _Summary) -> _Summary:
-        editor = self._editor
-        count = editor.op("Add", "tap", old.rows, new.rows)
+    def _merge(self, tensor: str, old: _Summary, new: _Summary) -> _Summary:
+        count = self._op("Add", old.rows, new.rows)
         # A reservoir: each row of the sample gives way as often as the new rows are a share of all so far.
-        draws = editor.op("RandomUniformLike", "tap_draws", self._layout(tensor)[1], seed=1.0)
-        gives_way = editor.op("Less", "tap", editor.op("Mul", "tap", draws, count), new.rows)
-        low, high, total = (editor.op(op, "tap", old[i], new[i]) for i, op in enumerate(("Min", "Max", "Add")))
-        return _Summary(low, high, total, count, editor.op("Where", "tap", gives_way, new.sample, old.sample))
+        draws = self._op("RandomUniformLike", self._layout(tensor)[1], seed=1.0)
+        gives_way = self._op("Less", self._op("Mul", draws, count), new.rows)
+        low, high, total = (self._op(op, old[i], new[i]) for i, op in enumerate(("Min", "Max", "Add")))
+        return _Summary(low, high, total, count, self._op("Where", gives_way, new.sample, old.sample))
 
     def _out_of_if(self, node: ir.Node, inner: Sequence[Mapping[str, _Summary]]) -> dict[str, _Summary]:
         tensors = [tensor for found in inner for tensor in found]
         for branch, found in zip(bodies(node), inner, strict=True):
             with self._editor.inside(branch):
-                branch.outputs.extend(_typed(found.get(tensor) or self._nothing(tensor) for tensor in tensors))
+                summaries = (found.get(tensor) or self._empty_summary(tensor) for tensor in tensors)
+                branch.outputs.extend(_set_types(summaries))
         return self._with_results(node, len(node.outputs), tensors)
 
     def _out_of_loop(self, node: ir.Node, found: Mapping[str, _Summary]) -> dict[str, _Summary]:
@@ -104,12 +105,12 @@ class _ObserverWriter:
         editor, body = self._editor, bodies(node)[0]
         skipped = 2 if is_op(node, "Loop") else 0  # the count of turns, and the condition
         end = len(body.inputs) - attribute(node, "num_scan_inputs", 0)
-        carried = {tensor: _Summary(*(ir.val(editor.fresh("tap_so_far")) for _ in range(5))) for tensor in found}
+        carried = {tensor: _Summary(*(ir.val(editor.fresh("observer_so_far")) for _ in range(5))) for tensor in found}
         with editor.inside(body):
-            _insert(body.outputs, end - skipped // 2, _typed(self._merged(t, carried[t], found[t]) for t in found))
-        _insert(body.inputs, end, _typed(carried.values()))
+            _insert(body.outputs, end - skipped // 2, _set_types(self._merge(t, carried[t], found[t]) for t in found))
+        _insert(body.inputs, end, _set_types(carried.values()))
         operands = [*node.inputs, *[None] * (skipped - len(node.inputs))]
-        operands[end:end] = _typed(map(self._nothing, found))
+        operands[end:end] = _set_types(map(self._empty_summary, found))
         node.resize_inputs(len(operands))
         for index, value in enumerate(operands):
             node.replace_input_with(index, value)
@@ -120,22 +121,17 @@ class _ObserverWriter:
         before, added = len(node.outputs), 5 * len(tensors)
         node.resize_outputs(before + added)
         for value in node.outputs[before:]:
-            value.name = self._editor.fresh("tap_result")
+            value.name = self._editor.fresh("observer_result")
         for index in reversed(range(place, before)):  # a loop's stacked results come last
             old, new = node.outputs[index], node.outputs[index + added]
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-            old.name, old.type, old.shape, new.name, new.type, new.shape = (
-                new.name,
-                None,
-                None,
-                old.name,
-                old.type,
-                None,
-            )
+            old.name, new.name = new.name, old.name
+            new.type, old.type = old.type, None
+            old.shape = new.shape = None
         return {name: _Summary(*node.outputs[place + 5 * i : place + 5 * i + 5]) for i, name in enumerate(tensors)}
 
 
-def _typed(summaries: Iterable[_Summary]) -> list[ir.Value]:
+def _set_types(summaries: Iterable[_Summary]) -> list[ir.Value]:
     values = [value for summary in summaries for value in summary]
     for value in values:
         value.type = ir.TensorType(ir.DataType.FLOAT)
@@ -151,4 +147,4 @@ def add_observers(model: ir.Model, tensors: Mapping[str, ObservedChannels | None
     """Replace the model's outputs by each tensor's minimum, maximum, sum, row count and some of its rows."""
     model.graph.outputs.clear()
     found = _ObserverWriter(model, tensors).summaries(model.graph)
-    model.graph.outputs.extend(_typed(found[name] for name in tensors))
+    model.graph.outputs.extend(_set_types(found[name] for name in tensors))

@@ -41,8 +41,7 @@ def fuse_gelu(model: ir.Model) -> None:
         if not is_op(node, *_POINTWISE) or node.outputs[0].dtype != ir.DataType.FLOAT:
             continue
         roots, arguments = set(), list[np.ndarray | float]()
-        for index in range(len(node.inputs)):
-            value = required(node, index)
+        for value in filter(None, node.inputs):
             if (number := scalar(value)) is not None:
                 arguments.append(number)
             else:
@@ -68,8 +67,7 @@ def fuse_layer_norm(model: ir.Model) -> None:
             continue
         data, centred = required(centre, 0), centre.outputs[0]
         root = made_by(divide.inputs[1], "Sqrt")
-        add = made_by(root.inputs[0], "Add") if root else None
-        parts = split_constant(add) if add else None
+        parts = split_constant(made_by(operand(root, 0), "Add"))
         if not parts or parts[1].size != 1 or parts[1].ndim > 1 or _last_axis_mean_of(centre.inputs[1]) is not data:
             continue
         square = made_by(_last_axis_mean_of(parts[0]), "Pow", "Mul")
@@ -85,7 +83,7 @@ def fuse_layer_norm(model: ir.Model) -> None:
 
 def _last_axis_mean_of(value: ir.Value | None) -> ir.Value | None:
     mean = made_by(value, "ReduceMean")
-    axes = constant(operand(mean, 1)) if mean else None
+    axes = constant(operand(mean, 1))
     if mean is None or axes is None or not attribute(mean, "keepdims", 1):
         return None
     return mean.inputs[0] if axes.tolist() in ([-1], [(rank(mean.inputs[0]) or 0) - 1]) else None

@@ -15,13 +15,15 @@ from narrowcast.backends.onnx.editing import (
     is_op,
     made_by,
     only_reader,
+    operand,
+    permutation,
     private_producer,
     rank,
     required,
     scalar,
     split_constant,
 )
-from narrowcast.backends.onnx.weights import Weight
+from narrowcast.backends.onnx.weights import private_projection
 
 _HEADS_FIRST, _KEYS_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 
@@ -47,62 +49,55 @@ def find_attention(nodes: Iterable[ir.Node]) -> Iterator[Attention]:
 
 
 def match_attention(softmax: ir.Node, probabilities: ir.Value) -> Attention | None:
-    mix = only_reader(probabilities, "MatMul")
-    back = only_reader(mix.outputs[0], "Transpose") if mix else None
+    pv_matmul = only_reader(probabilities, "MatMul")
+    back = only_reader(pv_matmul.outputs[0], "Transpose") if pv_matmul else None
     join = only_reader(back.outputs[0], "Reshape") if back else None
-    if not mix or not back or not join or attribute(softmax, "axis", -1) not in (-1, 3):
+    if not pv_matmul or not back or not join or attribute(softmax, "axis", -1) not in (-1, 3):
         return None
     scores, mask = required(softmax, 0), None
     if add := private_producer(scores, "Add"):
-        first = private_producer(_unscaled(required(add, 0))[0], "MatMul") is not None
+        first = private_producer(_strip_scale(required(add, 0))[0], "MatMul") is not None
         scores, mask = required(add, 0 if first else 1), required(add, 1 if first else 0)
-    scores, scale = _unscaled(scores)
-    if not (product := private_producer(scores, "MatMul")):
+    scores, scale = _strip_scale(scores)
+    if not (qk_matmul := private_producer(scores, "MatMul")):
         return None
-    (query, query_scale), (key, key_scale) = _unscaled(required(product, 0)), _unscaled(required(product, 1))
-    parts = _joined(query, _HEADS_FIRST), _joined(key, _KEYS_TRANSPOSED), _joined(required(mix, 1), _HEADS_FIRST)
-    if parts[0] is None or parts[1] is None or parts[2] is None or len({part[1:] for part in parts if part}) != 1:
+    (query, query_scale), (key, key_scale) = _strip_scale(required(qk_matmul, 0)), _strip_scale(required(qk_matmul, 1))
+    queries, keys = _match_heads(query, _HEADS_FIRST), _match_heads(key, _KEYS_TRANSPOSED)
+    values = _match_heads(required(pv_matmul, 1), _HEADS_FIRST)
+    if not (queries and keys and values and queries[1:] == keys[1:] == values[1:]):
         return None
-    query, heads, width = parts[0]
-    if tuple(attribute(back, "perm", ())) != _HEADS_FIRST or _last_axes(join) != (heads * width,):
+    query, heads, width = queries
+    if permutation(back) != _HEADS_FIRST or _last_axes(join) != (heads * width,):
         return None
     if mask is not None and rank(mask) != 4:
         return None
     scale *= query_scale * key_scale
-    return Attention(str(softmax.name), query, parts[1][0], parts[2][0], heads, scale, mask, join.outputs[0])
+    return Attention(str(softmax.name), query, keys[0], values[0], heads, scale, mask, join.outputs[0])
 
 
-def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
+def _strip_scale(value: ir.Value) -> tuple[ir.Value, float]:
     node = made_by(value, "Mul", "Div")
     if node is None or not (factor := scalar(node.inputs[1])):
         return value, 1.0
     return required(node, 0), factor if is_op(node, "Mul") else 1 / factor
 
 
-def _joined(value: ir.Value, order: tuple[int, ...]) -> tuple[ir.Value, int, int] | None:
+def _match_heads(value: ir.Value, order: tuple[int, ...]) -> tuple[ir.Value, int, int] | None:
     """The tensor that was cut into heads and transposed to give `value`, its heads and their width."""
     transpose = made_by(value, "Transpose")
-    cut = made_by(transpose.inputs[0], "Reshape") if transpose else None
-    if not transpose or not cut or tuple(attribute(transpose, "perm", ())) != order or rank(cut.inputs[0]) != 3:
+    cut = made_by(operand(transpose, 0), "Reshape")
+    if not transpose or not cut or permutation(transpose) != order or rank(cut.inputs[0]) != 3:
         return None
     sizes = _last_axes(cut)
-    return (
-        (required(cut, 0), *sizes)
-        if sizes is not None and len(sizes) == 2 and value.dtype == ir.DataType.FLOAT
-        else None
-    )
+    if sizes is None or len(sizes) != 2 or value.dtype != ir.DataType.FLOAT:
+        return None
+    return required(cut, 0), *sizes
 
 
 def _last_axes(reshape: ir.Node) -> tuple[int, ...] | None:
     """The fixed sizes after batch and length, for a Reshape that keeps those two."""
     shape, before = constant(reshape.inputs[1]), required(reshape, 0).shape
-    if (
-        shape is None
-        or before is None
-        or len(shape) < 3
-        or attribute(reshape, "allowzero", 0)
-        or (shape[2:] <= 0).any()
-    ):
+    if shape is None or before is None or len(shape) < 3 or (shape[2:] <= 0).any() or attribute(reshape, "allowzero"):
         return None
     return tuple(shape[2:].tolist()) if all(shape[axis] in (0, before[axis]) for axis in (0, 1)) else None
 
@@ -114,10 +109,7 @@ def scale_values_early(model: ir.Model) -> None:
     """
     editor = Editor(model)
     for found in find_attention(editor.walk()):
-        projection = private_producer(found.value, "Add", "MatMul")
-        if projection and is_op(projection, "Add") and (biased := split_constant(projection)):
-            projection = private_producer(biased[0], "MatMul")
-        if not projection or not is_op(projection, "MatMul") or not Weight.read(projection.inputs[1], 1):
+        if not private_projection(found.value):
             continue
         cut, value, end = found.value.consumers()[0], found.value, found.result
         by_head = only_reader(cut.outputs[0], "Transpose")
@@ -137,9 +129,9 @@ def transpose_keys_late(model: ir.Model) -> None:
     editor = Editor(model)
     for node in editor.walk():
         dequantize = private_producer(node.inputs[1], "DequantizeLinear") if is_op(node, "MatMul") else None
-        quantize = private_producer(dequantize.inputs[0], "QuantizeLinear") if dequantize else None
-        transpose = private_producer(quantize.inputs[0], "Transpose") if quantize else None
-        if not (dequantize and quantize and transpose) or tuple(attribute(transpose, "perm", ())) != _KEYS_TRANSPOSED:
+        quantize = private_producer(operand(dequantize, 0), "QuantizeLinear")
+        transpose = private_producer(operand(quantize, 0), "Transpose")
+        if not (dequantize and quantize and transpose) or permutation(transpose) != _KEYS_TRANSPOSED:
             continue
         if scalar(quantize.inputs[1]) is not None and scalar(dequantize.inputs[1]) is not None:
             keys = editor.op("Transpose", f"{transpose.name}_heads", transpose.inputs[0], perm=_HEADS_FIRST)

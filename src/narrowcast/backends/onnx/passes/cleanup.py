@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from narrowcast.backends.onnx.editing import Editor, bodies, constant, is_op, required
-from narrowcast.backends.onnx.passes.opset import OPSET, introduced, require_opset
+from narrowcast.backends.onnx.passes.opset import OPSET, find_since_version, require_opset
 
 _IR_VERSION = 9
 
@@ -42,7 +42,7 @@ def _share_opset(model: ir.Model) -> None:
         own = function.opset_imports.get("", 0)
         opset = model.opset_imports.setdefault("", own or OPSET)
         ops = {node.op_type for node in function.all_nodes() if not node.domain}
-        if all(introduced(op, own) == introduced(op, opset) for op in ops):
+        if all(find_since_version(op, own) == find_since_version(op, opset) for op in ops):
             function.opset_imports[""] = opset
 
 

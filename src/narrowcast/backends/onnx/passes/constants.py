@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
-from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, operand
+from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, operand, trace_back
 from narrowcast.backends.onnx.passes.cleanup import name_uniquely
 from narrowcast.backends.onnx.passes.reshapes import fold_shapes
 from narrowcast.backends.onnx.pipeline import tidy
 
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU")
+_WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU")
 _MOVING = ("Transpose", "Reshape", "Cast", "Concat", "Squeeze", "Unsqueeze", "Slice", "Split")
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow")
 # With the above, these spell weight normalization and a merged low-rank adapter.
@@ -24,26 +26,27 @@ _LARGEST_PRODUCT = 2**28
 def fold_constants(model: ir.Model) -> None:
     _fold(model)
     for _ in range(_MOST_ROUNDS):
-        if not any(
-            is_op(node, *_PRODUCTS) and _is_cut_from_a_weight(node.inputs[1]) for node in model.graph.all_nodes()
-        ):
+        weights = (node.inputs[1] for node in model.graph.all_nodes() if is_op(node, *_WEIGHTED))
+        if not any(map(_is_cut_from_a_weight, weights)):
             return
         fold_shapes(model)  # PyTorch's attention cuts its weight at places that it computes from an input's width
         _fold(model)
 
 
 def _is_cut_from_a_weight(value: ir.Value | None) -> bool:
-    source = value
-    while node := made_by(source, *_MOVING):
-        source = node.inputs[0]
+    source = trace_back(value, *_MOVING)
     return source is not value and constant(source) is not None
+
+
+def fold_where(model: ir.Model, should_fold: Callable[[ir.Node], bool | None]) -> None:
+    optimizer.fold_constants(model, onnx_shape_inference=False, should_fold=should_fold)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.IdentityEliminationPass()(model)
 
 
 def _fold(model: ir.Model) -> None:
     _copy_weights(model)
-    optimizer.fold_constants(model, onnx_shape_inference=False, should_fold=_is_weight_arithmetic)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    common.IdentityEliminationPass()(model)
+    fold_where(model, _is_weight_arithmetic)
     _copy_weights(model)
     name_uniquely(model)
 

@@ -7,28 +7,27 @@ from functools import partial
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
-from onnxscript import optimizer
 
 from narrowcast.backends.onnx.analysis.names import fixed_values
 from narrowcast.backends.onnx.analysis.operands import complete_types
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.editing import constant, is_op
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely, upgrade_opset
+from narrowcast.backends.onnx.passes.constants import fold_where
 from narrowcast.backends.onnx.passes.half_precision import widen_halves
 from narrowcast.backends.onnx.passes.opset import require_opset
 from narrowcast.backends.onnx.passes.preparation import PREPARATION
 from narrowcast.formats.format import BF16, Format
 from narrowcast.quantization.passes import Pass
 
-# The first in which convolutions, pools and recurrent ops take bf16.
-_BF16_OPSET = 22
+# The first opset in which convolutions, pools and recurrent ops take bf16.
+_UPGRADE_FOR_BF16 = Pass("upgrade_for_bf16", partial(require_opset, opset=22))
 _LARGE = 8192
 
 
 def preparation_for(formats: Collection[Format]) -> list[Pass]:
     """Few passes, since each costs a walk of the graph, and a conversion should take seconds."""
-    upgrade = Pass("upgrade_for_bf16", upgrade_for_bf16) if BF16 in formats else Pass("upgrade_opset", upgrade_opset)
+    upgrade = _UPGRADE_FOR_BF16 if BF16 in formats else Pass("upgrade_opset", upgrade_opset)
     if any(format.is_scaled for format in formats):
         return [*PREPARATION, upgrade, Pass("infer_types", infer_types)]
     return [
@@ -48,11 +47,7 @@ def infer_types(model: ir.Model) -> None:
 
 def fold_without_copies(model: ir.Model) -> None:
     """A large weight that two ops read stays one tensor, so that the narrow file is half the size."""
-    optimizer.fold_constants(
-        model, onnx_shape_inference=False, should_fold=partial(_replaces_weights, fixed_values(model))
-    )
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    common.IdentityEliminationPass()(model)
+    fold_where(model, partial(_replaces_weights, fixed_values(model)))
 
 
 def _replaces_weights(fixed: set[ir.Value], node: ir.Node) -> bool | None:
@@ -67,7 +62,3 @@ def _replaces_weights(fixed: set[ir.Value], node: ir.Node) -> bool | None:
     replaced = all(fixed.issuperset(reader.outputs) for value in large for reader in value.consumers())
     wide = all(value.dtype == ir.DataType.FLOAT for value in large)
     return replaced and wide and not is_op(node, "QuantizeLinear", "Expand", "Tile")
-
-
-def upgrade_for_bf16(model: ir.Model) -> None:
-    require_opset(model, _BF16_OPSET)

@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, private_producer, rank, split_constant
-from narrowcast.backends.onnx.weights import Weight
+from narrowcast.backends.onnx.editing import (
+    Editor,
+    attribute,
+    constant,
+    is_last_axis,
+    is_op,
+    private_producer,
+    split_constant,
+)
+from narrowcast.backends.onnx.weights import private_projection
 
 # For each op, the operands that its result is proportional to, channel by channel.
 _GAINS = {"Mul": (0, 1), "RMSNormalization": (1,), "SimplifiedLayerNormalization": (1,)}
@@ -19,7 +27,7 @@ def fold_gains(model: ir.Model) -> None:
         if not parts or parts[1].ndim != 1 or not (before := private_producer(parts[0], *_GAINS)):
             continue
         factors = parts[1]
-        if before.outputs[0] is not parts[0] or attribute(before, "axis", -1) not in (-1, (rank(parts[0]) or 0) - 1):
+        if before.outputs[0] is not parts[0] or not is_last_axis(attribute(before, "axis", -1), parts[0]):
             continue
         for index in _GAINS[before.op_type]:
             operand, name = before.inputs[index], f"{before.name}_gain"
@@ -34,7 +42,5 @@ def fold_gains(model: ir.Model) -> None:
 
 
 def _is_projection(value: ir.Value | None, channels: int) -> bool:
-    biased = split_constant(add) if (add := private_producer(value, "Add")) else None
-    matmul = private_producer(biased[0] if biased else value, "MatMul")
-    weight = Weight.read(matmul.inputs[1], 1) if matmul else None
+    _, weight = private_projection(value) or (None, None)
     return weight is not None and weight.values.ndim == 2 and weight.channels == channels

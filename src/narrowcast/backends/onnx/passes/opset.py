@@ -1,4 +1,4 @@
-"""Raising a model's opset."""
+"""Upgrading a model's opset."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NEEDS_NO_RANKS = 13
 _SET_ASIDE = "narrowcast.unknown"
 
 
-def introduced(op: str, opset: int) -> int | None:
+def find_since_version(op: str, opset: int) -> int | None:
     """The opset in which `op` last changed, as of this one. None if ONNX does not define it."""
     return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else None
 
@@ -27,10 +27,10 @@ def require_opset(model: ir.Model, opset: int) -> None:
         return
     if model.opset_imports[""] < _NEEDS_NO_RANKS:
         infer_shapes(model)  # without ranks, the converter wraps every Softmax in reshapes
-    before, old = _annotated(model), model.opset_imports[""]
+    before, old = _find_annotated(model), model.opset_imports[""]
     legacy = {node.name for node in model.graph.all_nodes() if is_legacy(node, old)}
     for node in model.graph.all_nodes():
-        if node.name in legacy or not (node.domain or introduced(node.op_type, old)):
+        if node.name in legacy or not (node.domain or find_since_version(node.op_type, old)):
             node.domain, model.opset_imports[_SET_ASIDE] = _SET_ASIDE, 1
         elif is_op(node, "Resize"):
             _respell_tf_resize(node)
@@ -38,7 +38,8 @@ def require_opset(model: ir.Model, opset: int) -> None:
     model.opset_imports.pop(_SET_ASIDE, None)
     for node in (node for node in model.graph.all_nodes() if node.domain == _SET_ASIDE):
         node.domain = ""
-    for key, part in _annotated(model).items():  # from an old opset, the converter builds a new graph without these
+    # From an old opset, the converter builds a new graph without these.
+    for key, part in _find_annotated(model).items():
         if key in before:
             part.metadata_props.update(before[key].metadata_props)
             part.doc_string = before[key].doc_string
@@ -58,7 +59,7 @@ def _respell_tf_resize(node: ir.Node) -> None:
         node.attributes.add(ir.AttrString("nearest_mode", "round_prefer_ceil"))
 
 
-def _annotated(model: ir.Model) -> dict[object, ir.Graph | ir.Node | ir.Value]:
+def _find_annotated(model: ir.Model) -> dict[object, ir.Graph | ir.Node | ir.Value]:
     """The parts of a model that can carry a user's notes."""
     graph = model.graph
     values: dict[object, ir.Value] = {("value", value.name): value for value in (*graph.inputs, *graph.outputs)}

@@ -27,18 +27,17 @@ def shield_padded_pools(model: ir.Model) -> None:
     editor = Editor(model)
     for pool in editor.walk():
         pads_count = is_op(pool, "AveragePool") and attribute(pool, "count_include_pad") and _is_padded(pool)
-        if pads_count and _has_offset_codes(pool.inputs[0]):
+        if pads_count and _has_offset(pool.inputs[0]):
             _shield(editor, pool)
 
 
-def _has_offset_codes(value: ir.Value | None) -> bool:
+def _has_offset(value: ir.Value | None) -> bool:
     """Whether the runtime may hold `value` in integers whose 0 is not zero. It folds arithmetic into their scale."""
     shifted = False
     while node := made_by(value, *MOVERS, "MaxPool", "Resize", *_AFFINE):
         shifted |= is_op(node, *_AFFINE)
         value = node.inputs[0 if constant(node.inputs[0]) is None else -1]
-    rounding = made_by(value, "DequantizeLinear")
-    zero_point = constant(operand(rounding, 2)) if rounding else None
+    zero_point = constant(operand(made_by(value, "DequantizeLinear"), 2))
     return zero_point is not None and (shifted or bool(zero_point.any()))
 
 

@@ -14,17 +14,13 @@ from narrowcast.backends.onnx.weights import Weight, matmul_bias
 def merge_projections(model: ir.Model) -> None:
     editor = Editor(model)
     for graph in editor.graphs():
-        _merge_in(editor, graph)
-
-
-def _merge_in(editor: Editor, graph: ir.Graph) -> None:
-    siblings: dict[tuple[ir.Value, np.dtype], list[tuple[ir.Node, Weight]]] = defaultdict(list)
-    for node in graph:
-        if is_op(node, "MatMul") and (weight := Weight.read(node.inputs[1], 1)) and weight.values.ndim == 2:
-            siblings[required(node, 0), weight.values.dtype].append((node, weight))
-    for group in siblings.values():
-        if len(group) > 1:
-            _merge(editor, group)
+        siblings: dict[tuple[ir.Value, np.dtype], list[tuple[ir.Node, Weight]]] = defaultdict(list)
+        for node in graph:
+            if is_op(node, "MatMul") and (weight := Weight.read(node.inputs[1], 1)) and weight.values.ndim == 2:
+                siblings[required(node, 0), weight.values.dtype].append((node, weight))
+        for group in siblings.values():
+            if len(group) > 1:
+                _merge(editor, group)
 
 
 def _merge(editor: Editor, group: list[tuple[ir.Node, Weight]]) -> None:

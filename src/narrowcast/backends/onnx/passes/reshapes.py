@@ -13,6 +13,7 @@ from narrowcast.backends.onnx.editing import (
     is_op,
     made_by,
     only_reader,
+    operand,
     rank,
     required,
     split_constant,
@@ -85,7 +86,7 @@ def split_gemms(model: ir.Model) -> None:
             continue
         name, data = gemm.name, gemm.inputs[0]
         alpha, beta = attribute(gemm, "alpha", 1.0), attribute(gemm, "beta", 1.0)
-        has_bias = len(gemm.inputs) > 2 and gemm.inputs[2] is not None and beta != 0
+        has_bias = operand(gemm, 2) is not None and beta != 0
         bias = constant(gemm.inputs[2]) if has_bias else None
         if has_bias and bias is None and beta != 1:
             continue

@@ -8,7 +8,9 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.editing import (
     Editor,
     attribute,
+    attributes_of,
     constant,
+    is_last_axis,
     is_op,
     made_by,
     only_reader,
@@ -37,12 +39,12 @@ def repeat_norms(model: ir.Model) -> None:
     for scale in editor.walk():
         norm = made_by(scale.inputs[0], "LayerNormalization") if is_op(scale, "Mul") and split_constant(scale) else None
         if norm and _normalizes_last_axis(norm) and len(norm.outputs) == 1 and not only_reader(norm.outputs[0], "Mul"):
-            attributes = {name: attribute.value for name, attribute in norm.attributes.items()}
-            scale.replace_input_with(0, editor.op(norm.op_type, f"{norm.name}_repeated", *norm.inputs, **attributes))
+            repeated = editor.op(norm.op_type, f"{norm.name}_repeated", *norm.inputs, **attributes_of(norm))
+            scale.replace_input_with(0, repeated)
 
 
 def _normalizes_last_axis(norm: ir.Node) -> bool:
-    return attribute(norm, "axis", -1) in (-1, (rank(norm.inputs[0]) or 0) - 1)
+    return is_last_axis(attribute(norm, "axis", -1), norm.inputs[0])
 
 
 def _absorb(editor: Editor, node: ir.Node) -> None:

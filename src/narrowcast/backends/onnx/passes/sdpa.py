@@ -8,7 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
-from narrowcast.backends.onnx.editing import Editor, attribute, is_op, made_by, private_producer, required, scalar
+from narrowcast.backends.onnx.editing import (
+    Editor,
+    is_op,
+    made_by,
+    operand,
+    permutation,
+    private_producer,
+    required,
+    scalar,
+)
 from narrowcast.backends.onnx.passes.attention import match_attention
 
 
@@ -17,15 +26,15 @@ def join_transposes(model: ir.Model) -> None:
     facts, editor = infer_shapes(model), Editor(model)
     for restore in editor.walk():
         swap = private_producer(restore.inputs[0], "Transpose") if is_op(restore, "Reshape") else None
-        flatten = private_producer(swap.inputs[0], "Reshape") if swap else None
-        if not swap or not flatten or tuple(attribute(swap, "perm", ())) != (0, 2, 1):
+        flatten = private_producer(operand(swap, 0), "Reshape")
+        if not swap or not flatten or permutation(swap) != (0, 2, 1):
             continue
         source, flat, result = map(facts.dims, (flatten.inputs[0], flatten.outputs[0], restore.outputs[0]))
         if not source or not flat or flat[1:] != source[-2:] or result != [*source[:-2], source[-1], source[-2]]:
             continue
         data, order = flatten.inputs[0], list(range(len(source)))
-        if (earlier := made_by(data, "Transpose")) and attribute(earlier, "perm"):
-            data, order = earlier.inputs[0], list(attribute(earlier, "perm"))
+        if (earlier := made_by(data, "Transpose")) and permutation(earlier):
+            data, order = earlier.inputs[0], list(permutation(earlier))
         order[-2:] = order[-1], order[-2]
         editor.replace(restore.outputs[0], editor.succeed(swap, "Transpose", data, perm=order))
 
@@ -58,7 +67,7 @@ def drop_nan_guards(model: ir.Model) -> None:
             continue
         found = match_attention(softmax, probabilities=guard.outputs[0])
         where = made_by(found.mask, "Where") if found else None
-        kept, masked = (scalar(value) for value in where.inputs[1:]) if where else (None, None)
+        kept, masked = scalar(operand(where, 1)), scalar(operand(where, 2))
         if found is None or (found.mask is not None and (kept != 0 or masked is None or masked > 0)):
             continue
         if where and masked == -np.inf:

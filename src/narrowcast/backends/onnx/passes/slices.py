@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.shapes import ShapeFacts, infer_shapes
-from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, operand, rank, required
+from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, operand, rank, required
 from narrowcast.backends.onnx.pipeline import tidy
 
 _POINTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Relu", "Gelu", "Tanh", "Sigmoid", "Erf", "Sqrt", "Cast")
@@ -14,10 +14,10 @@ _POINTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Relu", "Gelu", "Tanh", "Sigmoi
 def slice_early(model: ir.Model) -> None:
     for node in tuple(model.graph):
         # Only a slice that is the sole reader of a tensor can save work, which keeps the inference below rare.
-        if (axis := _sliced_axis(node)) is not None and len(required(node, 0).consumers()) == 1:
-            producer = required(node, 0).producer()
-            if producer is not None and is_op(producer, "MatMul", "LayerNormalization", *_POINTWISE):
-                _hoist(model, node, axis)
+        if (axis := _sliced_axis(node)) is None or len(required(node, 0).consumers()) != 1:
+            continue
+        if made_by(node.inputs[0], "MatMul", "LayerNormalization", *_POINTWISE):
+            _hoist(model, node, axis)
 
 
 def _sliced_axis(node: ir.Node) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.analysis.operands import MOVERS, TYPE_BLIND, Operands, is_f32, is_weight, narrowable
+from narrowcast.backends.onnx.analysis.operands import MOVERS, TYPE_BLIND, Operands, find_narrowable, is_f32, is_weight
 from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, required
 from narrowcast.backends.onnx.writers.simulated import Simulator
 from narrowcast.formats.format import BF16, F16, F32, Format
@@ -40,7 +40,7 @@ class _FloatWriter:
         # The schemas are read while everything is still f32.
         formats = {node: self._plan.at(str(node.name), COMPUTE).format for node in model.graph.all_nodes()}
         operands = {
-            node: narrowable(node, opset, dtype_of(format)) for node, format in formats.items() if format != F32
+            node: find_narrowable(node, opset, dtype_of(format)) for node, format in formats.items() if format != F32
         }
         for value in model.graph.inputs:
             if (format := self._boundary(value)) != F32:
@@ -49,7 +49,7 @@ class _FloatWriter:
             self._convert(node, format, operands.get(node, Operands()))
         for graph in model.graphs():
             for value in dict.fromkeys(graph.outputs):
-                self._deliver(graph, value, self._boundary(value) if graph is model.graph else F32)
+                self._deliver(value, self._boundary(value) if graph is model.graph else F32)
         for (old, _), new in self._copies.items():
             if old.is_initializer() and new.is_initializer() and not old.uses() and not old.is_graph_output():
                 assert old.graph is not None
@@ -73,13 +73,13 @@ class _FloatWriter:
                 continue
             value = self._successors.get(given, given)
             if stored != F32 and is_weight(value):
-                value = self._as(value, stored)
+                value = self._cast(value, stored)
             if self._was_f32(given) and not is_op(node, *TYPE_BLIND):
-                value = self._as(value, format if index in narrow.inputs else F32)
+                value = self._cast(value, format if index in narrow.inputs else F32)
             node.replace_input_with(index, value)
         for value in (node.outputs[index] for index in sorted(narrow.outputs)):
             if format.is_simulated and not is_op(node, *MOVERS):
-                self._successors[value] = self._as(value, format)
+                self._successors[value] = self._cast(value, format)
             else:
                 self._retype(value, format)
         if narrow and is_op(node, "ConstantOfShape"):
@@ -92,42 +92,32 @@ class _FloatWriter:
             if required(node, 0).dtype == attribute(node, "to") and not format.is_simulated:
                 self._successors[node.outputs[0]] = required(node, 0)
 
-    def _as(self, value: ir.Value, format: Format) -> ir.Value:
+    def _cast(self, value: ir.Value, format: Format) -> ir.Value:
         held = self._formats.get(value) or _FORMATS.get(value.dtype, F32)
         if held == format or (format == F32 and held.is_simulated):
             return value
         if (value, format) not in self._copies:
-            assert isinstance(value.graph, ir.Graph)
             with self._editor.inside(value.graph):  # beside the value, so that a loop does not repeat it
-                self._copies[value, format] = self._retype(self._converted(value, format), format)
+                self._copies[value, format] = self._retype(self._make_converted(value, format), format)
         return self._copies[value, format]
 
-    def _converted(self, value: ir.Value, format: Format) -> ir.Value:
+    def _make_converted(self, value: ir.Value, format: Format) -> ir.Value:
         name, dtype = f"{value.name}_{format.element}", dtype_of(format)
         if format != F32 and (array := constant(value)) is not None:
             rounded = format.float_type.rounded(array) if format.is_simulated else array.astype(dtype.numpy())
             return self._editor.constant(name, rounded)
         if format.is_simulated:
-            return self._simulator.rounded(self._as(value, F32), format.float_type)
+            return self._simulator.rounded(self._cast(value, F32), format.float_type)
         if (widening := made_by(value, "Cast")) and is_f32(value) and required(widening, 0).dtype == dtype:
             return required(widening, 0)
         cast = self._editor.op("Cast", name, value, to=dtype)
         cast.shape = value.shape
         return cast
 
-    def _deliver(self, graph: ir.Graph, old: ir.Value, format: Format) -> None:
+    def _deliver(self, old: ir.Value, format: Format) -> None:
         """An output keeps its name, and its type unless the plan changes that."""
         new = self._successors.get(old, old)
         if self._was_f32(old):
-            new = self._as(new, format)
-        if new is old:
-            return
-        if new.producer() is None or new.is_graph_output() or new.graph is not graph:
-            with self._editor.inside(graph):
-                new, source = self._editor.op("Identity", f"{old.name}_copy", new), new
-            new.type = source.type
-        name, old.name = old.name, self._editor.fresh(f"{old.name}_narrow")
-        new.name, new.shape, new.doc_string = name, old.shape, old.doc_string
-        for index, output in enumerate(graph.outputs):
-            if output is old:
-                graph.outputs[index] = new
+            new = self._cast(new, format)
+        if new is not old:
+            self._editor.replace_output(old, new, f"{old.name}_narrow")

@@ -32,9 +32,8 @@ def simulate_mx(editor: Editor, value: ir.Value, width: int, format: Format) -> 
     power = simulator.power_below(absmax, LEAST_MX_EXPONENT + headroom)
     scale = editor.op("Mul", name, power, editor.constant(f"{name}_headroom", np.array(2.0**-headroom, np.float32)))
     quantized = simulator.rounded(editor.op("Div", name, blocks, scale), format.code_type)
-    rounded = editor.op(
-        "Reshape", name, editor.op("Mul", name, quantized, scale), editor.op("Shape", name, padded), allowzero=1
-    )
+    dequantized = editor.op("Mul", name, quantized, scale)
+    rounded = editor.op("Reshape", name, dequantized, editor.op("Shape", name, padded), allowzero=1)
     bounds = editor.integers(f"{name}_start", [0]), editor.integers(f"{name}_end", [width])
     return editor.op("Slice", name, rounded, *bounds, last)
 
@@ -44,20 +43,15 @@ def expand_mx_on_load(model: ir.Model) -> None:
     editor, fp4 = Editor(model), ml_dtypes.float4_e2m1fn
     for node in editor.walk():
         quantized = constant(node.inputs[0]) if is_op(node, "DequantizeLinear") else None
-        if (
-            quantized is None
-            or quantized.dtype not in _MX_DTYPES
-            or not made_by(node.inputs[1], "Cast")
-            or operand(node, 2)
-        ):
+        if quantized is None or quantized.dtype not in _MX_DTYPES or not made_by(node.inputs[1], "Cast"):
             continue
-        if not (size := attribute(node, "block_size")) or required(node, 1).dtype not in (None, ir.DataType.FLOAT):
+        size = attribute(node, "block_size")
+        if not size or operand(node, 2) or required(node, 1).dtype not in (None, ir.DataType.FLOAT):
             continue
         name, axis = str(node.name), attribute(node, "axis", 1)
         if quantized.dtype == fp4:
-            indices = editor.op(
-                "Cast", name, editor.constant(name, quantized.view(ml_dtypes.uint4)), to=ir.DataType.INT32
-            )
+            stored = editor.constant(name, quantized.view(ml_dtypes.uint4))
+            indices = editor.op("Cast", name, stored, to=ir.DataType.INT32)
             table = editor.constant(f"{name}_values", np.arange(16, dtype=np.uint8).view(fp4).astype(np.float32))
             values = editor.op("Gather", name, table, indices)
         else:

@@ -15,7 +15,7 @@ def quantize_before_pools(model: ir.Model) -> None:
     for pool in editor.walk():
         if is_op(pool, "MaxPool") and len(pool.outputs) == 1 and not made_by(pool.inputs[0], "DequantizeLinear"):
             quantize = only_reader(pool.outputs[0], "QuantizeLinear")
-            zero_point = constant(operand(quantize, 2)) if quantize else None
+            zero_point = constant(operand(quantize, 2))
             in_bytes = zero_point is not None and zero_point.dtype in (np.uint8, np.int8)
             if quantize and in_bytes and scalar(quantize.inputs[1]) is not None:
                 _repeat_rounding(editor, pool, quantize)
@@ -29,13 +29,11 @@ def round_before_clips(model: ir.Model) -> None:
     editor = Editor(model)
     for clip in editor.walk():
         quantize = only_reader(clip.outputs[0], "QuantizeLinear") if is_op(clip, "Relu", "Clip") else None
-        zero_point = constant(operand(quantize, 2)) if quantize and is_added(quantize) else None
-        kernel = (
-            made_by(clip.inputs[0], "Conv", "Gemm", "Add")
-            if zero_point is not None and zero_point.dtype == np.int8
-            else None
-        )
-        if quantize and kernel and all(made_by(value, "DequantizeLinear") for value in kernel.inputs):
+        zero_point = constant(operand(quantize, 2))
+        if not quantize or not is_added(quantize) or zero_point is None or zero_point.dtype != np.int8:
+            continue
+        kernel = made_by(clip.inputs[0], "Conv", "Gemm", "Add")
+        if kernel and all(made_by(value, "DequantizeLinear") for value in kernel.inputs):
             _repeat_rounding(editor, clip, quantize)
 
 

@@ -7,9 +7,7 @@ from collections.abc import Hashable
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import (
-    Editor,
-)
+from narrowcast.backends.onnx.editing import Editor
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
 from narrowcast.backends.onnx.writers.groups import simulate_mx
 from narrowcast.formats.format import F32
@@ -99,21 +97,15 @@ class QdqWriter:
     def round_trips(self, tensor: str, qparams: QParams, *values: ir.Value) -> list[ir.Value]:
         """They share their scale's constant, without which OpenVINO does not see that they are quantized alike."""
         editor = self.editor
+        name = f"{tensor}_quantize"
         if qparams.format.dynamic:
-            quantized = [editor.node("DynamicQuantizeLinear", f"{tensor}_quantize", [v], 3).outputs for v in values]
-        elif not qparams.format.is_integer:
-            # Given an fp8 zero point, ONNX Runtime takes a Relu before the rounding for idle, and drops it.
-            scale, kind = (
-                editor.constant(f"{tensor}_scale", qparams.scale),
-                ir.DataType.from_numpy(qparams.zero_point.dtype),
-            )
-            quantized = [
-                (editor.op("QuantizeLinear", f"{tensor}_quantize", v, scale, output_dtype=kind), scale) for v in values
-            ]
+            quantized = [editor.node("DynamicQuantizeLinear", name, [v], 3).outputs for v in values]
         else:
-            scale = editor.constant(f"{tensor}_scale", qparams.scale)
-            zero = editor.constant(f"{tensor}_zero_point", qparams.zero_point)
-            quantized = [
-                (editor.op("QuantizeLinear", f"{tensor}_quantize", v, scale, zero), scale, zero) for v in values
-            ]
+            shared = [editor.constant(f"{tensor}_scale", qparams.scale)]
+            attributes = {}
+            if qparams.format.is_integer:
+                shared.append(editor.constant(f"{tensor}_zero_point", qparams.zero_point))
+            else:  # given an fp8 zero point, ONNX Runtime takes a Relu before the rounding for idle, and drops it
+                attributes["output_dtype"] = ir.DataType.from_numpy(qparams.zero_point.dtype)
+            quantized = [(editor.op("QuantizeLinear", name, v, *shared, **attributes), *shared) for v in values]
         return [editor.op("DequantizeLinear", f"{tensor}_dequantize", *parts) for parts in quantized]

@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.operands import is_f32
-from narrowcast.backends.onnx.editing import Editor
+from narrowcast.backends.onnx.editing import Editor, attributes_of
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
 from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.passes.opset import require_opset
@@ -37,7 +37,7 @@ def add_switches(
         quantized, plain = (ir.Graph([], [], nodes=[], name=editor.fresh(f"{name}_branch")) for _ in range(2))
         for branch in (quantized, plain):
             with editor.inside(branch):
-                copy = _copied(editor, found)
+                copy = _copy_layer(editor, found)
                 if branch is quantized and (format := calibrated.plan.at(name, COMPUTE).format) != F32:
                     _round_operands(editor, copy.node, format)
                 made = [writer.write(copy) if branch is quantized else copy.result, *copy.nodes[-1].outputs[1:]]
@@ -62,12 +62,11 @@ def _round_operands(editor: Editor, node: ir.Node, format: Format) -> None:
             node.replace_input_with(index, simulator.rounded(value, format.float_type))
 
 
-def _copied(editor: Editor, found: GraphLayer) -> GraphLayer:
+def _copy_layer(editor: Editor, found: GraphLayer) -> GraphLayer:
     copies: dict[ir.Value | None, ir.Value] = {}
     nodes = []
     for node in found.nodes:
         inputs = [copies.get(value, value) for value in node.inputs]
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        nodes.append(editor.node(node.op_type, str(node.name), inputs, len(node.outputs), **attributes))
+        nodes.append(editor.node(node.op_type, str(node.name), inputs, len(node.outputs), **attributes_of(node)))
         copies[node.outputs[0]] = nodes[-1].outputs[0]
     return replace(found, nodes=tuple(nodes))
