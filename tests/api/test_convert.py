@@ -113,6 +113,11 @@ def test_a_mistyped_keyword_is_not_ignored(converted):
         converted(mlp(), "f16", keep_fp32="w2")
 
 
+def test_a_method_that_groups_never_take_needs_no_data(converted):
+    converted(mlp(), "int4/g32", methods={"smooth": "on"})
+    assert converted.report["formats"] == ["int4/g32"]
+
+
 def test_convert_io_says_when_it_changes_nothing(converted):
     converted(mlp(), "w2:f16", convert_io=True)
     assert ["--convert-io" in warning for warning in converted.report["warnings"]] == [True]

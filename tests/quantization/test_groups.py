@@ -278,9 +278,9 @@ def test_a_convolution_stays_in_float_unless_named(converted):
     model = parse("g (float[1, 4, 3, 3] x) => (float[1, 4, 3, 3] y) { y = Conv(x, w) }", w=normal(4, 4, 1, 1))
     converted(model, "int4/g32")
     assert converted.report["ops"] == {
-        "y_node": {"format": "f32", "reason": "only tables and MatMuls by one right-hand matrix take int4/g32"}
+        "y_node": {"format": "f32", "reason": "only embeddings and MatMuls by one right-hand matrix take int4/g32"}
     }
-    with pytest.raises(InputError, match="only tables and MatMuls"):
+    with pytest.raises(InputError, match="only embeddings and MatMuls"):
         converted(model, "w:int4/g32")
 
 

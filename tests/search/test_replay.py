@@ -109,7 +109,7 @@ def test_each_natural_way_to_keep_a_layer_in_float_gives_the_right_model(plan, e
 
 
 def test_a_float_input_keeps_the_weights_in_int8_and_unsmoothed(plan):
-    plan["layers"]["h_node"]["input"].update(format="f32", methods=["smooth=0.9", "centre"])
+    plan["layers"]["h_node"]["input"].update(format="f32", methods=["smooth=0.9", "centre", "unheard_of"])
     narrowcast.optimize(STORED / "source.onnx", plan=write(plan)).save("out")
     weights = map(onnx.numpy_helper.to_array, onnx.load("out/model.onnx").graph.initializer)
     assert [array.dtype for array in weights if array.shape == (32, 64)] == [np.int8]
@@ -146,7 +146,7 @@ def test_every_plan_of_the_search_is_valid_and_stays_right_with_sites_in_float(t
         assert complete_plan(whole, network.layers()) == (whole, [])
         if not whole.integer_layers:
             continue
-        stored = PlanFile.of(target.name, whole, calibrated.statistics, "").model_dump()
+        stored = PlanFile.of(target.name, whole, calibrated.statistics, network.sha256).model_dump()
         for roles in stored["layers"].values():
             for role in roles:
                 if random.random() < 0.3:
@@ -169,6 +169,8 @@ def site(role, **changes):
 
 BAD_EDITS = {
     "unknown key 'layer'": lambda plan: plan.update(layer={}),
+    "made for another model": lambda plan: plan.update(model_sha256=None),
+    "A rewrite is 1": lambda plan: plan.update(rewrites=[1]),
     "has no 'form'": lambda plan: plan.pop("form"),
     "Upgrade narrowcast": lambda plan: plan.update(format=99),
     "Unknown target 'tpu'": lambda plan: plan.update(target="tpu"),

@@ -12,7 +12,8 @@ from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, F16, F32, Format
 from narrowcast.quantization.capabilities import Capabilities
 from narrowcast.quantization.dt import parse_types
-from narrowcast.quantization.layer import Layer
+from narrowcast.quantization.layer import WEIGHT, Layer
+from narrowcast.quantization.layer_types.linear import MatMul
 from narrowcast.quantization.pins import SourceOp
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.quantization.rules import FloatRequest, Rule, Rules, require_writable
@@ -68,8 +69,9 @@ class Conversion(Rules):
         for rule in (self.whole, *self.pins):
             if rule.format.is_scaled and not rule.format.in_groups:
                 raise InputError(f"{rule.format.element} takes its ranges from samples. Give some with --data.")
-        for method in self.methods.given:
-            if self.quantizes and method.needs_statistics and self.methods.demands(method):
+        matmul = Layer("", "MatMul", MatMul(), {})
+        for method in filter(self.methods.demands, self.methods.given):
+            if method.needs_statistics and any(method.fits(matmul, WEIGHT, f) for f in self.formats if f.in_groups):
                 raise InputError(f"The method {method} works from samples. Give some with --data, or leave it out.")
 
     @property

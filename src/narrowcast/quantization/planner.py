@@ -89,7 +89,7 @@ class Planner:
             return f"the device takes no {layer.op} in int8, in this form"
         if recipe.weights and recipe.weights.in_groups:
             if not layer.type.takes_groups or layer.traits:
-                return f"only tables and MatMuls by one right-hand matrix take {recipe.weights}"
+                return f"only embeddings and MatMuls by one right-hand matrix take {recipe.weights}"
             if not self.observations:
                 return None  # there is no data, and rounding to nearest needs none
         elif recipe.weights and (not layer.type.takes_wide_formats or layer.traits):

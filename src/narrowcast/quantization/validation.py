@@ -39,9 +39,11 @@ def complete_plan(
     choices: dict[Site, Choice] = {}
     changed: dict[str, list[str]] = {}
     for layer in layers:
-        own = {site: given.get(site, Choice(floats, reason="it is not in the plan")) for site in layer.sites}
+        # A plan that knows the layer only as an op has given it a float type as one.
+        as_op = None if given.keys() & layer.sites else by_op.get(Site(layer.name, COMPUTE))
+        own = {site: given.get(site, as_op or Choice(floats, reason="it is not in the plan")) for site in layer.sites}
         integers = {site.role for site, choice in own.items() if choice.format.is_scaled}
-        change = None if all(site in given for site in own) else "Sites that the plan leaves out stay in float"
+        change = None if as_op or all(site in given for site in own) else "Sites that the plan leaves out stay in float"
         if layer.weights and integers and WEIGHT not in integers:
             own = {site: Choice(floats, reason="the layer's weight is in float") for site in own}
             change = "A float weight puts its whole layer in float"

@@ -35,7 +35,7 @@ class Replay:
     def read(cls, stored: PlanFile, file: Path, quantizer: Quantizer, target: Target) -> Replay:
         network, capabilities = quantizer.network, target.capabilities
         try:
-            if stored.model_sha256 and stored.model_sha256 != network.sha256:
+            if "model_sha256" in stored.model_fields_set and stored.model_sha256 != network.sha256:
                 raise InputError(
                     "The plan was made for another model, or other weights. Give that model, or search again. "
                     "To use its ranges on this one all the same, remove 'model_sha256' from it."

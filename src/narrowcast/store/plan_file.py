@@ -7,7 +7,7 @@ import io
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 import numpy as np
 from pydantic import (
@@ -81,13 +81,19 @@ class _Choice(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: Annotated[str, AfterValidator(lambda text: str(Format.parse(text)))]
-    methods: list[Annotated[str, AfterValidator(lambda text: str(parse_method(text)))]] = []
+    methods: list[str] = []
     reason: str = "written by hand"
 
     @model_validator(mode="before")
     @classmethod
     def _from_bare_format(cls, given: object) -> object:
         return {"format": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check_methods(self) -> Self:
+        """Those of a site in float are left over from an edit, and are dropped."""
+        self.methods = [str(parse_method(text)) for text in self.methods if Format.parse(self.format).is_scaled]
+        return self
 
 
 class PlanFile(Stored):
@@ -145,6 +151,8 @@ def _place(path: Sequence[object]) -> str:
     match path:
         case ["layers", layer, role, *keys]:
             return f"The {role} of {layer!r}" + "".join(f", at {key!r}," for key in keys[:1])
+        case ["rewrites", _]:
+            return "A rewrite"
         case ["layers" | "options" as group, name]:
             return f"The {str(group)[:-1]} {name!r}"
     return repr(path[0]) if path else "The plan"

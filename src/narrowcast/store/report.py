@@ -1,4 +1,4 @@
-"""report.json: what a search found, with the evidence. Every view is drawn from it. docs/report.md has the keys."""
+"""report.json: what a search found, with the evidence. Every view is drawn from it. docs/folders.md has the keys."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ MASKED_SCORE = 1e30  # models write a masked score as -inf or the least float
 _CHANNEL_WEIGHT = 0.05  # so that a channel ranks layers only where it is far worse than the rest
 
 Terms = tuple[ArrayLike, ArrayLike]
-"""Numerators and denominators, of an output's whole parts and of its channels."""
+"""A (numerator, denominator) for the whole output or for each of its parts; then those of its channels, or 0."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,9 @@ class Task:
             whole[:] = np.inf, 1
         elif reference.size:
             with np.errstate(all="ignore"):
-                whole[:], by_channel[:] = self.compare(reference, output)
+                of_whole, by_channel[:] = self.compare(reference, output)
+            assert np.shape(of_whole)[-1:] == (2,), "compare returns ((numerator, denominator), channels)"
+            whole[:] = of_whole
         by_channel[:OUTPUT_ERROR, :, 0] -= ALLOWANCE * by_channel[:OUTPUT_ERROR, :, 1]
         by_channel[OUTPUT_ERROR, :, 0] *= _CHANNEL_WEIGHT
         return terms

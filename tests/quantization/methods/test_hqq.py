@@ -6,7 +6,7 @@ import pytest
 import narrowcast
 
 from converting import converter, run_narrow
-from graphs import mlp, mlp_feeds, parse, saved
+from graphs import mlp, mlp_feeds, normal, parse, saved
 
 converted = pytest.fixture(converter)
 WEIGHTS = np.random.default_rng(0).standard_t(3, (72, 48)).astype(np.float32)
@@ -44,3 +44,14 @@ def test_a_search_stores_it_in_the_plan_which_replays(stopwatch, tmp_path):
     result.save(tmp_path / "found")
     narrowcast.optimize(model, plan=tmp_path / "found").save(tmp_path / "again")
     assert (tmp_path / "found/model.onnx").read_bytes() == (tmp_path / "again/model.onnx").read_bytes()
+
+
+def test_with_samples_the_error_goes_to_the_quiet_inputs(converted):
+    sizes = np.where(np.arange(72) % 8, 0.05, 1).astype(np.float32)
+    model = parse("g (float[n, 72] x) => (float[n, 48] y) { y = MatMul(x, w) }", w=WEIGHTS)
+    feeds, errors = [{"x": sizes * normal(16, 72, seed=seed)} for seed in range(8)], []
+    for hqq in ("off", "on"):
+        methods = {"hqq": hqq, **dict.fromkeys(("clip", "awq", "gptq", "correct_bias"), "off")}
+        stored = run_narrow(converted(model, "int4/g32", feeds, methods=methods), {"x": np.eye(72, dtype=np.float32)})
+        errors.append(np.square(sizes[:, None] * (stored[0] - WEIGHTS)).sum())
+    assert errors[1] < errors[0]

@@ -9,17 +9,17 @@ import numpy as np
 from narrowcast.formats.format import Format
 from narrowcast.formats.groups import GroupQParams
 from narrowcast.quantization.layer import WEIGHT, Layer
-from narrowcast.quantization.methods.method import AppliedMethod, Methods, Values
+from narrowcast.quantization.methods.method import Methods, Values
 from narrowcast.quantization.methods.smoothing import ChannelScaling, floor_quiet_channels
 from narrowcast.quantization.site_search import SiteSearch
 from narrowcast.quantization.statistics import TensorStatistics
 
-_EXPONENTS = (0.2, 0.35, 0.5, 0.7)
 _COLUMNS = 128
 
 
 class Awq(ChannelScaling):
     name = "awq"
+    exponents = (0.2, 0.35, 0.5, 0.7)
 
     def fits(self, layer: Layer, role: str, format: Format) -> bool:
         return role == WEIGHT and format.in_groups and layer.type.rowwise
@@ -29,8 +29,8 @@ class Awq(ChannelScaling):
 
     def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
         """On a sample of the columns of all the weights that read the input, as they share its scaling."""
-        if (fixed := site.settings.value(self)) is not None:
-            return (*chosen, AppliedMethod(self, (fixed,)))
+        if site.settings.value(self) is not None:
+            return super().choose(site, chosen)
         weights, seen = site.input_weights(), site.observation.statistics
         step = math.ceil(sum(matrix.shape[1] for matrix in weights) / (_COLUMNS * len(weights)))
         columns = np.hstack([matrix[:, ::step] for matrix in weights])
@@ -42,7 +42,7 @@ class Awq(ChannelScaling):
             residue = scaled - qparams.dequantize(qparams.quantize(scaled))
             return float(np.einsum("kn,kn->k", residue, residue, dtype=np.float64) @ (energy / divisor**2))
 
-        return site.best(self, [(*chosen, AppliedMethod(self, (exponent,))) for exponent in _EXPONENTS], chosen, error)
+        return site.best(self, self.options(site, chosen), chosen, error)
 
     def divisor(self, values: Values, seen: TensorStatistics, absmax: np.ndarray) -> np.ndarray:
         return _divisor(values[0], seen)

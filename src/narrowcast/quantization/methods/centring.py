@@ -7,7 +7,7 @@ import numpy as np
 from narrowcast.formats.format import Format
 from narrowcast.quantization.layer import INPUT, Layer
 from narrowcast.quantization.methods.method import AppliedMethod, Method, Methods
-from narrowcast.quantization.methods.smoothing import SmoothQuant
+from narrowcast.quantization.methods.smoothing import ChannelScaling
 from narrowcast.quantization.site_search import SiteSearch
 from narrowcast.quantization.statistics import TensorStatistics
 
@@ -21,9 +21,10 @@ class Centring(Method):
 
     def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
         """It changes which smoothing is best, so that is chosen again."""
-        plain = tuple(applied for applied in chosen if applied.method != SmoothQuant())
-        options = SmoothQuant().options(site, plain) if site.settings.allows(SmoothQuant()) else []
-        if not site.settings.demands(SmoothQuant()):
+        scalings = [method for method in site.tried if isinstance(method, ChannelScaling)]
+        plain = tuple(applied for applied in chosen if applied.method not in scalings)
+        options = [option for scaling in scalings for option in scaling.options(site, plain)]
+        if not any(map(site.settings.demands, scalings)):
             options.append(plain)
         return site.best(self, [(*option, AppliedMethod(self)) for option in options], chosen)
 

@@ -26,6 +26,7 @@ class Clipping(Method):
     name = "clip"
     span = (0.01, 4.0)
     needs_statistics = False
+    sets_range = True
 
     def fits(self, layer: Layer, role: str, format: Format) -> bool:
         return format.in_groups if role == WEIGHT else layer.type.clips and not format.dynamic
@@ -41,13 +42,13 @@ class Clipping(Method):
         return site.repays_search(self) if site.role == WEIGHT else site.settings.allows(self)
 
     def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
-        fixed = site.settings.value(self)
         if site.role == WEIGHT:
-            return (*chosen, AppliedMethod(self, () if fixed is None else (fixed,)))
+            return super().choose(site, chosen)
         if any(applied.method.scales_rows for applied in chosen):
             return chosen
         if site.settings.calibration != "auto":
             return self._by_estimator(site, chosen)
+        fixed = site.settings.value(self)
         most = _most_headroom(site.observation.statistics, site.bounds)
         shares = dict.fromkeys(min(share, most) for share in _SHARES) if fixed is None else [fixed]
         return site.best(self, [(*chosen, AppliedMethod(self, (share, share))) for share in shares], chosen)

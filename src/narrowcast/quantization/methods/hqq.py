@@ -1,6 +1,7 @@
-"""HQQ (Badri and Shaji, 2023): each group's scale and zero point, fitted to its weights alone.
+"""HQQ (Badri and Shaji, 2023): each group's scale and zero point, fitted to its weights with no need of data.
 
 It minimizes an Lp norm of the error with p below 1, which lets a few outliers be wrong so that the rest are closer.
+Where there are samples, each input's error counts by its importance.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ _NORM = 0.7
 _PENALTY = 10.0
 """How dearly the solver pays for an error that it does not set aside as an outlier's. Errors are counted in steps."""
 _ROUNDS = 20
+_TINY = 1e-30
 
 
 class Hqq(Method):
@@ -37,18 +39,19 @@ class Hqq(Method):
     ) -> GroupQParams:
         groups, best = split_groups(weights, qparams.size), qparams
         least = np.full_like(qparams.scale, np.inf)
-        is_real = split_groups(np.ones((len(weights), 1), np.float32), qparams.size)  # the last group may be padded
+        by_input = np.ones(len(weights), np.float32) if importance is None else importance
+        cost = split_groups(by_input[:, None], qparams.size)  # 0 where the last group is padded
         for _ in range(_ROUNDS):
             quantized = split_groups(qparams.quantize(weights), qparams.size)
 
             scale, zero_point = qparams.scale[:, None], qparams.zero_point[:, None]
-            error = (groups / scale - (quantized - zero_point)) * is_real
-            norm = np.sum(np.abs(error * scale) ** _NORM, axis=1)
+            error = groups / scale - (quantized - zero_point)
+            norm = np.sum(cost * np.abs(error * scale) ** _NORM, axis=1)
             if not (better := norm < least).any():
                 break
             kept = np.where(better, qparams.scale, best.scale), np.where(better, qparams.zero_point, best.zero_point)
             best, least = replace(best, scale=kept[0], zero_point=kept[1]), np.minimum(norm, least)
-            qparams = _refit(qparams, groups - _outliers(error) * scale, quantized, is_real)
+            qparams = _refit(qparams, groups - _outliers(error) * scale, quantized, cost)
         return best
 
 
@@ -58,12 +61,12 @@ def _outliers(error: np.ndarray) -> np.ndarray:
     return np.asarray(np.sign(error) * np.maximum(size - np.maximum(size, 1e-6) ** (_NORM - 1) / _PENALTY, 0))
 
 
-def _refit(qparams: GroupQParams, wanted: np.ndarray, quantized: np.ndarray, is_real: np.ndarray) -> GroupQParams:
+def _refit(qparams: GroupQParams, wanted: np.ndarray, quantized: np.ndarray, cost: np.ndarray) -> GroupQParams:
     """By least squares. ONNX's zero points are integers, so the scale does what a fractional one would have."""
     zero_point = qparams.zero_point
     if not qparams.format.symmetric:
-        offsets = (quantized - wanted / qparams.scale[:, None]) * is_real
-        zero_point = np.rint(offsets.sum(axis=1) / is_real.sum(axis=1)).clip(*qparams.format.limits)
-    steps = (quantized - zero_point[:, None]) * is_real
-    scale = np.sum(steps * wanted, axis=1) / np.maximum(np.sum(steps * steps, axis=1), 1)
+        offsets = (quantized - wanted / qparams.scale[:, None]) * cost
+        zero_point = np.rint(offsets.sum(axis=1) / cost.sum(axis=1).clip(min=_TINY)).clip(*qparams.format.limits)
+    steps = quantized - zero_point[:, None]
+    scale = np.sum(cost * steps * wanted, axis=1) / np.sum(cost * steps * steps, axis=1).clip(min=_TINY)
     return replace(qparams, scale=np.where(np.abs(scale) < SMALLEST_SCALE, qparams.scale, scale), zero_point=zero_point)

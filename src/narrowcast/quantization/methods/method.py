@@ -29,6 +29,8 @@ class Method:
     needs_statistics: ClassVar[bool] = True
     adds_op: ClassVar[bool] = False
     """Unless it folds into the op before the layer."""
+    sets_range: ClassVar[bool] = False
+    """It decides how much of an activation's range is kept, which nothing else may then do."""
     scales_rows: ClassVar[bool] = False
     """Each row of an activation is divided by its absmax on each call, so no calibrated range is used."""
     corrects_bias: ClassVar[bool] = False
@@ -44,7 +46,8 @@ class Method:
 
     def objection(self, values: Values, choice: Choice, weights: Format) -> str | None:
         """What a user's plan should have instead of these values. `weights` is the format of the layer's."""
-        return f"Write {self.name} alone" if values else None
+        usable = not values or (self.span and len(values) == 1 and self.span[0] <= values[0] <= self.span[1])
+        return None if usable else f"Write {self.name} alone"
 
     # How it is chosen.
 
@@ -53,7 +56,8 @@ class Method:
 
     def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
         """`chosen` holds what the methods before it in the registry chose. It may leave itself out."""
-        return (*chosen, AppliedMethod(self))
+        fixed = site.settings.value(self)
+        return (*chosen, AppliedMethod(self, () if fixed is None else (fixed,)))
 
     # What it does to the layer's input. The weights and the bias are changed to match.
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from narrowcast.errors import InputError, require_one_of
-from narrowcast.quantization.methods.clipping import Clipping
 from narrowcast.quantization.methods.method import Method
 from narrowcast.quantization.methods.range_estimators import ESTIMATORS
 from narrowcast.quantization.methods.registry import METHODS
@@ -28,7 +27,7 @@ class MethodSettings:
         for name in methods:
             require_one_of("method", name, [name for name, method in METHODS.items() if method.settable])
         given = {METHODS[name]: _setting(METHODS[name], value) for name, value in methods.items() if value != "auto"}
-        if calibration != "auto" and Clipping() in given:
+        if calibration != "auto" and any(method.sets_range for method in given):
             raise InputError(f"Both the calibration {calibration} and the method clip set the range. Give one of them.")
         return cls(calibration, given)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 
 from narrowcast.formats.format import Format
@@ -11,7 +13,6 @@ from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.site_search import SiteSearch
 from narrowcast.quantization.statistics import TensorStatistics
 
-_EXPONENTS = (0.35, 0.5, 0.65, 0.8)
 # A channel that was quiet in calibration may not stay so. None is taken as narrower than this share of the median.
 _QUIET_CHANNEL = 0.25
 
@@ -25,6 +26,12 @@ class ChannelScaling(Method):
     """A method whose one value is the exponent of a scale for each input channel."""
 
     span = (0.0, 1.0)
+    exponents: ClassVar[Values] = (0.35, 0.5, 0.65, 0.8)
+
+    def options(self, site: SiteSearch, chosen: Methods) -> list[Methods]:
+        fixed = site.settings.value(self)
+        exponents = self.exponents if fixed is None else [fixed]
+        return [(*chosen, AppliedMethod(self, (exponent,))) for exponent in exponents]
 
     def objection(self, values: Values, choice: Choice, weights: Format) -> str | None:
         usable = len(values) == 1 and 0 <= values[0] <= 1
@@ -37,11 +44,6 @@ class SmoothQuant(ChannelScaling):
 
     def fits(self, layer: Layer, role: str, format: Format) -> bool:
         return role == INPUT and layer.type.rowwise
-
-    def options(self, site: SiteSearch, chosen: Methods) -> list[Methods]:
-        fixed = site.settings.value(self)
-        exponents = _EXPONENTS if fixed is None else [fixed]
-        return [(*chosen, AppliedMethod(self, (exponent,))) for exponent in exponents]
 
     def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
         return site.best(self, self.options(site, chosen), chosen)

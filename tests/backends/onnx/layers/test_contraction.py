@@ -1,10 +1,13 @@
 """MatMuls with batched or left-hand weights, and Einsums with a constant. NumPy gives the right answer."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
 
 import narrowcast
+from narrowcast.backends.onnx.network import OnnxNetwork
 
 from building import Calibrated, recipes_of
 from graphs import error_energy, normal, parse, saved
@@ -21,6 +24,9 @@ CASES = {
     "implicit": ('Einsum<equation = "...k,ck">(x, w)', "nmk,ck->nmc", (3, 5, 32), (24, 32)),
     "a sum of weights alone": ('Einsum<equation = "nk,okc->nc">(x, w)', None, (3, 32), (2, 32, 24)),
     "experts": ('Einsum<equation = "nek,ekc->nec">(x, w)', "nek,ekc->nec", (3, 4, 32), (4, 32, 24)),
+    "weights that broadcast": ('Einsum<equation = "nij,ijk->nk">(x, w)', None, (3, 4, 32), (1, 32, 8)),
+    "an input that may broadcast": ('Einsum<equation = "ijn,ijk->nk">(x, w)', None, (4, 32, 3), (4, 32, 8)),
+    "too many terms": ('Einsum<equation = "nk,kc,c->nc">(x, w)', None, (3, 32), (32, 8)),
     "a diagonal": ('Einsum<equation = "nk,kk->nk">(x, w)', None, (3, 32), (32, 32)),
     "positions by frequencies": ("MatMul(w, x)", None, (3, 1, 40), (32, 1)),
 }
@@ -54,7 +60,7 @@ def test_every_int8_recipe_stores_int8_and_agrees_with_numpy(name, target, tmp_p
 
 @pytest.mark.parametrize("name", sorted(set(CASES) - set(LAYERS)))
 def test_what_is_no_layer_stays_in_float(name, tmp_path):
-    assert Calibrated(*build(name)[:2], tmp_path).network.layers() == []
+    assert OnnxNetwork(saved(build(name)[0], tmp_path / "source.onnx"), tmp_path).layers() == []
 
 
 @pytest.mark.parametrize("name", ["batched", "left", "into heads"])
@@ -66,3 +72,15 @@ def test_a_search_runs_it_on_an_integer_kernel_and_its_plan_replays(name, target
     result.save(tmp_path / "found")
     narrowcast.optimize(source, plan=tmp_path / "found").save(tmp_path / "again")
     assert (tmp_path / "found/model.onnx").read_bytes() == (tmp_path / "again/model.onnx").read_bytes()
+
+
+def test_a_plan_that_knows_it_only_as_an_op_keeps_its_float_type(stopwatch, tmp_path):
+    model, feeds, _ = build("into heads")
+    source = saved(model, tmp_path / "source.onnx")
+    narrowcast.optimize(source, feeds, targets="ort-cuda", cross=True, recipes="f16").save(tmp_path / "found")
+    plan = json.loads((tmp_path / "found/plan.json").read_text())
+    plan["layers"]["y_node"] = {"compute": "f16"}
+    (tmp_path / "plan.json").write_text(json.dumps(plan | {"format": 1}))
+    narrowcast.optimize(source, plan=tmp_path / "plan.json", cross=True).save(tmp_path / "again")
+    (weight,) = onnx.load(tmp_path / "again/model.onnx").graph.initializer
+    assert weight.data_type == onnx.TensorProto.FLOAT16

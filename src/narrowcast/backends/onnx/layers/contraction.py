@@ -35,7 +35,7 @@ class _Axes(NamedTuple):
 
 
 def _labels(node: ir.Node, ranks: Sequence[int]) -> list[list[str]]:
-    """Of both operands, and of the result."""
+    """Of both operands, and of the result. Empty if the equation does not fit the operands."""
     equation = attribute(node, "equation", "").replace(" ", "")
     if is_op(node, "MatMul"):
         left, right = ("m" if rank > 1 else "" for rank in ranks)
@@ -43,8 +43,11 @@ def _labels(node: ir.Node, ranks: Sequence[int]) -> list[list[str]]:
     operands, arrow, result = equation.replace("...", ".").partition("->")
     if not arrow:
         result = "." + "".join(sorted(label for label in operands if label.isalpha() and operands.count(label) == 1))
-    terms = operands.split(",")
+    if len(terms := operands.split(",")) != len(ranks):
+        return []
     unnamed = [rank - len(term.replace(".", "")) for term, rank in zip(terms, ranks, strict=True)]
+    if any(count < 0 or (count and "." not in term) for term, count in zip(terms, unnamed, strict=True)):
+        return []
     return [
         [label for letter in term for label in ([letter] if letter != "." else map(str, range(-count, 0)))]
         for term, count in zip((*terms, result), (*unnamed, max(unnamed)), strict=True)
@@ -65,12 +68,15 @@ class ContractionLayer(GraphLayer):
         weight, data = float_weight(node.inputs[index]), required(node, 1 - index)
         if weight is None or data.shape is None or constant(data) is not None:
             return None
-        labels = _labels(node, [rank(value) or 0 for value in node.inputs])
+        if not (labels := _labels(node, [rank(value) or 0 for value in node.inputs])):
+            return None
         axes = _Axes(labels[1 - index], labels[index], labels[2])
         sizes, summed = dict(zip(axes.weight, weight.shape, strict=True)), axes.among(True, True, False)
         is_plain = not (axes.among(True, False, False) or axes.among(False, True, False))
         is_plain &= all(len(set(side)) == len(side) for side in axes)  # no diagonal
-        is_plain &= not any(data.shape[axes.data.index(label)] == 1 != sizes[label] for label in summed)
+        is_plain &= not axes.among(False, False, True)
+        # An Einsum, unlike a MatMul, may broadcast along an axis that it sums.
+        is_plain &= is_op(node, "MatMul") or all(data.shape[axes.data.index(label)] == sizes[label] for label in summed)
         columns = math.prod(sizes[label] for label in axes.among(False, True, True))
         if not is_plain or math.prod(sizes[label] for label in summed) < _SHORTEST_SUM or columns < 2:
             return None
