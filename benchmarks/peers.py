@@ -95,7 +95,7 @@ def peers(network: OnnxNetwork, feeds: Sequence[Feeds], folder: Path, threads: i
             print(f"{Path(name).stem} failed: {brief(error)}")
     launches = {name: Launch(ORT, file, {}, threads) for name, file in files.items() if name != "NNCF"}
     for name in sorted(files.keys() & {FLOAT, "NNCF"}):
-        for precision in ["f32", *([BF16_KERNELS] if BF16_KERNELS in OPENVINO.features else [])]:
+        for precision in ["f32", *([BF16_KERNELS] if BF16_KERNELS in OPENVINO.runtime.features else [])]:
             options = {"INFERENCE_PRECISION_HINT": precision}
             launches[f"{name}, {precision}"] = Launch(OPENVINO, files[name], options, threads)
     return launches
@@ -117,7 +117,7 @@ def compare(model: str, data: Path, percent: float, threads: int | None, seconds
 
     openers = {name: partial(RemoteRunner, launch, Clock()) for name, launch in launches.items()}
     comparison = Comparison(samples, network.outputs, openers[FLOAT], {}, None, folder / "outputs", Progress())
-    comparison.fit_gauges()
+    comparison.fit_tasks()
     comparison.prepare(samples.held_out)
     timings = time_interleaved(openers, samples[samples.median].feeds, seconds, loads=3)
     losses = {}

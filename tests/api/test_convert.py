@@ -11,7 +11,6 @@ from narrowcast.formats.format import BF16 as BF16_FORMAT
 from narrowcast.formats.format import INT7_WEIGHTS, Format
 from narrowcast.quantization.dt import parse_types
 from narrowcast.quantization.layer import WEIGHT
-from narrowcast.quantization.plan import VNNI
 from narrowcast.quantization.planner import Planner
 from narrowcast.quantization.recipe import FAMILIES, Recipe
 from narrowcast.quantization.rules import Rules, parse_pins
@@ -132,7 +131,7 @@ def test_int8_for_a_target(converted, target):
 
 
 def test_weights_cannot_saturate_unless_the_format_is_spelled_out(converted):
-    assert largest_code(converted(mlp(), "int8", FEEDS)) == (127 if VNNI in ORT.runtime.features else 63)
+    assert largest_code(converted(mlp(), "int8", FEEDS)) == 63
     assert largest_code(converted(mlp(), "int8", FEEDS, portable=True)) == 63
     assert converted.report["formats"] == ["int8/channel/7bit", "uint8"]
     assert largest_code(converted(mlp(), "int8/channel", FEEDS, portable=True)) == 127

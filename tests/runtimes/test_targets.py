@@ -13,7 +13,6 @@ from narrowcast.errors import TrialError
 from narrowcast.formats.format import F32
 from narrowcast.measure.profile import layers_run_in_float
 from narrowcast.progress import Clock
-from narrowcast.quantization.plan import VNNI
 from narrowcast.quantization.rules import FloatRequest, Rules
 from narrowcast.quantization.validation import align_floats
 from narrowcast.runtimes.probe import sums_exactly
@@ -163,7 +162,7 @@ def test_the_largest_products_do_not_saturate(target, tmp_path):
     feed = {"x": np.ones((1, 64, 64), np.float32)}
     calibrated = Calibrated(model, [feed], tmp_path)
     plan = calibrated.plan(target, replace(recipe_of(target, "qdq"), floats=F32), smooth=False, centre=False)
-    assert plan.at("y_node", "weight").format.limits[1] == (127 if VNNI in target.runtime.features else 63)
+    assert plan.at("y_node", "weight").format.limits[1] == (63 if target.capabilities.on_cpu else 127)
     np.testing.assert_allclose(
         target.runtime.open(calibrated.build(target, plan), target.capabilities.integer_options, 1)(feed)[0],
         64,

@@ -134,7 +134,7 @@ def test_only_the_layer_that_loses_too_much_leaves_bf16(tmp_path, with_bf16):
 def test_only_the_layer_that_loses_too_much_leaves_int8_and_its_plan_replays(tmp_path, uncompiled):
     report, formats = search(touchy(), tensors(60, 1, 32), tmp_path / "first")
     assert formats == {"0": "int8", "2": "f32", "4": "int8"}
-    assert report["cpu_features"] == [VNNI] * (VNNI in CPU.runtime.features)
+    assert report["cpu_features"] == []
     narrowcast.optimize(touchy(), tensors(60, 1, 32), plan=tmp_path / "first").save(tmp_path / "second")
     assert (tmp_path / "first/model.pt2").read_bytes() == (tmp_path / "second/model.pt2").read_bytes()
     with pytest.raises(InputError, match="made for another model"):

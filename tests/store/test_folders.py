@@ -60,13 +60,14 @@ def test_the_plan_and_its_statistics_determine_the_file(stopwatch, tmp_path):
 
 
 @pytest.mark.parametrize("portable", [False, True])
-def test_the_report_names_vnni_just_when_the_weights_need_it(stopwatch, target, portable, tmp_path):
+def test_no_default_file_needs_vnni_even_where_it_was_built_with_it(stopwatch, target, portable, tmp_path, monkeypatch):
+    monkeypatch.setattr(target.runtime, "features", target.runtime.features | {"vnni"})
     result = narrowcast.optimize(mlp(), mlp_feeds(60), targets=target.name, recipes="qdq", portable=portable)
     result.save(tmp_path)
     tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
     largest = max(np.abs(array).max() for array in tensors if array.dtype == np.int8)
-    assert largest == (127 if "vnni" in target.runtime.features and not portable else 63)
-    assert ("vnni" in result.report["cpu_features"]) == (largest == 127)
+    assert largest == 63
+    assert "vnni" not in result.report["cpu_features"]
     assert not (portable and result.report["cpu_features"])
 
 

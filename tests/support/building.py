@@ -2,10 +2,8 @@
 
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.errors import TrialError
-from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.methods.settings import MethodSettings
-from narrowcast.quantization.plan import VNNI
 from narrowcast.quantization.planner import Planner
 from narrowcast.quantization.rules import Rules
 from narrowcast.runtimes.registry import TARGETS
@@ -35,8 +33,7 @@ class Calibrated:
         return Planner(self.network, self.observations, rules, for_size)
 
     def plan(self, target, recipe, calibration="auto", **methods):
-        weights = INT8_WEIGHTS if VNNI in target.runtime.features else INT7_WEIGHTS
-        return self.planner(calibration, **methods).plan(recipe, weights)
+        return self.planner(calibration, **methods).plan(recipe, target.capabilities.weight_format)
 
     def build(self, target, plan):
         if reason := self.network.refusal(plan, target.capabilities):
