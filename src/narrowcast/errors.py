@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -29,6 +30,17 @@ def brief(error: BaseException, limit: int = 400) -> str:
     """A library's message, flattened and cut to fit inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+@contextmanager
+def explain_failure(message: Callable[[str], str]) -> Iterator[None]:
+    """Turn a library's error into an InputError. `message` is given the library's own words."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the runtimes share no base class for their errors
+        raise InputError(message(brief(error))) from error
 
 
 def require_one_of(what: str, given: object, known: Collection[str]) -> None:

@@ -77,10 +77,8 @@ def convert(
 
     with staged(destination.absolute().parent) as stage:
         (stage / "done").mkdir(parents=True)
-        context, file = (
-            Context(stage, op_libraries, progress=Bars() if progress else Progress()),
-            stage / "done" / destination.name,
-        )
+        context = Context(stage, op_libraries, progress=Bars() if progress else Progress())
+        file = stage / "done" / destination.name
         opened: Model[OnnxNetwork] = open_model(model, context)
         network, inputs = opened.network, [data] if isinstance(data, str | os.PathLike) else []
         network.preparation = preparation_for(rules.formats)
@@ -117,10 +115,8 @@ def _try_loading(
     model: Model[OnnxNetwork], plan: Plan, floats: Format, file: Path, chosen: Target | None
 ) -> list[Load]:
     """Each runtime in a process of its own. One whose kernel list already rules the file out is spared that."""
-    targets, tried = (
-        [chosen] if chosen else model.cpu_targets,
-        bool(chosen) or model.network.size(file) <= _LARGEST_TRIED_BYTES,
-    )
+    targets = [chosen] if chosen else model.cpu_targets
+    tried = bool(chosen) or model.network.size(file) <= _LARGEST_TRIED_BYTES
     refusals = [model.network.float_refusal(plan, target.capabilities) for target in targets]
 
     def load(target: Target, failure: str | None) -> Load:

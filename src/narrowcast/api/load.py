@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from narrowcast.errors import InputError, brief
+from narrowcast.errors import explain_failure
 from narrowcast.models.artifact import open_artifact
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.runtimes.runner import Runner
@@ -24,14 +24,14 @@ def load(
     InputError if the runtime has none. `cluster` is the address of a dask scheduler, for a folder that `compile` wrote.
     """
     artifact = open_artifact(Path(folder))
-    try:
-        if cluster is None:
-            return artifact.launch(threads, op_libraries).open()
-        return artifact.open_on(cluster, threads, op_libraries)
-    except InputError:
-        raise
-    except Exception as error:  # the runtimes share no base class for their errors
+
+    def cannot_open(cause: str) -> str:
         # A library is code, so a folder never gets one loaded by naming it.
         needed, again = ", ".join(artifact.saved.op_libraries), f"Run `narrowcast {artifact.command}` again."
         fix = f"It was made with {needed}: give that with --op-library." if needed else again
-        raise InputError(f"{artifact.saved.target} cannot open {artifact.file}: {brief(error)} {fix}") from error
+        return f"{artifact.saved.target} cannot open {artifact.file}: {cause} {fix}"
+
+    with explain_failure(cannot_open):
+        if cluster is None:
+            return artifact.launch(threads, op_libraries).open()
+        return artifact.open_on(cluster, threads, op_libraries)

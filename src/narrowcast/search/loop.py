@@ -204,10 +204,8 @@ class Search:
             elif excess > 1 and scored < policy.most_scored:
                 self._fall_back(trial, excess)
                 if self._last_resorts and trial.plan.integer_layers and self._outcome.winner is self._baseline:
-                    recipes, self._last_resorts = (
-                        self._last_resorts,
-                        [],
-                    )  # the weights alone lose less than int8 inputs do
+                    # The weights alone lose less than int8 inputs do.
+                    recipes, self._last_resorts = self._last_resorts, []
                     self._add(recipes, [])
                 self._try_row_scales(trial)
 

@@ -27,7 +27,7 @@ from narrowcast.data.feeds import Run
 from narrowcast.data.readers.lengths import cut_length, note_cut
 from narrowcast.data.readers.reading import Reading
 from narrowcast.data.signature import TensorSpec
-from narrowcast.errors import InputError, brief
+from narrowcast.errors import InputError, explain_failure
 
 MOST_SEQUENCES, MOST_CACHE_BYTES = 128, 2**32
 DECODE_STEPS, MOST_GENERATED = 8, 24
@@ -84,6 +84,13 @@ class Decoding:
         """One for each row of `feeds`, which hold `reading.inputs`."""
         count = size = cut = 0
         length = cut_length(reading) if any(spec.name == TOKENS for spec in reading.inputs) else None
+
+        def cannot_build(cause: str) -> str:
+            return (
+                f"The decoder's steps cannot be built from sample {count} of {source}: {cause} "
+                "Check that sample, or give feeds that hold the cache."
+            )
+
         with ExitStack() as stack:
             running = cache(lambda opener: stack.enter_context(opener()))
             for row in chain.from_iterable(map(_rows, feeds)):
@@ -91,19 +98,12 @@ class Decoding:
                     reading.notes.append(f"A KV cache is large, so only the first {count} samples were used.")
                     break
                 count += 1
-                try:
+                with explain_failure(cannot_build):
                     context, tokens = self._start(row, lambda part: running(part.running))
                     if tokens is not None and length and len(tokens) > length:  # ids, as text comes already cut
                         tokens = tokens[:length]
                         cut += 1
                     sequence = self._sequence(tokens, context, reading, lambda part: running(part.running))
-                except InputError:
-                    raise
-                except Exception as error:  # the runtimes share no base class for their errors
-                    raise InputError(
-                        f"The decoder's steps cannot be built from sample {count} of {source}: {brief(error)} "
-                        "Check that sample, or give feeds that hold the cache."
-                    ) from error
                 size += sum(array.nbytes for array in sequence.cache.values())
                 size += sequence.tokens.size * self._logit_bytes
                 note_cut(reading, cut, count, length)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from narrowcast.data.feeds import Feeds
 from narrowcast.data.generated import generate_feeds
 from narrowcast.data.limits import check_shape
 from narrowcast.data.samples import Samples
-from narrowcast.errors import InputError, brief
+from narrowcast.errors import InputError, brief, explain_failure
 from narrowcast.quantization.passes import Pass, PassRecord
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.tools.deploy.batching import Axes
@@ -95,14 +95,9 @@ def micro_batch(
     return MicroBatch(batch.fill(rows, range(size)), batch.axes, axes, is_dynamic and size > 1)
 
 
-@contextmanager
-def explain_run_failure(launch: Launch, how: str = "as it is") -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the runtimes share no base class for their errors
-        raise InputError(
-            f"{launch.target.name} cannot run the model {how}: {brief(error)} If it has custom ops, give custom_ops "
-            "and op_library. If it needs particular inputs, give --data or --input-dim."
-        ) from error
+def explain_run_failure(launch: Launch, how: str = "as it is") -> AbstractContextManager[None]:
+    fix = (
+        "If it has custom ops, give custom_ops and op_library. "
+        "If it needs particular inputs, give --data or --input-dim."
+    )
+    return explain_failure(lambda cause: f"{launch.target.name} cannot run the model {how}: {cause} {fix}")
