@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.analysis.shapes import ShapeFacts, infer_shapes
+from narrowcast.backends.onnx.analysis.rows import POINTWISE, row_operands
+from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, operand, rank, required
 from narrowcast.backends.onnx.pipeline import tidy
-
-_POINTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Relu", "Gelu", "Tanh", "Sigmoid", "Erf", "Sqrt", "Cast")
 
 
 def slice_early(model: ir.Model) -> None:
@@ -16,7 +15,7 @@ def slice_early(model: ir.Model) -> None:
         # Only a slice that is the sole reader of a tensor can save work, which keeps the inference below rare.
         if (axis := _sliced_axis(node)) is None or len(required(node, 0).consumers()) != 1:
             continue
-        if made_by(node.inputs[0], "MatMul", "LayerNormalization", *_POINTWISE):
+        if made_by(node.inputs[0], "MatMul", "LayerNormalization", *POINTWISE):
             _hoist(model, node, axis)
 
 
@@ -45,7 +44,7 @@ def _hoist(model: ir.Model, slicer: ir.Node, axis: int) -> None:
         readers = result.consumers()
         if readers and not result.is_graph_output() and all(r is slicer or r in region for r in readers):
             wanted = all(r is slicer or index in region[r] for r, index in result.uses())
-            if wanted and (operands := _row_operands(node, axis, facts)) is not None:
+            if wanted and (operands := row_operands(node, axis, facts)) is not None:
                 region[node] = operands
     if not any(is_op(node, "MatMul") for node in region):
         return
@@ -77,27 +76,3 @@ def _slice_like(editor: Editor, slicer: ir.Node, value: ir.Value, axis: int, ind
     assert bound is not None
     axes = editor.constant(f"{name}_axis", bound * 0 + axis)  # Slice wants one integer type for all of its arguments
     return editor.op("Slice", name, value, start, end, axes, *([step] if step else []))
-
-
-def _row_operands(node: ir.Node, axis: int, facts: ShapeFacts) -> list[int] | None:
-    """Which operands to slice so that `node` gives the sliced result; None if its rows depend on each other."""
-    result = facts.dims(node.outputs[0])
-    if result is None or len(result) < -axis or len(node.outputs) > 1:
-        return None
-    if is_op(node, "MatMul"):
-        return [0] if rank(node.inputs[1]) == 2 else None
-    if is_op(node, "LayerNormalization"):
-        by_row = attribute(node, "axis", -1) in (-1, len(result) - 1)
-        return [0] if by_row and all(rank(value) == 1 for value in node.inputs[1:] if value is not None) else None
-    if not is_op(node, *_POINTWISE):
-        return None
-    operands = []
-    for position, value in enumerate(node.inputs):
-        dims = facts.dims(value)
-        if dims is None:
-            return None
-        if len(dims) >= -axis and dims[axis] != 1:
-            if dims[axis] != result[axis]:
-                return None  # it might be broadcast along the axis, and might not
-            operands.append(position)
-    return operands
