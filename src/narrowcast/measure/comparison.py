@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from narrowcast.data.feeds import Run
-from narrowcast.data.samples import Samples
+from narrowcast.data.samples import Sample, Samples
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, TrialError
+from narrowcast.measure.slices import UNKNOWN
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tasks.language_modelling import Cache, LanguageModelling
@@ -28,6 +30,7 @@ _MOST_LOGITS = 2**20
 _WIDEST_HIDDEN_STATE = 16384
 # The same goes for attention maps and large images, past this.
 _MOST_IN_MAPS = 2**23
+_MASK = re.compile("(attention_|input_|^)mask", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class SampleResult:
     """The named metric's counts for the float model and for this one."""
     evidence: np.ndarray | None
     """For the metric's forecast."""
+    traits: np.ndarray
+    """The sample's class and its length, by which the loss is sliced."""
 
 
 class Comparison:
@@ -177,13 +182,40 @@ class Comparison:
             pairs = zip(tasks, wanted, outputs, strict=True)
             phases.append(np.concatenate([task.terms(reference, output) for task, reference, output in pairs], 1))
         terms = np.concatenate([*phases[: self._phases - 1], sum(phases[self._phases - 1 :])], axis=1)
+        sample = self.samples[index]
+        traits = np.array([self._class_of(sample, references[0]), self._length_of(sample)])
         if self._metric is None or float_tally is None or tally is None:
-            return SampleResult(terms, None, None)
-        label = np.asarray(self.samples[index].label)
+            return SampleResult(terms, None, None, traits)
+        label = np.asarray(sample.label)
         own, other = references[0][0], steps[0][0]
         if own.shape != other.shape or (own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1])):
             own, other, label = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)  # it was thinned, or is unsound
-        return SampleResult(terms, np.stack([float_tally, tally]), self._metric.forecast.evidence(own, other, label))
+        evidence = self._metric.forecast.evidence(own, other, label)
+        return SampleResult(terms, np.stack([float_tally, tally]), evidence, traits)
+
+    def _class_of(self, sample: Sample, references: Sequence[np.ndarray]) -> int:
+        """Its label, or else the float model's answer, where an output gives one answer for the sample."""
+        answers = (task.answer(output) for task, output in zip(self.tasks, references, strict=False))
+        if (answer := next((answer for answer in answers if answer is not None), None)) is None:
+            return UNKNOWN
+        label = sample.label
+        is_number = label is not None and label.size == 1 and kind_of(label.dtype) in "iubf"
+        return int(label.item()) if label is not None and is_number and label.item() % 1 == 0 else answer
+
+    def _length_of(self, sample: Sample) -> int:
+        """Its real tokens in a row or, without a mask, its size along the longest axis that varies."""
+        if sample.sequence:
+            return int(sample.sequence.tokens.shape[1])
+        for name, mask in sample.feeds.items():
+            if _MASK.search(name) and mask.ndim == 2 and mask.size and np.isin(mask, (0, 1)).all():
+                return round(np.count_nonzero(mask) / len(mask))
+        sizes = [
+            size
+            for name, array in sample.feeds.items()
+            for axis, (size, least, most) in enumerate(zip(array.shape, *self.samples.shapes[name], strict=False))
+            if least < most and (axis or array.ndim == 1)
+        ]
+        return max(sizes, default=UNKNOWN)
 
     def _calls(self, run: Run, index: int) -> Iterable[list[np.ndarray]]:
         sample = self.samples[index]

@@ -40,6 +40,23 @@ def bootstrap(observations: np.ndarray, statistic: Callable[[np.ndarray], float]
     return Estimate(value, (float(value - below), float(value + above)), count)
 
 
+def jackknife(
+    observations: np.ndarray, of_sum: Callable[[np.ndarray], float], tail: float, unseen: float = 0.0
+) -> Estimate:
+    """A statistic of the rows' sum, whose interval leaves out `tail` at each end: less than a bootstrap can resolve.
+
+    A few rows can agree by chance, so the interval allows for one more that adds nothing. `unseen` is as above.
+    """
+    total, count = observations.sum(axis=0), len(observations)
+    value = float(of_sum(total))
+    if count < 2 or not np.isfinite(value):
+        return Estimate(value, None, count)
+    groups = min(count, _RESAMPLES)  # many rows are left out a few at a time
+    error = np.sqrt(groups - 1) * np.std([of_sum(total - observations[n::groups].sum(axis=0)) for n in range(groups)])
+    below, above = student_t(tail, groups - 1) * np.hypot(error, [value / count, unseen])
+    return Estimate(value, (float(value - below), float(value + above)) if np.isfinite(error) else None, count)
+
+
 def student_t(tail: float, freedom: float) -> float:
     """The value that Student's t exceeds with the probability `tail`, for at least one degree of freedom."""
     # With t = sqrt(freedom) * tan(angle), the density is a power of the cosine on a finite range.

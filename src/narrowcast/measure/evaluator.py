@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import NamedTuple, Protocol
@@ -17,6 +17,7 @@ from narrowcast.measure.budget import Budget
 from narrowcast.measure.comparison import Comparison, SampleResult
 from narrowcast.measure.estimate import Estimate, bootstrap
 from narrowcast.measure.in_batch import InBatch
+from narrowcast.measure.slices import Slice, SliceLoss, measure_slices
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tasks.metrics import Metric
@@ -55,6 +56,8 @@ class Quality:
     float_score: float | None = None
     """On the same samples as `score`."""
     risks: Sequence[Risk] = ()
+    slices: Sequence[Slice] = ()
+    """Of the samples that were read. Each one that is ruined is among the risks too."""
 
     @property
     def worst_risk(self) -> Risk | None:
@@ -120,8 +123,8 @@ class Evaluator:
         stage, search = f"Measuring {candidate.name}", self._samples.search
         if self.evaluate:
             count = _ESTIMATE_SAMPLES if self.comparison.is_answer.any() else _QUICK_SAMPLES
-            quality = self._by_evaluator(candidate, self._read(candidate, search[:count], stage), is_final=False)
-            return self._with_risks(candidate, quality, search)
+            results = self._read(candidate, search[:count], stage)
+            return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=False), search, results)
         indices, results, amount = search[:_MOST_SAMPLES], list[SampleResult](), self.budget.amount
         for stop in (_QUICK_SAMPLES, 128, 256, _MOST_SAMPLES):
             results += self._read(candidate, indices[len(results) : stop], stage)
@@ -129,16 +132,19 @@ class Evaluator:
             low, high = quality.loss.interval or (quality.loss.value, math.inf)
             if len(results) == len(indices) or low > amount or (high <= amount and len(results) > _QUICK_SAMPLES):
                 break
-        return self._with_risks(candidate, quality, search)
+        return self._with_risks(candidate, quality, search, results)
 
     def final_check(self, candidate: Candidate) -> Quality:
         """On samples that the search did not use, if there are any."""
-        indices = (self._samples.held_out or self._samples.search)[:_MOST_SAMPLES]
+        indices = self._samples.held_out or self._samples.search
+        return self.check(candidate, indices[: _ESTIMATE_SAMPLES if self.evaluate else _MOST_SAMPLES], "Final check")
+
+    def check(self, candidate: Candidate, indices: Sequence[int], stage: str) -> Quality:
+        """On every one of these samples."""
+        results = self._read(candidate, indices, stage)
         if self.evaluate:
-            results = self._read(candidate, indices[:_ESTIMATE_SAMPLES], "Final check")
-            return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=True), indices)
-        quality = self._from_results(candidate, self._read(candidate, indices, "Final check"))
-        return self._with_risks(candidate, quality, indices)
+            return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=True), indices, results)
+        return self._with_risks(candidate, self._from_results(candidate, results), indices, results)
 
     def tells(self, loss: Estimate) -> bool:
         """Whether the samples show, and do not only suggest, that the loss is within the budget."""
@@ -162,10 +168,12 @@ class Evaluator:
                 "terms": np.stack([result.terms for result in results]),
                 "tallies": np.array([result.tallies for result in results if result.tallies is not None]),
                 "evidence": np.array([result.evidence for result in results if result.evidence is not None]),
+                "traits": np.stack([result.traits for result in results]),
             }
 
-        arrays = candidate.results([list(indices), self._samples.conditions], measure)
-        return [SampleResult(*parts) for parts in zip_longest(arrays["terms"], arrays["tallies"], arrays["evidence"])]
+        names = [field.name for field in fields(SampleResult)]
+        arrays = candidate.results([list(indices), self._samples.conditions, names], measure)
+        return [SampleResult(*parts) for parts in zip_longest(*(arrays[name] for name in names))]
 
     def _by_evaluator(self, candidate: Candidate, results: list[SampleResult], is_final: bool) -> Quality:
         """The final check is a call of its own."""
@@ -281,12 +289,38 @@ class Evaluator:
         high *= 1 + min((_FEW_ANSWERS / answers) ** 2, 1)
         return replace(expected, interval=(low, math.hypot(high, tie / max(answers, _FEW_ANSWERS))))
 
-    def _with_risks(self, candidate: Candidate, quality: Quality, indices: Sequence[int]) -> Quality:
-        """The probes are spared a candidate that has already failed."""
-        if quality.loss.value > self.budget.amount:
+    def _slice_loss(self, results: list[SampleResult]) -> SliceLoss:
+        metric, budget = self._metric, self.budget
+        if metric is None or not metric.fits_slices:
+            terms = np.stack([result.terms[LOSS][~self.comparison.is_channel] for result in results])
+            stands_in = bool(metric or self.evaluate)
+            share = budget.amount / self._in_budget_terms(1.0) if stands_in else budget.amount
+            one_answer = 0.5 if self.comparison.is_answer.any() else 0.0
+            return SliceLoss(terms, lambda total: worst_ratio(total[None]), one_answer, share, True, stands_in)
+        overall = abs(self.baseline or 0.0) or 1.0
+
+        def loss(total: np.ndarray) -> float:
+            own, other = map(metric.score, total)
+            fall = own - other if metric.higher_is_better else other - own
+            return fall / (abs(own) or overall) if budget.relative else fall  # the float model may score 0 on a slice
+
+        tallies = np.stack([result.tallies for result in results if result.tallies is not None])
+        one_answer = (1 / overall if budget.relative else 1.0) if metric.counts_answers else 0.0
+        return SliceLoss(tallies, loss, one_answer, budget.amount, False)
+
+    def _with_risks(
+        self, candidate: Candidate, quality: Quality, indices: Sequence[int], results: list[SampleResult]
+    ) -> Quality:
+        """`results` are those of the first `indices`. The probes are spared a candidate that has already failed."""
+        if not math.isfinite(quality.loss.value):
             return quality
+        classes, lengths = np.stack([result.traits for result in results]).T
+        slices = measure_slices(indices[: len(results)], classes, lengths, self._slice_loss(results))
+        risks = [self._slice_risk(part) for part in slices if part.ruined]
+        if quality.loss.value > self.budget.amount:
+            return replace(quality, risks=risks, slices=slices)
         indices = indices[:_QUICK_SAMPLES]
-        usual, risks = self._read(candidate, indices, "Comparing with the float model"), []
+        usual = self._read(candidate, indices, "Comparing with the float model")
         if self.evaluate and (distance := _worst(usual, LOSS)) > _RUINED:
             risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
         unscored = self.comparison.part_outputs > 0
@@ -296,7 +330,12 @@ class Evaluator:
         for probe in self._samples.probes:
             probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}")
             risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, probe.margin), probe.checks))
-        return replace(quality, risks=risks)
+        return replace(quality, risks=risks, slices=slices)
+
+    def _slice_risk(self, part: Slice) -> Risk:
+        """It is as many times over the budget as the slice is over its limit."""
+        loss = self.budget.amount * part.loss.value / part.limit if self.budget.amount else part.loss.value
+        return Risk(f"on {part.name}", loss, part.samples)
 
     def _probed_loss(
         self, quality: Quality, usual: list[SampleResult], probed: list[SampleResult], margin: float

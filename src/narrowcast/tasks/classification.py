@@ -107,7 +107,7 @@ class Classification(ScoresTask):
     metrics: ClassVar = {
         "accuracy": Metric(top_k(1), mean_of, True, _ANSWERS, counts_answers=True),
         "top5": Metric(top_k(5), mean_of, True, _ANSWERS, counts_answers=True),
-        "f1": Metric(_confusion, _macro_f1, True, _ANSWERS, counts_answers=True),
+        "f1": Metric(_confusion, _macro_f1, True, _ANSWERS, counts_answers=True, fits_slices=False),
     }
     picks_answers = True
 
@@ -129,6 +129,9 @@ class Classification(ScoresTask):
         near = NearMisses.of(own, other)
         whole = np.array([(np.sum(best - picked), best.sum()), near.loss(), near.output_error()])[:, None, :]
         return whole, self.answers.terms(own.argmax(axis=1), best - picked, best) if self.answers else 0
+
+    def answer(self, output: np.ndarray) -> int | None:
+        return int(output.argmax()) if output.size and output.shape[-1:] == (output.size,) else None
 
     def confidence(self, output: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):

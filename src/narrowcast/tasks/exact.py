@@ -30,6 +30,9 @@ class Exact(Task):
     def channels(self) -> int:
         return len(self.answers or ())
 
+    def answer(self, output: np.ndarray) -> int | None:
+        return int(output.item()) if output.size == 1 and kind_of(output.dtype) in "iub" else None
+
     def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
         changed = np.ravel(reference != output)
         by_answer = self.answers.terms(reference.ravel(), changed, np.ones(len(changed))) if self.answers else 0

@@ -30,6 +30,8 @@ class Metric:
     higher_is_better: bool
     forecast: Forecast
     counts_answers: bool = False
+    fits_slices: bool = True
+    """It means the same on a part of the samples. A mean over the classes does not."""
 
 
 def label_mismatch(output: np.ndarray, label: np.ndarray, wanted: str) -> InputError:

@@ -63,6 +63,10 @@ class Task:
         """The probability of each answer, if it `picks_answers`."""
         raise NotImplementedError
 
+    def answer(self, output: np.ndarray) -> int | None:
+        """The class that the output gives, if it gives exactly one."""
+        return None
+
     def without_channels(self) -> Task:
         return self
 
