@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import argparse
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -43,8 +43,8 @@ class WithOwnFeed(RemoteRunner):
         super().__init__(launch, Clock())
         self._feeds = feeds
 
-    def _time(self, feeds: Feeds, seconds: float) -> list[float]:
-        return super()._time(self._feeds, seconds)
+    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
+        return super()._time([self._feeds], seconds)
 
 
 def open_float(file: Path) -> Runner:

@@ -190,7 +190,7 @@ def test_a_nan_label_is_named(cli):
 
 def test_a_trace_never_overwrites_the_input(cli):
     Path("model.onnx").rename("03-fold_constants.onnx")
-    answer = cli("optimize", "03-fold_constants.onnx", *OPTIMIZE[2:], "--trace-dir=.")
+    answer = cli("optimize", "03-fold_constants.onnx", *OPTIMIZE[2:], "--quiet", "--trace-dir=.")
     assert_refused(answer, "could overwrite the input model")
 
 

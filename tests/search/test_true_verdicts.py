@@ -103,7 +103,7 @@ def test_a_free_length_is_covered_past_the_samples(tmp_path, options, length):
     assert integer_layers(report)
     assert report["coverage"]["shapes"]["x"]["to"] == [1, length, 64]
     assert f"to 1x{length}x64" in report["coverage"]["text"]
-    assert "speed was measured with x at 1x10x64" in report["coverage"]["text"]
+    assert "mean of 6 calls, with x from 1x8x64 to 1x12x64" in report["coverage"]["text"]
     for served in (10, length):
         assert loss(running_sum(), file, {"x": normal(20, served, 64, seed=7)}) < 0.01
 

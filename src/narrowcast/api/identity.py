@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,10 @@ import psutil
 
 from narrowcast.backends.onnx.io.files import files_digest
 from narrowcast.data.feeds import Feeds
-from narrowcast.data.samples import Sample, Samples
+from narrowcast.data.samples import Sample, Samples, arrays_digest
 from narrowcast.measure.cores import CAN_PIN
 from narrowcast.report.summary import describe_host
 from narrowcast.runtimes.target import Target
-
-
-def _arrays_digest(bundles: Iterable[Iterable[np.ndarray | None]]) -> str:
-    digest = hashlib.sha256()
-    for bundle in bundles:
-        for array in map(np.asarray, bundle):
-            digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(ascii(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
-    return digest.hexdigest()
 
 
 def _held(sample: Sample) -> list[np.ndarray | None]:
@@ -32,18 +22,21 @@ def _held(sample: Sample) -> list[np.ndarray | None]:
 
 def samples_digest(samples: Samples) -> str:
     """Of the arrays that the model is fed, and their labels, whatever files they came from."""
-    return _arrays_digest(_held(samples[index]) for index in range(len(samples)))
+    return arrays_digest(_held(samples[index]) for index in range(len(samples)))
 
 
 def job_identity(
     model_digest: str, data_digest: str, timed: Feeds, targets: Sequence[Target], settings: Mapping[str, object]
 ) -> dict[str, Any]:
-    """Candidates are known by their content, so what only shapes them, or only judges a figure, is no part of this."""
+    """Candidates are known by their content, so what only shapes them, or only judges a figure, is no part of this.
+
+    `timed` is the typical call. The spread of calls around it is in the key of each timing.
+    """
     process = psutil.Process()
     return {
         "model": model_digest,
         "data": data_digest,
-        "timed": _arrays_digest([timed.values()]),
+        "timed": arrays_digest([timed.values()]),
         "targets": [target.name for target in targets],
         "op_libraries": [files_digest([library]) for library in targets[0].runtime.libraries],
         "host": describe_host(targets).model_dump(),

@@ -9,12 +9,14 @@ from functools import partial
 
 from narrowcast.api.arguments import Candidates, Scoring, Serving
 from narrowcast.api.identity import job_identity, samples_digest
+from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.options import DataOptions
 from narrowcast.data.probes import Prober
-from narrowcast.data.samples import Data, SampleReader, Samples
+from narrowcast.data.samples import Data, SampleReader, Samples, call_size
 from narrowcast.data.serving import serving_feed
+from narrowcast.data.spread import served_calls
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.evaluator import Evaluator
@@ -85,15 +87,19 @@ class Job:
         self.notes += ruled_out
 
         self.testbed = testbed = Testbed(self.quantizer, timed, model.context, self._journal(samples, timed), cluster)
-        self._baseline, self._sample_seconds = open_baseline(testbed, self.targets, samples[samples.median].feeds)
-        open_float, progress = partial(testbed.open, self._baseline), model.context.progress
+        progress = model.context.progress
+        with progress.stage("Loading the float model"):
+            self._baseline, self._sample_seconds = open_baseline(testbed, self.targets, samples)
+            analyst = analysis_target(testbed, model.cpu_targets[0], self._baseline)
+        open_float = partial(testbed.open, self._baseline)
         if not policy.at_face_value:
-            with progress.stage("Making longer inputs, batches and streams"), ExitStack() as runners:
+            with progress.stage("Making the longer inputs, batches and streams"), ExitStack() as runners:
                 graph = RunnableGraph(network.inputs, network.outputs, open_float)
                 prober = Prober(samples, graph, self._sample_seconds, runners)
                 prober.add_state(serving.state)
                 prober.add_lengths(reader)
                 prober.add_serving_shape(timed)
+        self._spread_calls(samples, serving)
         self.notes += reader.notes
         if samples.labelled and not (scoring.metric or scoring.evaluate):
             self.notes.append("The data has labels, but no metric was named, so they were not used.")
@@ -106,20 +112,22 @@ class Job:
         self.evaluator = Evaluator(
             comparison, scoring.budget, scoring.evaluate, scoring.higher_is_better, metric, progress
         )
-        analyst = analysis_target(testbed, model.cpu_targets[0], self._baseline)
         self._goal = Goal(offers, analyst, self.candidates.objective, policy)
         self.rank_layers = None if policy.at_face_value else partial(rank_layers, analyst, self._sample_seconds)
 
     def run(self, clock: Clock) -> Outcome:
         """The time limit starts to bind here: without the float model there would be no result at all."""
+        stage = self.model.context.progress.stage
         if self._replay:
             if math.isfinite(clock.limit):
                 self.notes.append("A plan is not searched for, so the time limit was not used.")
-            outcome = self._replay.run(self.testbed, self.evaluator, self._baseline)
+            with stage("Replaying the plan"):
+                outcome = self._replay.run(self.testbed, self.evaluator, self._baseline)
         else:
             assert self.evaluator is not None
             self.testbed.context = replace(self.testbed.context, clock=clock)
-            outcome = Search(self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds).run()
+            with stage("Searching"):
+                outcome = Search(self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds).run()
         cluster = self.testbed.cluster
         outcome.warnings = [*self.notes, *outcome.warnings, *(cluster.warnings if cluster else ())]
         return outcome
@@ -132,6 +140,16 @@ class Job:
             samples = Samples(reader, context.scratch / "samples", holds_out=not self.candidates.policy.at_face_value)
         self.scoring.check_samples(samples, reader, options.get("labels"))
         return samples
+
+    def _spread_calls(self, samples: Samples, serving: Serving) -> None:
+        """After the probes, which find out whether samples can share a batch."""
+        testbed, network = self.testbed, self.model.network
+        if serving.input_dims or Decoder.of(network.inputs, network.outputs):
+            return
+        seconds = self._sample_seconds * call_size(testbed.feeds)[0] / max(samples.sizes[samples.median][0], 1)
+        testbed.spread = served_calls(samples, network.inputs, self._batch(serving), seconds)
+        if testbed.spread and samples.stacker:  # a batch is as long as its longest sample, and not as the typical one
+            testbed.feeds = sorted(testbed.spread, key=call_size)[len(testbed.spread) // 2]
 
     def _batch(self, serving: Serving) -> int | None:
         is_free = any(spec.shape and not spec.fixed(0) for spec in self.model.network.inputs)

@@ -86,11 +86,13 @@ def optimize(
 
     with Workdir(None if workdir is None else Path(workdir)) as work, ExitStack() as stack:
         context, workers = Context(work.scratch.path, op_libraries, threads, Bars() if progress else Progress()), None
+        stack.callback(context.progress.flush)
         if cluster is not None:
             with context.progress.stage("Reaching the cluster"):
                 workers = ClusterScoring(stack.enter_context(Cluster(cluster)), candidates.targets)
         examples, first = Examples(data, example_inputs, data_options), candidates.targets[0].capabilities
-        job = Job(open_model(model, context, first.reads, examples), candidates, scoring, work)
+        with context.progress.stage("Opening the model"):
+            job = Job(open_model(model, context, first.reads, examples), candidates, scoring, work)
         traces = _trace_folder(trace, first, job.model.network.source)
         if examples.data is None:
             job.prepare_without_data()

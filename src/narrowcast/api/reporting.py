@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 
 from narrowcast.api.job import Job
 from narrowcast.api.result import Result
 from narrowcast.data import hub
+from narrowcast.data.feeds import Feeds
+from narrowcast.data.samples import real_tokens
 from narrowcast.data.serving import rows_in
 from narrowcast.progress import Clock
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
@@ -22,7 +25,7 @@ from narrowcast.search.calibration import CALIBRATION
 from narrowcast.search.outcome import Outcome
 from narrowcast.search.testbed import Testbed
 from narrowcast.store.plan_file import PlanFile
-from narrowcast.store.report import Measurement, Repeat, Report
+from narrowcast.store.report import Measurement, Repeat, Report, Shape, TimedCall
 from narrowcast.store.scratch import Scratch
 from narrowcast.versioned import Json
 
@@ -34,10 +37,10 @@ def make_result(
     winner, baseline, launch = outcome.winner, outcome.baseline, testbed.launches[outcome.winner]
     target, name, synthetic = launch.target, job.model.name, bool(job.reader and job.reader.synthetic)
     stand_in = target.runtime.executor.name if target.runtime.stands_in else None
-    timed = {} if stand_in else testbed.feeds
+    timed, calls = ({}, ()) if stand_in or not testbed.feeds else (testbed.feeds, testbed.calls)
     evidence = Evidence.gather(outcome, testbed, evaluator, job.rank_layers)
     quality = describe_quality(outcome, evaluator, job.scoring.method, synthetic)
-    coverage = describe_coverage(evaluator.comparison.samples, outcome.final, timed) if evaluator else None
+    coverage = describe_coverage(evaluator.comparison.samples, outcome.final, calls) if evaluator else None
     busy = outcome.busy or any(trial.status in ("chosen", "not scored", "no faster") for trial in testbed.disturbed)
     decided = verdict(outcome, testbed.trials, objective.for_size, quality.in_budget, synthetic, stand_in)
     remarks = [coverage.text if coverage and outcome.final else "", BUSY_MACHINE if busy else ""]
@@ -61,9 +64,10 @@ def make_result(
         speedup=Measurement.of(outcome.speedup),
         latency_ms=Measurement.of(winner.latency),
         float_latency_ms=Measurement.of(baseline.latency),
-        samples_per_second=1000 * rows_in(timed) / winner.latency.value if winner.latency else None,
+        samples_per_second=1000 * fmean(map(rows_in, testbed.calls)) / winner.latency.value if winner.latency else None,
         decoder=describe_step(outcome, network, timed),
-        timed_shapes={name: list(array.shape) for name, array in timed.items()},
+        timed_shapes=_shapes(timed),
+        timed_calls=[TimedCall(shapes=_shapes(call), real_tokens=real_tokens(call)) for call in calls],
         size_bytes=winner.size or 0,
         float_size_bytes=baseline.size or 0,
         outputs=[spec.name for spec in network.outputs],
@@ -86,6 +90,7 @@ def make_result(
         code=target.runtime.plain_code(files[0].name, launch.options, launch.threads),
         repeat=repeat,
         seconds=round(clock.elapsed, 1),
+        stages={kind: round(seconds, 2) for kind, seconds in testbed.context.progress.seconds.items()},
         trace=passes,
     )
     if not interrupted:
@@ -94,6 +99,10 @@ def make_result(
     plan = with_shapes(winner.plan, network, target.capabilities)
     stored = PlanFile.of(target.name, plan, job.quantizer.statistics, network.sha256)
     return Result(report, stored, files, network.source_files, scratch)
+
+
+def _shapes(feeds: Feeds) -> dict[str, Shape]:
+    return {name: list(array.shape) for name, array in feeds.items()}
 
 
 def _trace(testbed: Testbed, outcome: Outcome, folder: Path | None) -> Json | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from narrowcast.data.drivers.decoder import ENCODED, MASK, TOKENS, Decoder
 from narrowcast.data.drivers.decoding import Decoding
 from narrowcast.data.drivers.stream import Stream
 from narrowcast.data.drivers.token_sequence import TokenSequence
+from narrowcast.data.feeds import Feeds
 from narrowcast.data.generated import generate_feeds
 from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.readers.lengths import cut_length
@@ -194,12 +196,33 @@ def _label(given: object) -> np.ndarray | None:
     return label.astype(np.float32) if kind_of(label.dtype) == "f" and label.itemsize < 4 else label
 
 
+def real_tokens(feeds: Feeds) -> int | None:
+    """Those that are not padding, if there is an attention mask to tell."""
+    return int(np.count_nonzero(feeds[MASK])) if MASK in feeds else None
+
+
+def call_size(feeds: Feeds) -> tuple[int, int]:
+    """What a call's cost grows with: its elements and, among padded calls of one shape, its real tokens."""
+    return sum(array.size for array in feeds.values()), real_tokens(feeds) or 0
+
+
+def arrays_digest(bundles: Iterable[Iterable[np.ndarray | None]]) -> str:
+    digest = hashlib.sha256()
+    for bundle in bundles:
+        for array in map(np.asarray, bundle):
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(ascii(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+    return digest.hexdigest()
+
+
 class Samples:
     """All the samples, in a seeded split: those the search uses, and a third that only the final check sees."""
 
     def __init__(self, samples: Iterable[Sample], file: Path, holds_out: bool = True) -> None:
         self._spool: Spool[Sample] = Spool(file)
-        sizes, self.labelled = [], 0
+        self.sizes: list[tuple[int, int]] = []
+        """The `call_size` of each of the user's own samples."""
+        self.labelled = 0
         self.decoder: Decoder | None = None
         """If each sample is a TokenSequence."""
         self._calibrated: list[Sequence[int]] = []
@@ -215,11 +238,10 @@ class Samples:
         for sample in samples:
             self._append(sample)
             self.decoder = sample.sequence.decoder if sample.sequence else None
-            sizes.append(sum(array.size for array in sample.feeds.values()))
+            self.sizes.append(call_size(sample.feeds))
             self.labelled += sample.label is not None
-        self._count = len(sizes)
-        self.median = int(np.argsort(sizes, kind="stable")[len(sizes) // 2])
-        order: list[int] = np.random.default_rng(0).permutation(len(sizes)).tolist()
+        self.median = sorted(range(len(self)), key=self.sizes.__getitem__)[len(self) // 2]
+        order: list[int] = np.random.default_rng(0).permutation(len(self)).tolist()
         held = max(len(order) // 3, 1) if holds_out and len(order) > 1 else 0
         self.search, self.held_out = order[held:], order[:held]
         # Where one graph serves both kinds of step, a prompt shows a layer many rows and a decode step only one.
@@ -258,7 +280,7 @@ class Samples:
         return sum(len(self._calibrated[index]) for index in indices)
 
     def typical(self) -> dict[str, np.ndarray]:
-        """The feed to time: the sample of median size or, for a decoder, its last decode step."""
+        """The typical call: the sample of median size or, for a decoder, its last decode step."""
         sample = self[self.median]
         return sample.sequence.step(sample.sequence.starts[-1]) if sample.sequence else sample.feeds
 
@@ -267,4 +289,4 @@ class Samples:
 
     def __len__(self) -> int:
         """Of the user's own samples."""
-        return self._count
+        return len(self.sizes)

@@ -1,4 +1,4 @@
-"""The feed that candidates are timed on."""
+"""A sample at the shape that will be served."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -22,11 +22,13 @@ _RUN_SECONDS = 0.03
 _FEWEST_ROUNDS = 4
 _MOST_ROUNDS = 40
 _FEWEST_QUIET = 0.1
+_PACE_PERCENTILE = 10
+"""A shared machine flips between two speeds. The middle of the rounds flips with it, and a low percentile does not."""
 
 
 @dataclass(frozen=True)
 class Timings(Generic[Key]):
-    """Milliseconds for each round. Every model runs briefly in each, so a change in the machine's speed hits all."""
+    """Milliseconds a call, by round. Every model runs briefly in each, so a change in the machine's speed hits all."""
 
     rounds: Mapping[Key, np.ndarray]
     failures: Mapping[Key, str]
@@ -35,7 +37,7 @@ class Timings(Generic[Key]):
 
     def latency(self, key: Key) -> Estimate:
         pace = np.exp(np.mean(np.log(list(self.rounds.values())), axis=0))
-        return bootstrap(self.rounds[key] / pace, middle).times(middle(pace))
+        return bootstrap(self.rounds[key] / pace, middle).times(float(np.percentile(pace, _PACE_PERCENTILE)))
 
     def speedup(self, key: Key, over: Key) -> Estimate:
         return bootstrap(self.rounds[over] / self.rounds[key], middle)
@@ -63,16 +65,19 @@ def middle(values: np.ndarray) -> float:
 
 def time_interleaved(
     openers: Mapping[Key, Callable[[], Runner]],
-    feeds: Feeds,
+    feeds: Feeds | Sequence[Feeds],
     seconds: float,
     loads: int = 1,
     patience: float = 0.0,
     threads: int | None = None,
 ) -> Timings[Key]:
-    """Two loads of one file can differ by several percent, so a close call takes more than one.
+    """Several `feeds` are called one after another, and their mean counts.
+
+    Two loads of one file can differ by several percent, so a close call takes more than one.
 
     A round in which other programs took the cores that `threads` need is run again, for up to `patience` more seconds.
     """
+    calls = [feeds] if isinstance(feeds, Mapping) else feeds
     quiet: list[dict[Key, float]] = []
     disturbed: list[dict[Key, float]] = []
     failures: dict[Key, str] = {}
@@ -82,13 +87,13 @@ def time_interleaved(
             for key in openers.keys() - failures.keys():
                 try:
                     runners[key] = stack.enter_context(openers[key]())
-                    runners[key]._time(feeds, _RUN_SECONDS)  # the first calls allocate and compile
+                    runners[key]._time(calls, _RUN_SECONDS)  # the first calls allocate and compile
                 except TrialError as error:
                     failures[key] = str(error)
             contention, order = Contention(threads), list(openers)
             counted, left = 0, seconds / loads
             while counted < _MOST_ROUNDS and (counted < _FEWEST_ROUNDS or left > 0):
-                started, times = time.monotonic(), _round(runners, order, feeds, failures)
+                started, times = time.monotonic(), _round(runners, order, calls, failures)
                 is_busy, took = contention.was_busy(), time.monotonic() - started
                 (disturbed if is_busy else quiet).append(times)
                 if is_busy and patience > 0:
@@ -103,11 +108,15 @@ def time_interleaved(
     return Timings(by_key, failures, busy)
 
 
-def _round(runners: Mapping[Key, Runner], order: list[Key], feeds: Feeds, failures: dict[Key, str]) -> dict[Key, float]:
+def _round(
+    runners: Mapping[Key, Runner], order: list[Key], calls: Sequence[Feeds], failures: dict[Key, str]
+) -> dict[Key, float]:
     times = {}
     for key in (key for key in order if key not in failures):
         try:
-            times[key] = 1000 * float(np.median(runners[key]._time(feeds, _RUN_SECONDS)))
+            durations = runners[key]._time(calls, _RUN_SECONDS)
+            each = [np.median(durations[place :: len(calls)]) for place in range(len(calls))]
+            times[key] = 1000 * float(np.mean(each))
         except TrialError as error:
             failures[key] = str(error)
     return times

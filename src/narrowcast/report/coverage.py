@@ -1,4 +1,4 @@
-"""What the verdict holds for: the shapes and streams that were checked, and the shape that was timed."""
+"""What the verdict holds for: the shapes and streams that were checked, and the calls that were timed."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from narrowcast.data.drivers.decoder import TOKENS
 from narrowcast.data.feeds import Feeds
-from narrowcast.data.samples import Samples
+from narrowcast.data.samples import Samples, real_tokens
 from narrowcast.measure.evaluator import Quality
 from narrowcast.store.report import Coverage, finite
 
 
-def describe_coverage(samples: Samples, final: Quality | None, timed: Feeds) -> Coverage:
+def describe_coverage(samples: Samples, final: Quality | None, timed: Sequence[Feeds]) -> Coverage:
     """`timed` is empty if nothing was. The original model has no `final` check, and needs none."""
     shapes = {name: {"from": least, "to": list(greatest)} for name, (least, greatest) in samples.shapes.items()}
     for name in samples.stacker.batched if samples.stacker else ():
@@ -27,12 +27,23 @@ def describe_coverage(samples: Samples, final: Quality | None, timed: Feeds) -> 
         fed = ", ".join(f"{output} fed back as {name}" for name, output in samples.state.items())
         stream = f", and over {samples.steps} calls with {fed}" if fed else ""
         sentences.append(f"The loss was checked with {main} {span}{stream}.")
-    if main and main in timed:
-        sentences.append(f"The speed was measured with {main} at {_shape_text(timed[main].shape)}.")
+    if main and timed and main in timed[0]:
+        sentences.append(_speed_text(main, timed))
     checks = [{"where": risk.where, "loss": finite(risk.loss)} for risk in (final.risks if final else ())]
     return Coverage(
         shapes=shapes, state=dict(samples.state), steps=samples.steps, checks=checks, text=" ".join(sentences)
     )
+
+
+def _speed_text(main: str, calls: Sequence[Feeds]) -> str:
+    shapes = sorted((call[main].shape for call in calls), key=math.prod)
+    least, greatest = _shape_text(shapes[0]), _shape_text(shapes[-1])
+    if len(calls) == 1:
+        return f"The speed was measured with {main} at {least}."
+    span = f"at {least}" if least == greatest else f"from {least} to {greatest}"
+    real = [real_tokens(call) or 0 for call in calls]
+    padding = f" and {min(real)} to {max(real)} real tokens" if least == greatest and min(real) < max(real) else ""
+    return f"The speed is the mean of {len(calls)} calls, with {main} {span}{padding}."
 
 
 def _shape_text(shape: Sequence[int]) -> str:

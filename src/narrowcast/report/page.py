@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import math
 import re
 from collections import Counter
 from functools import cache, partial
@@ -16,9 +17,10 @@ from narrowcast.measure.budget import Budget
 from narrowcast.report.plot import lay_out
 from narrowcast.report.terminal import kinds_text, loss_text, ms_text, printable, size_text
 from narrowcast.store.folder import PAGE_MARK
-from narrowcast.store.report import Report, Status
+from narrowcast.store.report import Report, Status, TimedCall
 
 _ROWS_ON_A_PAGE = 100
+_MOST_STAGES = 6
 _TONES: dict[Status, str] = {
     "chosen": "chosen", "in budget": "fine", "no faster": "fine", "too close": "close",
     "over budget": "over", "failed final check": "over", "not scored": "unscored", "failed": "failed",
@@ -40,6 +42,7 @@ def render_page(report: Report) -> str:
         loss_text=partial(_fine_loss_text, as_share=budget.relative),
         share_text=partial(_fine_loss_text, as_share=True),
         plots=plots,
+        longest_stages=_longest_stages(report),
         front={mark.number for mark in plots[0].marks if mark.on_front},
         format_counts=Counter(layer.format for layer in report.layers).most_common(),
     )
@@ -48,6 +51,17 @@ def render_page(report: Report) -> str:
 def _fine_loss_text(loss: float | None, as_share: bool) -> str:
     """Under a tight budget, two decimals would show every loss as 0.00%."""
     return f"{100 * loss:.2g}%" if as_share and loss and abs(loss) < 1e-3 else loss_text(loss, as_share)
+
+
+def _longest_stages(report: Report) -> list[tuple[str, float]]:
+    longest = sorted(report.stages.items(), key=lambda stage: -stage[1])[:_MOST_STAGES]
+    return [*longest, ("the rest", max(report.seconds - sum(seconds for _, seconds in longest), 0.0))]
+
+
+def _call_text(call: TimedCall) -> str:
+    shape = max(call.shapes.values(), key=math.prod, default=[])
+    is_padded = call.real_tokens is not None and call.real_tokens < math.prod(shape)
+    return f"{shape} with {call.real_tokens} real tokens" if is_padded else str(shape)
 
 
 def _method_text(text: str) -> str:
@@ -77,6 +91,7 @@ def _template() -> jinja2.Template:
         "ms": ms_text,
         "size": size_text,
         "kinds": kinds_text,
+        "call": _call_text,
         "method": _method_text,
         "tone": _TONES.get,
     }

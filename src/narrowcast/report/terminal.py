@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from narrowcast.progress import Progress
+from narrowcast.progress import Progress, stage_kind
 from narrowcast.store.report import Figure, Report
 
 _MOST_ROWS = 12
+_FOLDED_SECONDS = 10.0
 
 
 def console(stderr: bool = False, **settings: Any) -> Console:
@@ -40,9 +41,15 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], right: Seque
 
 
 class Bars(Progress):
-    """On standard error. Where that is a log and not a terminal, each stage is one line."""
+    """On standard error. A finished stage leaves a line with its seconds, and its repeats are folded into a few.
+
+    Where that is a log and not a terminal, the start of each kind of stage is a line too, in place of a bar.
+    """
 
     def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[str, list[float]] = {}
+        """For each kind that has had a line, the seconds of its repeats since."""
         self._console = console(stderr=True)
         columns = (
             progress.TextColumn("{task.description}", markup=False),
@@ -53,20 +60,41 @@ class Bars(Progress):
         self._bars = progress.Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
 
     @contextmanager
-    def stage(self, description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+    def _showing(self, description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
         if not self._console.is_terminal:
-            if total != 0:
-                say(self._console, description)
+            if stage_kind(description) not in self.seconds:
+                say(self._console, f"{'':10}{description}...")
             yield lambda: None
             return
         self._bars.start()
-        task = self._bars.add_task(description, total=total)
+        task = self._bars.add_task(printable(description), total=total)
         try:
             yield lambda: self._bars.advance(task)
         finally:
             self._bars.remove_task(task)
             if not self._bars.tasks:
                 self._bars.stop()
+
+    def _finished(self, description: str, seconds: float) -> None:
+        if (kind := stage_kind(description)) not in self._held:
+            self._held[kind] = []
+            self._line(description, seconds)
+            return
+        self._held[kind].append(seconds)
+        if sum(self._held[kind]) >= _FOLDED_SECONDS:
+            self._release(kind)
+
+    def flush(self) -> None:
+        for kind in self._held:
+            self._release(kind)
+
+    def _release(self, kind: str) -> None:
+        if held := self._held[kind]:
+            self._line(f"{kind} ({len(held)} more)", sum(held))
+            held.clear()
+
+    def _line(self, text: str, seconds: float) -> None:
+        say(self._console, f"{seconds:6.1f} s  {text}")
 
 
 def size_text(size: int | None) -> str:

@@ -46,13 +46,13 @@ class Runner(ABC):
         """`work`, which calls this Runner, for each item in order. One that has several workers does many at once."""
         return map(work, items)
 
-    def _time(self, feeds: Feeds, seconds: float) -> list[float]:
-        """How long each call of a run takes, after a call that warms the caches."""
-        return self._time_calls([feeds], 1, 2, seconds)
+    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
+        """How long each call takes, going round `calls` at least once, after a call that warms the caches."""
+        return self._time_calls(calls, 1, max(len(calls), 2), seconds)
 
     def _time_calls(self, batches: Sequence[Feeds], warmup: int, calls: int, seconds: float) -> list[float]:
         """The one timer. After `warmup` calls it goes round `batches`, for at least `calls` calls and `seconds`."""
-        for number in range(warmup):
+        for number in range(-warmup, 0):  # up to the last batch, so that the first timed call changes shape too
             self(batches[number % len(batches)])
         durations: list[float] = []
         until = time.perf_counter() + seconds

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from narrowcast.data.feeds import Feeds
+from narrowcast.data.samples import Samples
+from narrowcast.data.spread import timed_samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.recipe import Recipe
@@ -21,13 +24,13 @@ def add_original(testbed: Testbed, target: Target) -> Trial | None:
     return testbed.add("original", target, Plan("original", options=tuple(target.capabilities.float_options.items())))
 
 
-def open_baseline(testbed: Testbed, targets: Sequence[Target], sample: Feeds) -> tuple[Trial, float]:
+def open_baseline(testbed: Testbed, targets: Sequence[Target], samples: Samples) -> tuple[Trial, float]:
     """The user's model on the first target that loads it, and the seconds that one sample takes."""
     for target in targets:
         if trial := add_original(testbed, target):
             try:
                 return trial, testbed.journal.recall(
-                    "pace", testbed.keys[trial], partial(_pace, testbed, trial, sample)
+                    "pace", testbed.keys[trial], partial(_pace, testbed, trial, samples)
                 )
             except TrialError as error:
                 testbed.fail(trial, str(error))
@@ -35,10 +38,13 @@ def open_baseline(testbed: Testbed, targets: Sequence[Target], sample: Feeds) ->
     raise InputError(f"No target can load the model. {reasons} Check it with onnx.checker, or export it again.")
 
 
-def _pace(testbed: Testbed, trial: Trial, sample: Feeds) -> float:
+def _pace(testbed: Testbed, trial: Trial, samples: Samples) -> float:
     with testbed.open(trial) as runner:
-        seconds = _seconds(runner, sample, "the data")
+        seconds = _seconds(runner, samples[samples.median].feeds, "the data")
         _seconds(runner, testbed.feeds, "the serving shape")
+        for index in () if samples.decoder else timed_samples(samples):  # or a bad one would fail every candidate
+            with _blaming(f"sample {index + 1}"):
+                runner(samples[index].feeds)
     return seconds
 
 
@@ -54,15 +60,21 @@ def analysis_target(testbed: Testbed, preferred: Target, baseline: Trial) -> Tar
 
 
 def _seconds(runner: Runner, feeds: Feeds, what: str) -> float:
+    with _blaming(what):
+        return min(runner._time([feeds], 0.0))
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
     try:
-        return min(runner._time(feeds, 0.0))
+        yield
     except TrialError as error:
         raise InputError(f"The float model fails on {what}: {error} Check the inputs' shapes and values.") from error
 
 
 def add_recipe(testbed: Testbed, target: Target, recipe: Recipe) -> tuple[Trial, Fallback] | None:
     try:
-        with testbed.context.progress.stage(f"Choosing methods for {recipe}"):
+        with testbed.context.progress.stage(f"Choosing the methods: {recipe}"):
             plan = testbed.quantizer.plan(recipe, target.capabilities, testbed.context.clock)
     except TrialError as error:
         testbed.trials.append(failed := Trial(str(recipe), target.name, Plan(recipe.form)))

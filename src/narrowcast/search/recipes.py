@@ -100,9 +100,9 @@ def find_occasions(testbed: Testbed, samples: Samples, calibrated: int, objectiv
     layers, observations = testbed.network.layers(), testbed.quantizer.observations
     if sum(layer.weights for layer in layers if layer.type.takes_groups) < _FEWEST_WEIGHTS:
         return set()
-    # The timed call may be shorter than the samples, as a decoder's step is. Its first input tells by how much.
+    # The timed calls may be shorter than the samples, as a decoder's step is. The first input tells by how much.
     first = testbed.network.inputs[0].name
     indices = samples.for_calibration(calibrated)
     sizes = [np.size(feeds.get(first, 0)) for index in indices for feeds in samples.calibration_feeds(index)]
-    share = np.size(testbed.feeds.get(first, 0)) / max(float(np.mean(sizes or [0])), 1)
-    return objective.occasions(share * typical_rows(layers, observations) <= MEMORY_BOUND_ROWS)
+    share = np.mean([np.size(call.get(first, 0)) for call in testbed.calls]) / max(float(np.mean(sizes or [0])), 1)
+    return objective.occasions(float(share) * typical_rows(layers, observations) <= MEMORY_BOUND_ROWS)

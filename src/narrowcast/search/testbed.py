@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
+from narrowcast.data.samples import arrays_digest
 from narrowcast.errors import TrialError
 from narrowcast.measure.evaluator import Candidate
 from narrowcast.measure.timing import Timings, time_interleaved
@@ -43,10 +44,12 @@ _SHORT_PATIENCE_SECONDS = 2.0
 class Testbed:
     quantizer: Quantizer
     feeds: Feeds
-    """What candidates are timed on."""
+    """The typical call."""
     context: Context
     journal: Journal
     cluster: ClusterScoring | None = None
+    spread: Sequence[Feeds] = ()
+    """Calls of the sizes that will be served, if the typical one does not stand for them all."""
     trials: list[Trial] = field(default_factory=list)
     launches: dict[Trial, Launch] = field(default_factory=dict)
     keys: dict[Trial, str] = field(default_factory=dict)
@@ -58,6 +61,11 @@ class Testbed:
     @property
     def network(self) -> Network:
         return self.quantizer.network
+
+    @property
+    def calls(self) -> Sequence[Feeds]:
+        """What candidates are timed on, one after another. A latency is their mean."""
+        return self.spread or [self.feeds]
 
     def add(self, name: str, target: Target, plan: Plan) -> Trial | None:
         """Build a trial. None if it cannot be built, or comes to the same as an earlier one."""
@@ -177,7 +185,7 @@ class Testbed:
             patience = self.context.clock.allowance(patience, 0.1)
             openers = {trial: partial(self.open, trial) for trial in trials}
             with self.context.progress.stage(f"Timing {len(trials)} candidates in turn"):
-                result = time_interleaved(openers, self.feeds, seconds, loads, patience, self.context.threads)
+                result = time_interleaved(openers, self.calls, seconds, loads, patience, self.context.threads)
             self._was_busy = result.busy
             return {
                 "busy": result.busy,
@@ -188,7 +196,8 @@ class Testbed:
         def faults(new: dict[str, Any]) -> list[str]:
             return [*new["failures"].values(), *([BUSY] if new["busy"] else [])]
 
-        stored = self.journal.recall("race", [sorted(by_key), loads], measure, faults)
+        spread = [arrays_digest([call.values()]) for call in self.spread]
+        stored = self.journal.recall("race", [sorted(by_key), loads, *spread], measure, faults)
         return Timings(
             {by_key[key]: np.array(times) for key, times in stored["rounds"].items()},
             {by_key[key]: reason for key, reason in stored["failures"].items()},

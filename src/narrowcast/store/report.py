@@ -100,6 +100,12 @@ class DecoderStep(BaseModel):
     float_tokens_per_second: float | None
 
 
+class TimedCall(BaseModel):
+    shapes: dict[str, Shape]
+    real_tokens: int | None
+    """Those that the attention mask keeps, if there is one."""
+
+
 class Coverage(BaseModel):
     shapes: dict[str, dict[str, Shape]]
     state: dict[str, str]
@@ -167,6 +173,7 @@ class Report(SavedModel):
     samples_per_second: float | None
     decoder: DecoderStep | None
     timed_shapes: dict[str, Shape]
+    timed_calls: list[TimedCall] = Field(default_factory=list)
     size_bytes: int
     float_size_bytes: int
     outputs: list[str]
@@ -189,4 +196,5 @@ class Report(SavedModel):
     code: list[str]
     repeat: Repeat
     seconds: float
+    stages: dict[str, float] = Field(default_factory=dict)
     trace: Json | None = None

@@ -1,0 +1,51 @@
+"""The calls that candidates are timed on: a few that span the samples' sizes, as a server would meet them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from narrowcast.data.feeds import Feeds
+from narrowcast.data.samples import Samples, call_size
+from narrowcast.data.serving import serving_feed
+from narrowcast.data.signature import TensorSpec
+from narrowcast.data.stacking import Stacker
+
+_CALLS = 6
+_SLOW_CALLS = 3
+_SLOW_SECONDS = 0.05
+_MOST_BATCHES = 24
+
+
+def spread(sizes: Sequence[tuple[int, int]], count: int) -> list[int]:
+    """The places of `count` evenly spaced quantiles, small and large in turn. Empty if those are all of one size."""
+    by_size, count = sorted(range(len(sizes)), key=sizes.__getitem__), min(count, len(sizes))
+    picked = [by_size[(2 * step + 1) * len(sizes) // (2 * count)] for step in range(count)]
+    if sizes[picked[0]] == sizes[picked[-1]]:
+        return []
+    half = (count + 1) // 2
+    return [picked[step // 2 + step % 2 * half] for step in range(count)]
+
+
+def timed_samples(samples: Samples) -> list[int]:
+    """Those that may be timed one by one, however slow the model proves to be."""
+    return sorted({*spread(samples.sizes, _CALLS), *spread(samples.sizes, _SLOW_CALLS)})
+
+
+def served_calls(samples: Samples, inputs: Sequence[TensorSpec], batch: int | None, seconds: float) -> list[Feeds]:
+    """In the order to run them, for a model whose typical call takes `seconds`. Empty if that call stands for all."""
+    count = _SLOW_CALLS if seconds > _SLOW_SECONDS else _CALLS
+    if samples.stacker and len(set(samples.sizes)) > 1:
+        return _batches(samples, samples.stacker, count)
+    return [serving_feed(samples[index].feeds, inputs, batch, {}) for index in spread(samples.sizes, count)]
+
+
+def _batches(samples: Samples, stacker: Stacker, count: int) -> list[Feeds]:
+    """Of samples that meet by chance, so that each has the padding that a server's would."""
+    indices = samples.search[: _MOST_BATCHES * stacker.rows]
+    groups = list(stacker.groups(indices, {index: stacker.rows_of(samples[index].feeds) for index in indices}))
+    groups = groups[:-1] or groups  # the last may be short
+
+    def stacked(place: int) -> Feeds:
+        return stacker.stacked([samples[index].feeds for index in groups[place]], turn=place)
+
+    return list(map(stacked, spread([call_size(stacked(place)) for place in range(len(groups))], count) or [0]))
