@@ -19,14 +19,33 @@ _UNKNOWN_INDEX = 0.2
 _LIGHT_INDEX = 0.2
 
 
+class Cases:
+    """Values that may lie outside a quantized range: `low` and `high` are [cases, channels], with a chance for each."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, chances: np.ndarray) -> None:
+        self._sides = (np.negative(low.T, order="C"), np.ascontiguousarray(high.T))
+        self._largest = (-low.min(axis=0), high.max(axis=0))
+        self._chances = chances.astype(low.dtype)
+
+    def clipping_error(self, encoding: Encoding) -> np.ndarray:
+        """The mean squared error of each encoded channel."""
+        error = np.zeros(len(encoding.divisor))
+        for sign, end, values, largest in zip((-1, 1), encoding.qparams.ends, self._sides, self._largest, strict=True):
+            limit = sign * (end * encoding.divisor + encoding.shift)
+            clipped = np.flatnonzero(largest > limit)  # few channels, as a rule
+            excess = values[clipped]
+            excess -= limit[clipped, None]
+            excess /= encoding.divisor[clipped, None]
+            error[clipped] += np.square(excess.clip(0, np.inf, out=excess), out=excess) @ self._chances
+        return error
+
+
 @dataclass(frozen=True)
 class Tail:
     """Extremes beyond those of calibration. Each is one that was seen, moved away from the channels' means."""
 
-    extremes: tuple[np.ndarray, np.ndarray]
-    """Low and high, as [cases, channels]."""
-    chances: np.ndarray
-    """Of each case, for one row."""
+    extremes: Cases
+    """With their chances for one row."""
     index: float
     """In a heavy tail, an extreme that is t times rarer is t ** index times larger."""
 
@@ -46,13 +65,7 @@ class Tail:
             sides.append((mean + growth[:, :, None] * offsets[top]).reshape(-1, len(mean)).clip(*bounds))
         # One block in `blocks + 1` sets a new record.
         chances = np.repeat(_CHANCES, len(top)) / len(top) * blocks / (blocks + 1) / seen.row_count
-        return cls((sides[0], sides[1]), chances, indices[int(np.argmax(sizes))])
-
-    def clipping_error(self, encoding: Encoding) -> np.ndarray:
-        """The mean squared error of each encoded channel, from these extremes alone."""
-        least, greatest = encoding.qparams.ends
-        below, above = least - encoding.transformed(self.extremes[0]), encoding.transformed(self.extremes[1]) - greatest
-        return np.asarray(self.chances @ (below.clip(min=0) ** 2 + above.clip(min=0) ** 2))
+        return cls(Cases(sides[0], sides[1], chances), indices[int(np.argmax(sizes))])
 
 
 def _growth(index: float) -> np.ndarray:

@@ -37,12 +37,29 @@ def run_passes(model: ir.Model, passes: Iterable[Pass], tracer: Tracer | None = 
 
 
 def tidy(model: ir.Model) -> None:
-    model.graph.sort()
+    bodies = list(model.graph.subgraphs()) if _has_bodies(model.graph) else []
+    if bodies or not _is_sorted(model.graph):
+        model.graph.sort()
     RemoveUnusedNodesPass()(model)
-    for body in model.graph.subgraphs():  # the library leaves their unused weights behind
+    for body in bodies:  # the library leaves their unused weights behind
         for name, value in tuple(body.initializers.items()):
             if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
                 del body.initializers[name]
+
+
+def _has_bodies(graph: ir.Graph) -> bool:
+    kinds = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+    return any(attribute.type in kinds for node in graph for attribute in node.attributes.values())
+
+
+def _is_sorted(graph: ir.Graph) -> bool:
+    """Most passes change nothing in a given model, and this is far cheaper than sorting."""
+    earlier: set[ir.Node | None] = {None}
+    for node in graph:
+        if not earlier.issuperset(value.producer() for value in node.inputs if value is not None):
+            return False
+        earlier.add(node)
+    return True
 
 
 def _census(model: ir.Model) -> Counter[str]:

@@ -43,10 +43,14 @@ class ErrorFeedback:
         own = np.maximum(variance - np.sum(factors**2, axis=1), 0) + _DAMPING * (variance + variance.mean()) + 1e-300
         # `cost` prices an error in the shared directions, once the rows still to come have done what they can about it.
         cost, gains = np.eye(factors.shape[1]), np.empty_like(factors)
-        for row in reversed(range(len(factors))):
-            pull = cost @ factors[row]
-            gains[row] = pull / (own[row] + pull @ factors[row])
-            cost -= np.outer(gains[row], pull)
+        for end in range(len(factors), 0, -_BLOCK):
+            # Each row lowers the cost for those before it. A Cholesky factor does that for a block, last row first.
+            rows = np.arange(max(end - _BLOCK, 0), end)[::-1]
+            pulls = factors[rows] @ cost
+            root = np.linalg.cholesky(pulls @ factors[rows].T + np.diag(own[rows]))
+            pulls = np.linalg.solve(root, pulls)
+            gains[rows] = pulls / np.diag(root)[:, None]
+            cost -= pulls.T @ pulls
         self._factors, self._gains = factors.astype(np.float32), gains.astype(np.float32)
 
     def round(self, steps: np.ndarray, nearest: Callable[[int, np.ndarray], np.ndarray]) -> np.ndarray:

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from narrowcast.backends.onnx.io.external import external_locations, map_tensor, weight_file
 from narrowcast.backends.onnx.io.limits import check_limits, too_deep
+from narrowcast.backends.onnx.io.streaming import load_streamed, save_streamed
 from narrowcast.errors import InputError, brief
 
 # Protobuf cannot hold 2 GiB, so larger weights go in a file beside the model.
@@ -33,7 +34,7 @@ def read_model(path: Path, fetch: Fetch | None = None) -> ir.Model:
         raise InputError(f"The model {path} {problem}. Give the path of an .onnx file, or hf://owner/name.")
     fix = "It is cut off or in another format: export or download it again as ONNX."
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto, arrays = load_streamed(path)
         if not (proto.graph.output and proto.opset_import):
             raise InputError(f"{path} is not a whole ONNX model: it has no outputs or no opset. {fix}")
         check_limits(proto, path)
@@ -45,6 +46,9 @@ def read_model(path: Path, fetch: Fetch | None = None) -> ir.Model:
         _set_map_types_aside(proto.graph)
         _fill_in_sparse(proto.graph, path.parent)
         model = ir.serde.deserialize_model(proto)
+        for name, value in model.graph.initializers.items():
+            if name in arrays:
+                value.const_value = ir.Tensor(arrays[name], name=name)
         _open_tensors(model, path, {location: weight_file(path, location) for location in locations})
     except InputError:
         raise
@@ -120,9 +124,11 @@ def write_model(model: ir.Model, path: Path) -> None:
     tensors = [tensor for tensor in held if tensor is not None]
     on_disk = any(isinstance(tensor, ir.LazyTensor) for tensor in tensors)
     limit = _LARGEST_INLINED_FROM_DISK if on_disk else _LARGEST_INLINE_BYTES
-    apart = sum(tensor.nbytes for tensor in tensors) > limit
-    # Shape inference cannot read a shape or an axis from another file, so small tensors stay inside.
-    ir.save(model, path, "protobuf", external_data=f"{path.name}.data" if apart else None, size_threshold_bytes=1024)
+    if sum(tensor.nbytes for tensor in tensors) > limit:
+        # Shape inference cannot read a shape or an axis from another file, so small tensors stay inside.
+        ir.save(model, path, "protobuf", external_data=f"{path.name}.data", size_threshold_bytes=1024)
+    else:
+        save_streamed(model, path)
     if any(_MAP_TYPE in value.metadata_props for node in model.graph for value in node.outputs):
         _restore_map_types(path)
 
