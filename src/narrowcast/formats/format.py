@@ -44,6 +44,8 @@ class Format:
     rounding: Rounding = "nearest"
     seed: int = 0
     saturate: bool = False
+    paired: bool = False
+    """Neighbouring weights keep to the bound of `pairs.py`."""
 
     @classmethod
     def parse(cls, text: str) -> Format:
@@ -75,6 +77,8 @@ class Format:
             return replace(self, granularity=int(group[1] or 0))
         if (used := re.fullmatch(r"(\d+)bit", modifier)) and self.is_integer and 2 <= int(used[1]) < self.bits:
             return replace(self, used_bits=int(used[1]))
+        if modifier == "pairs" and self.element == "int8":
+            return replace(self, paired=True)
         if modifier == "sat" and not self.is_integer:
             return replace(self, saturate=True)
         if modifier in ("rne", "rtz") and not self.is_integer:
@@ -83,7 +87,7 @@ class Format:
             return replace(self, rounding="stochastic", seed=int(stochastic[1] or 0))
         raise InputError(
             f"Number format {text!r} cannot take {modifier!r}. Use tensor, channel, gN, gall, sym, asym or dynamic; "
-            "for an integer, Nbit below its own width; for a float, rne, rtz, srSEED or sat."
+            "for an integer, Nbit below its own width; for int8, pairs; for a float, rne, rtz, srSEED or sat."
         )
 
     def __str__(self) -> str:
@@ -94,6 +98,8 @@ class Format:
             parts.append("sym" if self.symmetric else "asym")
         if self.used_bits:
             parts.append(f"{self.used_bits}bit")
+        if self.paired:
+            parts.append("pairs")
         if self.dynamic:
             parts.append("dynamic")
         if self.rounding != "nearest":
@@ -178,6 +184,7 @@ DYNAMIC_UINT8 = Format.parse("uint8/dynamic")
 INT8_WEIGHTS = Format.parse("int8/channel")
 # Without VNNI, x86 kernels add each pair of u8 x s8 products in int16. 2 * 255 * 63 fits; 2 * 255 * 127 does not.
 INT7_WEIGHTS = Format.parse("int8/channel/7bit")
+PAIRED_WEIGHTS = Format.parse("int8/channel/pairs")
 
 WIDE_INPUTS = (Format.parse("int16"), Format.parse("uint16"))
 

@@ -9,13 +9,13 @@ from typing import Literal
 from narrowcast.formats.format import INT7_WEIGHTS, INT8_WEIGHTS, Format
 from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.passes import Pass
-from narrowcast.quantization.plan import BF16_KERNELS, VNNI, Plan
+from narrowcast.quantization.plan import BF16_KERNELS, INT8_PAIRS, VNNI, Plan
 from narrowcast.quantization.recipe import Recipe
 
 Options = Mapping[str, str]
 ShapeRule = Literal["free", "batch of 1", "static"]
 NO_OPTIONS: Options = {}
-ALL_FEATURES = frozenset({VNNI, BF16_KERNELS})
+ALL_FEATURES = frozenset({VNNI, INT8_PAIRS, BF16_KERNELS})
 
 
 class Capabilities(ABC):
@@ -58,6 +58,11 @@ class Capabilities(ABC):
         A file for a CPU may be copied to any other, so it does not matter what this one has.
         """
         return INT7_WEIGHTS if self.on_cpu else INT8_WEIGHTS
+
+    @property
+    def takes_pairs(self) -> bool:
+        """A probe can show which products its MatMul kernels add in pairs."""
+        return self.on_cpu and self.reads == "onnx" and self.stand_in is None
 
     def options_for(self, whole: Format) -> Options:
         """For a file whose float ops are all in `whole`."""

@@ -19,6 +19,8 @@ _MOST_ELEMENTS = 2**20
 _ROUNDED_ELEMENTS, _ROUNDED_ROWS = 2**16, 64
 _COLUMNS = 96
 _ELEMENTS_AT_ONCE = 2**16
+# Where a column's largest weight typically lands, when its largest pair sets the scale.
+_PAIRED_LEVELS = 105
 # The sample can miss a rare row that matters, such as a first token's.
 # So each channel's extreme counts once in this many calls.
 _CALLS_PER_EXTREME = 16
@@ -48,7 +50,8 @@ class ErrorModel:
         self._statistics = replace(seen.statistics, low=seen.unseen_range[0], high=seen.unseen_range[1])
         self._extremes = np.stack(seen.unseen_range)
         self._extreme_share = 1 / (seen.rows_per_call * _CALLS_PER_EXTREME)
-        self._levels, self._one_scale = weight_format.limits[1], weight_format.granularity == "tensor"
+        self._levels = _PAIRED_LEVELS if weight_format.paired else weight_format.limits[1]
+        self._one_scale = weight_format.granularity == "tensor"
         input_sizes = np.abs(self._extremes).max(axis=0)
         self._columns = [
             (w, np.ones(w.shape[1])) if self._one_scale else _sample_columns(w, input_sizes) for w in weights

@@ -106,6 +106,10 @@ class Plan:
         return {"form": self.form, "rewrites": list(self.rewrites), "options": dict(self.options), "layers": layers}
 
 
+INT8_PAIRS = "int8_pairs"
+"""A feature too: a MatMul adds in int16 no products but those of inputs 2k and 2k + 1. VNNI adds none so."""
+
+
 def cpu_features(plan: Plan, layers: Sequence[Layer]) -> list[str]:
     """Those without which this plan would not compute what was measured."""
     looked_up = {layer.name for layer in layers if not layer.type.multiplies}
@@ -117,5 +121,5 @@ def cpu_features(plan: Plan, layers: Sequence[Layer]) -> list[str]:
         if choice.format == BF16:
             features.add(BF16_KERNELS)
         elif right_operand and choice.format.element == "int8" and not choice.format.used_bits:
-            features.add(VNNI)
+            features.add(INT8_PAIRS if choice.format.paired else VNNI)
     return sorted(features)

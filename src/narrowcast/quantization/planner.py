@@ -10,7 +10,7 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from narrowcast.errors import InputError
-from narrowcast.formats.format import F32, UINT8, Format
+from narrowcast.formats.format import F32, INT7_WEIGHTS, UINT8, Format
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.quantization.error_model import ErrorModel, Errors
 from narrowcast.quantization.layer import INPUT, OUTPUT, UNBOUNDED, WEIGHT, Layer, Site
@@ -167,6 +167,8 @@ def _follow_rules(site: SiteSearch, rule: Rule | None, claims: Sequence[Claim]) 
             weight_format = claim.format
         elif claim.format.is_scaled and claim.part == "input" and claim.rule.flag == "--dt":
             recipe = replace(recipe, activations=claim.format)
+    if weight_format.paired and weight_format not in site.layer.type.formats(WEIGHT):
+        weight_format = INT7_WEIGHTS  # its kernel may pair other weights, and these are safe in any order
     pinned = [claim.format for claim in claims]
     return replace(site, recipe=recipe, weight_format=recipe.weights or weight_format, pinned=pinned)
 

@@ -132,6 +132,11 @@ def check_layers(plan: Plan, layers: Sequence[Layer], target: Capabilities) -> N
             raise InputError(
                 f"{target.name} takes no scale for each row, which {layer.name!r} has. Remove that method."
             )
+        if plan.at(layer.name, WEIGHT).format.paired and not target.takes_pairs:
+            raise InputError(
+                f"It is not known which weights {target.name} adds in pairs, so those of {layer.name!r} could "
+                "saturate. Write 7bit in the place of pairs."
+            )
         if layer.name in integers and (reason := target.layer_refusal(layer, plan)):
             raise InputError(
                 f"The layer {layer.name!r} cannot be quantized so: {reason}. Change that, or keep it in f32."

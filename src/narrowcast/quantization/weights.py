@@ -10,6 +10,7 @@ import numpy as np
 
 from narrowcast.formats.groups import GroupQParams, Rounder
 from narrowcast.formats.integer import QParams, cast_to_format, round_to_format
+from narrowcast.formats.pairs import LARGEST_PAIR, limit_pairs, pair_absmax
 from narrowcast.quantization.encoding import Encoding, input_divisor
 from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.statistics import TensorStatistics
@@ -146,6 +147,8 @@ def quantize_channels(
         """The weights, and the absmax that each output channel must hold."""
         values = np.multiply(weights.values[:, :, slab], divisor, order="C")
         absmax = np.maximum(values.max(axis=(0, 1)), -values.min(axis=(0, 1)))
+        if format.paired:
+            absmax = np.maximum(absmax, pair_absmax(values[:, 0]) * (limits[1] / LARGEST_PAIR))
         # Kernels may add the bias in int32, in steps of the two scales' product: tiny weights must not overflow it.
         least_scale = np.abs(new_bias[slab]) / (encoding.qparams.scale * _LARGEST_BIAS)
         if encoding.qparams.format.is_byte_integer and format.is_integer:
@@ -163,9 +166,12 @@ def quantize_channels(
             steps = (values / qparams.scale).reshape(channels, -1)
             steps = rounder(steps, lambda _, wanted: round_to_format(format, wanted, limits))
             quantized[:, :, slab] = steps.reshape(values.shape)
+        if format.paired:
+            limit_pairs(quantized[:, 0, slab])
         scale[slab] = qparams.scale
         if _corrects_bias(choice):
-            new_bias[slab] += _through(mean, values - quantized[:, :, slab].astype(np.float32) * qparams.scale)
+            values -= np.multiply(quantized[:, :, slab], qparams.scale, dtype=np.float32)
+            new_bias[slab] += _through(mean, values)
     return QuantizedWeights(quantized, scale if shared is None else np.asarray(scale[0]), new_bias)
 
 

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,16 @@ probe (float[1, 64, 8, 8] image, float[1, 64, 64] rows) => (float[1, 64, 8, 8] c
     product = DequantizeLinear(product_quantized, step, zero)
 }
 """
+# Rows and inputs. One row has a kernel of its own, and so have the inputs that are left over from whole blocks.
+_PAIRED_SHAPES = ((64, 64), (1, 64), (5, 55))
+_PAIRED_MATMUL = """
+    quantized{0} = QuantizeLinear(rows{0}, one, zero)
+    real{0} = DequantizeLinear(quantized{0}, one, zero)
+    weights{0} = DequantizeLinear<axis = 1>(matrix{0}, ones, zeros{0})
+    sums{0} = MatMul(real{0}, weights{0})
+    rounded{0} = QuantizeLinear(sums{0}, step, zero)
+    product{0} = DequantizeLinear(rounded{0}, step, zero)
+"""
 
 
 def sums_exactly(open_runner: Callable[[Path], Runner], folder: Path) -> bool:
@@ -51,12 +61,41 @@ def sums_exactly(open_runner: Callable[[Path], Runner], folder: Path) -> bool:
         "filter_zeros": np.zeros(_WIDTH, np.int8),
         "matrix_zeros": np.zeros(_WIDTH, np.int8),
     }
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    onnx.save(model, folder / "probe.onnx")
     feeds = {"image": np.full((1, _WIDTH, 8, 8), 255, np.float32), "rows": np.full((1, 64, _WIDTH), 255, np.float32)}
-    outputs = open_runner(folder / "probe.onnx")(feeds)
+    outputs = open_runner(_save(model, weights, folder))(feeds)
     # Saturation halves the sum; the output's own rounding moves it by under 1%.
     return all(np.allclose(output, _WIDTH * 255 * 127, rtol=0.02) for output in outputs)
+
+
+def pairs_neighbours(open_runner: Callable[[Path], Runner], folder: Path) -> bool:
+    """Whether MatMuls are exact on weights in the format `pairs`.
+
+    Each pair is 127 and 1 in a random order, so a kernel that adds any other two products saturates in some column.
+    """
+    random, cases = np.random.default_rng(0), range(len(_PAIRED_SHAPES))
+    weights: dict[str, np.ndarray] = {"ones": np.ones(_WIDTH, np.float32)}
+    feeds = {f"rows{case}": np.full((1, *shape), 255, np.float32) for case, shape in enumerate(_PAIRED_SHAPES)}
+    for case, (_, inputs) in enumerate(_PAIRED_SHAPES):
+        first = random.choice([1, 127], (inputs, _WIDTH))
+        weights[f"matrix{case}"] = np.stack([first, 128 - first], axis=1).reshape(-1, _WIDTH)[:inputs].astype(np.int8)
+        weights[f"zeros{case}"] = np.zeros(_WIDTH, np.int8)
+    sources = ", ".join(f"float{list(rows.shape)} {name}" for name, rows in feeds.items())
+    results = ", ".join(f"float[1, {rows}, {_WIDTH}] product{case}" for case, (rows, _) in enumerate(_PAIRED_SHAPES))
+    nodes = "".join(map(_PAIRED_MATMUL.format, cases))
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["" : 20]> probe ({sources}) => ({results})'
+        f"<float one = {{1}}, float step = {{8192}}, uint8 zero = {{0}}> {{{nodes}}}"
+    )
+    outputs = open_runner(_save(model, weights, folder))(feeds)
+    # One saturated pair takes four steps from a sum.
+    sums = [255 * weights[f"matrix{case}"].sum(axis=0) for case in cases]
+    return all(np.allclose(output, wanted, rtol=0, atol=8192) for output, wanted in zip(outputs, sums, strict=True))
+
+
+def _save(model: onnx.ModelProto, weights: Mapping[str, np.ndarray], folder: Path) -> Path:
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(model, file := folder / "probe.onnx")
+    return file
 
 
 def start_failure(code_for: Callable[[str], Sequence[str]]) -> str | None:

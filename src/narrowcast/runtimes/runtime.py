@@ -17,7 +17,7 @@ from narrowcast.data.feeds import Feeds
 from narrowcast.errors import brief
 from narrowcast.formats.format import Format
 from narrowcast.quantization.capabilities import Capabilities, Options
-from narrowcast.quantization.plan import BF16_KERNELS, VNNI
+from narrowcast.quantization.plan import BF16_KERNELS, INT8_PAIRS, VNNI
 from narrowcast.runtimes.contents import Weights, no_weights, onnx_weights
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.runner import Runner
@@ -90,7 +90,9 @@ class Runtime(ABC):
     @cached_property
     def features(self) -> frozenset[str]:
         """What the runtime can do on this CPU, found by asking it and by running probes, not from the CPU's name."""
-        found = {VNNI: self.sums_exactly(self.capabilities.float_options), BF16_KERNELS: self._has_bf16()}
+        exact = self.sums_exactly(self.capabilities.float_options)
+        pairs = self.capabilities.takes_pairs and (exact or self._pairs_neighbours())
+        found = {VNNI: exact, INT8_PAIRS: pairs, BF16_KERNELS: self._has_bf16()}
         return frozenset(feature for feature, present in found.items() if present)
 
     def probe(self) -> frozenset[str]:
@@ -102,6 +104,13 @@ class Runtime(ABC):
 
         with tempfile.TemporaryDirectory() as folder:
             return sums_exactly(lambda path: self.open(path, options, threads=1), Path(folder))
+
+    def _pairs_neighbours(self) -> bool:
+        from narrowcast.runtimes.probe import pairs_neighbours
+
+        with tempfile.TemporaryDirectory() as folder:
+            options = self.capabilities.float_options
+            return pairs_neighbours(lambda path: self.open(path, options, threads=1), Path(folder))
 
     def _has_bf16(self) -> bool:
         return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from narrowcast.formats.format import DYNAMIC_UINT8, FP8_INPUTS, INT8, WIDE_INPUTS, Format
+from narrowcast.formats.format import DYNAMIC_UINT8, FP8_INPUTS, INT8, PAIRED_WEIGHTS, WIDE_INPUTS, Format
 from narrowcast.quantization.layer import INPUT, WEIGHT, Layer
 from narrowcast.quantization.layer_types.layer_type import LayerType
 from narrowcast.quantization.plan import Choice
@@ -28,7 +28,8 @@ class MatMul(_Linear):
     rowwise = takes_groups = True
 
     def formats(self, role: str) -> tuple[Format, ...]:
-        return (*super().formats(role), DYNAMIC_UINT8) if role == INPUT else super().formats(role)
+        more = {INPUT: (DYNAMIC_UINT8,), WEIGHT: (PAIRED_WEIGHTS,)}
+        return (*super().formats(role), *more.get(role, ()))
 
     def group_key(self, layer: Layer, previous: Hashable) -> Hashable:
         return "input", layer.activations[INPUT]

@@ -47,7 +47,7 @@ def load_streamed(path: Path) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     return onnx.load(path, format="protobuf", load_external_data=False), {}
 
 
-class _Placeholder(ir.Tensor):
+class _Placeholder(ir.Tensor[np.ndarray]):
     def tobytes(self) -> bytes:
         return b""
 
