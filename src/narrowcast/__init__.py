@@ -14,6 +14,7 @@ for _switch in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DI
     os.environ.setdefault(_switch, "1")
 
 if TYPE_CHECKING:
+    from narrowcast.api.check import CheckResult, check
     from narrowcast.api.convert import convert
     from narrowcast.api.load import load
     from narrowcast.api.optimize import optimize
@@ -22,12 +23,14 @@ if TYPE_CHECKING:
     from narrowcast.tools.verify.job import Verification, verify
 
 __all__ = [
+    "CheckResult",
     "EvaluatorError",
     "InputError",
     "Interrupted",
     "Result",
     "Runner",
     "Verification",
+    "check",
     "convert",
     "load",
     "optimize",
@@ -38,6 +41,8 @@ __all__ = [
 _HOMES = {
     "load": "api.load",
     "optimize": "api.optimize",
+    "check": "api.check",
+    "CheckResult": "api.check",
     "convert": "api.convert",
     "verify": "tools.verify.job",
     "Verification": "tools.verify.job",

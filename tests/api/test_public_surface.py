@@ -12,10 +12,12 @@ from narrowcast.data.options import DataOptions
 
 from places import ROOT
 
-TOPICS = ("reference", "data", "convert", "verify", "bench", "deploy", "graph")
+TOPICS = ("reference", "data", "quality", "convert", "verify", "bench", "deploy", "graph")
 PAGES = [ROOT / f"docs/{page}.md" for page in TOPICS]
 REFERENCE = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-NAMES = "EvaluatorError InputError Interrupted Result Runner Verification convert load optimize verify"
+NAMES = (
+    "CheckResult EvaluatorError InputError Interrupted Result Runner Verification check convert load optimize verify"
+)
 # Those that may be given by position, and then the rest.
 ARGUMENTS = {
     "optimize": (
@@ -30,6 +32,10 @@ ARGUMENTS = {
     "verify": (
         "model other data",
         "target other_target tolerance atol rtol seed fills input_dims per_op bisect threads op_libraries",
+    ),
+    "check": (
+        "folder data evaluate",
+        "model budget metric higher_is_better example_inputs threads op_libraries progress",
     ),
     "load": ("folder threads", "op_libraries cluster"),
 }
@@ -49,6 +55,7 @@ FLAGS = {
         --bisect --threads --json""",
     "bench": f"""{SHARED.replace("--output -o", "")} --target --dt --batch --input-dim --name --warmup --iterations
         --loads --cores-per-instance --instances --timeout --profile --verify --reference --tolerance --json""",
+    "check": f"{SHARED.replace('--output -o', '')} --model --budget --metric --threads --json",
     "compare": "--threshold --markdown",
     "compile": f"{SHARED} --strategy --target --input-dim --portable --explain --trace --json",
     "graph": "--target --root --save --threads",  # and oneDNN's, which it reads itself

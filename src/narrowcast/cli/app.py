@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from narrowcast.cli.commands.bench import bench
+from narrowcast.cli.commands.check import check
 from narrowcast.cli.commands.compare import compare
 from narrowcast.cli.commands.compile import compile
 from narrowcast.cli.commands.convert import convert
@@ -49,7 +50,7 @@ def _options(
     pass
 
 
-for _command in (optimize, convert, verify, bench, compare, compile, run, inspect, targets):
+for _command in (optimize, check, convert, verify, bench, compare, compile, run, inspect, targets):
     app.command()(_command)
 # Its flags apply from left to right, so it reads them itself.
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(graph)
