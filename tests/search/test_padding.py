@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from encoders import feeds_of
 
 from narrowcast.measure.filled import Filled
 from narrowcast.quantization.unpadding import LOW_LOGIT, Padding, Unpadding
@@ -11,6 +10,8 @@ from narrowcast.search.padding import choose_unpadding, fill_refusal, padding_sh
 from narrowcast.tasks.classification import Classification
 from narrowcast.tasks.registry import METRICS
 from narrowcast.tasks.regression import Regression
+
+from encoders import feeds_of
 
 PADDING, UNPADDING = Padding("mask", {"y": (0, 1)}), Unpadding("mask", fills=(("y", LOW_LOGIT),))
 PADDED = feeds_of("1100", "1000")

@@ -22,6 +22,13 @@ BIASES = {
     "oldest": _ARITHMETIC.format("mask", "ten_thousand"),
     "flat": f"{_POSITIONS} {_FLAT} bias = Where(seen, nothing, least)",
     "pairs": f"{_POSITIONS} {_PAIRS} bias = Where(seen, nothing, least)",
+    "reshaped": "batch = Gather(ids_shape, first)  keys = Gather(ids_shape, second)"
+    " size = Concat<axis = 0>(batch, second, second, keys)  off = Equal(mask, zero)  wide = Reshape(off, size)"
+    " bias = Where(wide, least, nothing)",
+    "causal table": "end = Gather(ids_shape, second)  start = Sub(end, end)  top = Slice(lower, start, end, first)"
+    " past = Slice(top, first, end, second)  future = Where(past, nothing, ten_thousand)"
+    " wide = Unsqueeze(mask, middle)  flags = Cast<to = 9>(wide)  padding = Where(flags, nothing, ten_thousand)"
+    " bias = Add(future, padding)",
     "causal": f"{_POSITIONS} {_FLAT} past = LessOrEqual(key, query)  open = And(past, seen)"
     " bias = Where(open, nothing, least)",
 }
@@ -42,9 +49,16 @@ HEADS = {
     "logits": ("batch, length", "column = MatMul(h2, span)  y = Squeeze(column, last)"),
     "tokens last": ("batch, 16, length", "y = Transpose<perm = [0, 2, 1]>(h2)"),
     "mean": ("batch, 16", f"{_WEIGHTS} kept = Mul(h2, weights)  y = ReduceSum<keepdims = 0>(kept, second)"),
+    "flattened": ("batch, length, 16", "parts = Reshape(h2, heads)  rows_ = Reshape(parts, by_row)"
+        " product = MatMul(rows_, wo0)  full = Concat<axis = 0>(ids_shape, sixteen)  y = Reshape(product, full)"),
+    "largest": ("batch, 16", f"{_WEIGHTS} on = Cast<to = 9>(weights)  kept = Where(on, h2, minus_three)"
+        " y = ReduceMax<keepdims = 0>(kept, second)"),
+    "weighted": ("batch, 1, 16", "mask_row = Unsqueeze(mask, second)  w = Cast<to = 1>(mask_row)  y = MatMul(w, h2)"),
+    "computed": ("batch, 16", "flat_h = Flatten<axis = 2>(h2)  at_ = ArgMax<axis = 1, keepdims = 0>(ids)"
+        " starts = Mul(rows, length)  picks = Add(starts, at_)  y = Gather(flat_h, picks)"),
     "first": ("batch, 16", "y = Gather<axis = 1>(h2, zero)"),
     "last": ("batch, 1, 16", "y = Gather<axis = 1>(h2, last)"),
-}
+}  # fmt: skip
 WRONG_HEADS = {
     "unmasked mean": ("batch, 16", "y = ReduceMean<keepdims = 0>(h2, second)"),
     "softmax over tokens": ("batch, length, 16", "y = Softmax<axis = 1>(h2)"),
@@ -88,7 +102,13 @@ def encoder(bias="arithmetic", head="hidden", fixed=False):
         **{"least": np.finfo(np.float32).min, "ten_thousand": -1e4, "minus_three": -3.0, "zero": 0, "one": 1},
         **{"first": [0], "second": [1], "last": [-1], "middle": [1, 2], "second_and_last": [1, 3]},
         **{"after_first": [1, 2, 3], "but_third": [0, 1, 3], "before_last": [0, 1, 2]},
-        **{"heads": [0, 0, 2, 8], "whole": [0, 0, 16]},
+        **{
+            "heads": [0, 0, 2, 8],
+            "whole": [0, 0, 16],
+            "by_row": [-1, 16],
+            "sixteen": [16],
+            "lower": np.tri(32, dtype=bool),
+        },
     )
 
 

@@ -2,7 +2,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from encoders import BIASES, HEADS, WRONG_BIASES, WRONG_HEADS, encoder, feeds_of
 
 from narrowcast.backends.onnx.analysis.padding import find_padding
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
@@ -15,6 +14,7 @@ from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.unpadding import Padding, Unpadding
 
 from building import ORT, Calibrated, recipe_of
+from encoders import BIASES, HEADS, WRONG_BIASES, WRONG_HEADS, encoder, feeds_of
 from graphs import error_energy, ops, run, saved
 
 FILL = -7.0
@@ -41,21 +41,22 @@ def unpadded(model, pack):
     return model
 
 
-@pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize(
     ("bias", "head"), [*((bias, "hidden") for bias in BIASES), *(("causal", head) for head in list(HEADS)[1:])]
 )
-def test_real_tokens_keep_their_values(bias, head, fixed, pack, tmp_path):
-    original = encoder(bias, head, fixed)
-    rewritten = ir.serde.serialize_model(unpadded(prepared(original, tmp_path), pack))
-    onnx.checker.check_model(rewritten, full_check=True)
-    assert (rewritten.graph.input, rewritten.graph.output) == (original.graph.input, original.graph.output)
+def test_real_tokens_keep_their_values(bias, head, fixed, tmp_path):
+    model = prepared(original := encoder(bias, head, fixed), tmp_path)
+    versions = [ir.serde.serialize_model(unpadded(model, pack)) for pack in (False, True)]
+    for rewritten in versions:
+        onnx.checker.check_model(rewritten, full_check=True)
+        assert (rewritten.graph.input, rewritten.graph.output) == (original.graph.input, original.graph.output)
     for feeds in CALLS if fixed else [*CALLS, feeds_of("1"), feeds_of("110")]:
-        (wanted,), (got,) = run(original, feeds), run(rewritten, feeds)
-        if head in ("hidden", "logits", "tokens last"):
+        (wanted,) = run(original, feeds)
+        if head in ("hidden", "logits", "tokens last", "flattened"):
             (wanted.swapaxes(1, 2) if head == "tokens last" else wanted)[feeds["mask"] == 0] = FILL
-        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=2e-5, strict=True)
+        for rewritten in versions:
+            np.testing.assert_allclose(run(rewritten, feeds)[0], wanted, rtol=1e-4, atol=2e-5, strict=True)
 
 
 @pytest.mark.parametrize("head", ["hidden", "mean", "first"])

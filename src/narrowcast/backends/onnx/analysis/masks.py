@@ -129,6 +129,10 @@ class MaskFacts:
             return self.operand(node, 0, place)
         if is_op(node, "Transpose") and (order := permutation(node)):
             return self.element(required(node, 0), [place[order.index(axis)] for axis in range(len(order))])
+        if is_op(node, "Slice"):
+            starts, steps = self._shapes.contents(node.inputs[1]), operand(node, 4)
+            is_prefix = starts is not None and set(starts) == {0} and (steps is None or scalar(steps) == 1)
+            return self.element(required(node, 0), place) if is_prefix else None
         if is_op(node, *_RESHAPES):
             return self._reshaped(node.outputs[0], place)
         if is_op(node, "Gather") and attribute(node, "axis", 0) == 0:

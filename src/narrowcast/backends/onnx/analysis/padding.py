@@ -15,7 +15,7 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.analysis.masks import Index, MaskFacts
 from narrowcast.backends.onnx.analysis.operands import COMPARISONS, is_f32
 from narrowcast.backends.onnx.analysis.rows import POINTWISE
-from narrowcast.backends.onnx.analysis.shapes import Dim, ShapeFacts, infer_batch_shapes
+from narrowcast.backends.onnx.analysis.shapes import Dim, ShapeFacts
 from narrowcast.backends.onnx.editing import (
     attribute,
     bodies,
@@ -28,6 +28,7 @@ from narrowcast.backends.onnx.editing import (
     required,
     scalar,
 )
+from narrowcast.backends.onnx.passes.unflattening import keep_tokens_apart
 from narrowcast.quantization.unpadding import Padding
 
 BATCH, TOKEN = "batch", "token"
@@ -45,7 +46,7 @@ _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", 
 def find_padding(model: ir.Model) -> Padding | None:
     """For a prepared graph, which is left as it is. None unless an input provably masks every attention."""
     model = model.clone()
-    shapes = infer_batch_shapes(model)
+    shapes = keep_tokens_apart(model)
     for mask in model.graph.inputs:
         try:
             return TokenFlow(model.graph, mask, shapes).padding

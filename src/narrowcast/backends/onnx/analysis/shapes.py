@@ -29,18 +29,6 @@ def infer_shapes(model: ir.Model) -> ShapeFacts:
     return ShapeFacts(model, facts.twins) if facts.twins else facts
 
 
-def infer_batch_shapes(model: ir.Model) -> ShapeFacts:
-    """As `infer_shapes`, but inputs whose first axes have one name are trusted to have as many rows."""
-    facts = ShapeFacts(model, {})
-    batches = frozenset(str(dims[0]) for value in model.graph.inputs if (dims := facts.dims(value)))
-    facts._find_twins(batches)
-    twins: dict[str, str] = {}
-    while facts.twins:
-        twins |= facts.twins
-        facts = ShapeFacts(model, twins)
-    return facts
-
-
 class ShapeFacts:
     def __init__(self, model: ir.Model, twins: Mapping[str, str]) -> None:
         self.twins: dict[str, str] = {}

@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.padding import BATCH, ELEMENTWISE, TOKEN, Axes, Step, TokenFlow, pickers
-from narrowcast.backends.onnx.analysis.shapes import infer_batch_shapes
 from narrowcast.backends.onnx.editing import Editor, attribute, attributes_of, is_op, made_by, required
+from narrowcast.backends.onnx.passes.unflattening import keep_tokens_apart
 from narrowcast.quantization.unpadding import Unpadding
 
 _ROWS: Axes = (BATCH, TOKEN, None)
@@ -26,7 +26,7 @@ def unpad(model: ir.Model, unpadding: Unpadding) -> None:
     mask = next((value for value in model.graph.inputs if value.name == unpadding.mask), None)
     if mask is None:
         raise ValueError(f"the model has no input {unpadding.mask!r}")
-    flow, fills = TokenFlow(model.graph, mask, infer_batch_shapes(model)), dict(unpadding.fills)
+    flow, fills = TokenFlow(model.graph, mask, keep_tokens_apart(model)), dict(unpadding.fills)
     if set(fills) != set(flow.padding.outputs):
         raise ValueError(
             f"padding reaches the outputs {list(flow.padding.outputs)}, but the fills are for {list(fills)}"
