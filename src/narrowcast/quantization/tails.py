@@ -23,7 +23,7 @@ class Cases:
     """Values that may lie outside a quantized range: `low` and `high` are [cases, channels], with a chance for each."""
 
     def __init__(self, low: np.ndarray, high: np.ndarray, chances: np.ndarray) -> None:
-        self._sides = (np.negative(low.T, order="C"), np.ascontiguousarray(high.T))
+        self._sides = (low, high)
         self._largest = (-low.min(axis=0), high.max(axis=0))
         self._chances = chances.astype(low.dtype)
 
@@ -33,10 +33,10 @@ class Cases:
         for sign, end, values, largest in zip((-1, 1), encoding.qparams.ends, self._sides, self._largest, strict=True):
             limit = sign * (end * encoding.divisor + encoding.shift)
             clipped = np.flatnonzero(largest > limit)  # few channels, as a rule
-            excess = values[clipped]
-            excess -= limit[clipped, None]
-            excess /= encoding.divisor[clipped, None]
-            error[clipped] += np.square(excess.clip(0, np.inf, out=excess), out=excess) @ self._chances
+            excess = values.take(clipped, axis=1)
+            excess -= sign * limit[clipped]
+            excess /= sign * encoding.divisor[clipped]
+            error[clipped] += self._chances @ np.square(excess.clip(0, np.inf, out=excess), out=excess)
         return error
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.site_search import SiteSearch
 from narrowcast.quantization.statistics import TensorStatistics
 
-# Above 1 is headroom, for a tensor whose range the samples had not yet shown in full.
-_SHARES = (4.0, 2.8, 2.0, 1.6, 1.25, 0.85, 0.7, 0.55, 0.4)
+# Headroom is for a tensor whose range the samples had not yet shown in full.
+_WIDER, _NARROWER = (1.25, 1.6, 2.0, 2.8, 4.0), (0.85, 0.7, 0.55, 0.4)
 _GROUP_SHARES = (1.0, 1.12, 1.06, 1.03, 0.97, 0.94, 0.9, 0.85, 0.8)
 _MX_SHARES = (1.0, 2.0)  # an MX scale can only double
 
@@ -48,10 +49,20 @@ class Clipping(Method):
             return chosen
         if site.settings.calibration != "auto":
             return self._by_estimator(site, chosen)
-        fixed = site.settings.value(self)
+        if (fixed := site.settings.value(self)) is not None:
+            return (*chosen, AppliedMethod(self, (fixed, fixed)))
+        options = [option for shares in (_WIDER, _NARROWER) for option in self._descend(site, chosen, shares)]
+        return site.best(self, options, chosen)
+
+    def _descend(self, site: SiteSearch, chosen: Methods, shares: Values) -> Iterator[Methods]:
+        """The error is convex in the share, so none after the first that raises it can be the best."""
         most = _most_headroom(site.observation.statistics, site.bounds)
-        shares = dict.fromkeys(min(share, most) for share in _SHARES) if fixed is None else [fixed]
-        return site.best(self, [(*chosen, AppliedMethod(self, (share, share))) for share in shares], chosen)
+        last = site.error_model(Choice(site.format, chosen))
+        for share in dict.fromkeys(min(share, most) for share in shares):
+            yield (option := (*chosen, AppliedMethod(self, (share, share))))
+            if (error := site.error_model(Choice(site.format, option))) > last:
+                return
+            last = error
 
     def _by_estimator(self, site: SiteSearch, chosen: Methods) -> Methods:
         seen = site.observation
