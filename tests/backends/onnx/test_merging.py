@@ -245,4 +245,4 @@ def test_the_unmerged_models_plans_build_the_merged_one(tmp_path, name):
         file = merged.build(CalibratedPlan(plan, unmerged.statistics, merged.new_cache()), target.capabilities.passes())
         assert np.linalg.norm(answers(target, file, images) - wanted) < 0.08 * np.linalg.norm(wanted)
         if "fuse_attention" in plan.rewrites:
-            assert sum(node.op_type in ("QAttention", "MultiHeadAttention") for node in ir.load(file).graph) == DEPTH
+            assert sum(node.op_type in ("QAttention", "Attention") for node in ir.load(file).graph) == DEPTH

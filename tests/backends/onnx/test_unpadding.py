@@ -107,7 +107,7 @@ def test_layers_and_attention_keep_their_names(pack, tmp_path):
 
 
 @pytest.mark.parametrize("bias", ["arithmetic", "flat", "causal"])
-@pytest.mark.parametrize(("pack", "kernel"), [(False, "QAttention"), (True, "MultiHeadAttention")])
+@pytest.mark.parametrize(("pack", "kernel"), [(False, "QAttention"), (True, "Attention")])
 def test_attention_still_fuses_in_int8(bias, pack, kernel, tmp_path):
     model = ir.serde.serialize_model(unpadded(prepared(encoder(bias), tmp_path), pack))
     calibrated = Calibrated(model, CALLS, tmp_path)

@@ -9,7 +9,7 @@ from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op,
 from narrowcast.backends.onnx.passes.attention import transpose_keys_late
 from narrowcast.backends.onnx.passes.pools import shield_padded_pools
 from narrowcast.backends.onnx.writers.groups import first_columns
-from narrowcast.backends.onnx.writers.standard import MERGE_PROJECTIONS, QDQ_PASSES
+from narrowcast.backends.onnx.writers.standard import MERGE_PROJECTIONS, QDQ_PASSES, SLICE_QUERIES
 from narrowcast.quantization.passes import Pass, has_groups
 
 
@@ -41,6 +41,7 @@ def fill_last_groups(model: ir.Model) -> None:
 
 PASSES = (
     *QDQ_PASSES,
+    SLICE_QUERIES,
     Pass("shield_padded_pools", shield_padded_pools),
     Pass("transpose_keys_late", transpose_keys_late, optional=True),
     MERGE_PROJECTIONS,

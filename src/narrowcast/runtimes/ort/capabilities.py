@@ -43,14 +43,15 @@ class OrtCpu(Capabilities):
         # The runtime's SkipLayerNormalization is slower on a CPU than the Add and the norm that it replaces.
         options = (("optimization.disable_specified_optimizers", "SkipLayerNormFusion"),)
         folds = ("repeat_norms", "scale_values_early", "quantize_nbits_inputs")
-        fused = (*folds, "fuse_integer_attention", "fuse_attention")
+        apart = (*folds, "slice_queries", "fuse_attention", "standardize_attention")
+        fused = (*apart, "fuse_integer_attention")
         static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
         static = replace(static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV))
         qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
         return [
             static,
-            replace(static, lean=True, note="lean"),
-            replace(static, rewrites=(*folds, "fuse_attention"), note="Q, K, V apart"),
+            replace(static, rewrites=apart, note="Q, K, V apart"),
+            replace(static, lean=True, rewrites=(*fused, "approximate_gelu"), note="lean"),
             replace(static, family="dynamic", activations=DYNAMIC_UINT8),
             replace(qdq, no_kernel=(LSTM, *static.no_kernel)),
             Recipe("f32", "float", rewrites=("fuse_attention",), options=options),

@@ -8,15 +8,23 @@ from narrowcast.backends.onnx.passes.attention import fuse_attention, scale_valu
 from narrowcast.backends.onnx.passes.scales import repeat_norms
 from narrowcast.backends.onnx.writers.groups import expand_mx_on_load
 from narrowcast.backends.onnx.writers.kernel_shapes import round_before_clips, widen_biases
-from narrowcast.backends.onnx.writers.standard import FOLDING_PASSES, MERGE_PROJECTIONS, WRITE_QDQ, standard_passes
+from narrowcast.backends.onnx.writers.standard import (
+    FOLDING_PASSES,
+    MERGE_PROJECTIONS,
+    SLICE_QUERIES,
+    WRITE_QDQ,
+    standard_passes,
+)
 from narrowcast.formats.format import INT8
 from narrowcast.quantization.layer import WEIGHT
 from narrowcast.quantization.passes import Pass, has_groups
 from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.devices import Device
+from narrowcast.runtimes.ort.gelu import approximate_gelu
 from narrowcast.runtimes.ort.matmul_nbits import pack_weights, quantize_nbits_inputs
 from narrowcast.runtimes.ort.qattention import fuse_integer_attention
 from narrowcast.runtimes.ort.qoperator import bias_gemms, fuse_integer_ops
+from narrowcast.runtimes.ort.standard_attention import standardize_attention
 
 
 def _has_signed_activations(plan: Plan) -> bool:
@@ -29,8 +37,10 @@ def _is_qoperator(plan: Plan) -> bool:
 
 CPU_PASSES = (
     WRITE_QDQ,
+    SLICE_QUERIES,  # it infers shapes, which it could not do past one of the runtime's own ops
     Pass("repeat_norms", repeat_norms, optional=True),
     Pass("scale_values_early", scale_values_early, optional=True),
+    Pass("approximate_gelu", approximate_gelu, optional=True).when(_is_qoperator),
     *FOLDING_PASSES,
     MERGE_PROJECTIONS,
     Pass("fuse_integer_attention", fuse_integer_attention, optional=True),
@@ -41,6 +51,7 @@ CPU_PASSES = (
     Pass("bias_gemms", bias_gemms).when(lambda plan: not _is_qoperator(plan)),
     Pass("round_before_clips", round_before_clips).when(_has_signed_activations),
     Pass("fuse_integer_ops", fuse_integer_ops).when(_is_qoperator),
+    Pass("standardize_attention", standardize_attention, optional=True),
 )
 
 

@@ -12,6 +12,7 @@ from narrowcast.backends.onnx.passes.gains import fold_gains
 from narrowcast.backends.onnx.passes.opset import require_opset
 from narrowcast.backends.onnx.passes.projections import merge_projections
 from narrowcast.backends.onnx.passes.scales import fold_scales
+from narrowcast.backends.onnx.passes.slices import slice_queries
 from narrowcast.backends.onnx.writers.floats import write_floats
 from narrowcast.backends.onnx.writers.groups import opset_for
 from narrowcast.backends.onnx.writers.kernel_shapes import quantize_before_pools
@@ -42,6 +43,7 @@ FOLDING_PASSES = (
 )
 QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES)
 MERGE_PROJECTIONS = Pass("merge_projections", merge_projections, optional=True)
+SLICE_QUERIES = Pass("slice_queries", slice_queries, optional=True)
 
 
 def standard_passes(*then: Pass) -> list[Pass]:
