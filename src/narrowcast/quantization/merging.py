@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 SHAPES = {
-    "middle": (0.3, 0.5, 0.7),
     "late": (0.5, 0.65, 0.8),
+    "middle": (0.3, 0.5, 0.7),
     "early": (0.1, 0.3, 0.5, 0.7),
 }
-"""The depths at which a schedule merges, from 0 at the first point to 1 at the output."""
+"""The depths at which a schedule merges, from 0 at the first point to 1 at the output. Later ones tend to lose less,
+and earlier ones can save more."""
 _MOST_AT_ONCE = 0.6
 """Of the tokens at a point. Beyond that, too few are left for each merged one to have its like among them."""
 
