@@ -67,12 +67,13 @@ class OpenVinoCpu(_OpenVino):
         # The runtime fuses a scale, a shift and the rounding after them by itself, and takes float results from a
         # convolution, so it needs fewer rewrites and fewer integer sites than ONNX Runtime.
         int8 = Recipe("qdq", "qdq", formats.UINT8, rounds_last_conv=False, no_kernel=_NO_KERNEL, expands_weights=False)
-        attention = replace(int8, attention=True, rewrites=("transpose_keys_late",), note="attention")
+        sliced = replace(int8, rewrites=("slice_queries",))
+        attention = replace(int8, attention=True, rewrites=(*sliced.rewrites, "transpose_keys_late"), note="attention")
         merged = replace(attention, rewrites=(*attention.rewrites, "merge_projections"), note="attention, merged")
         floats = formats.BF16 if BF16_KERNELS in features else formats.F32
         stated = ((PRECISION, "f32"), (_INPUT_GROUPS, "32" if VNNI in features else "0"))
         return [
-            _in_floats(int8, floats),
+            _in_floats(sliced, floats),
             _in_floats(attention, floats),
             _in_floats(attention, formats.F32),
             _in_floats(merged, formats.F32),
