@@ -70,4 +70,6 @@ class CalibratedPlan:
         return self.cached(layer, lambda: quantize_table(rows, self.plan.at(layer.name, WEIGHT)))
 
     def cached(self, layer: Layer, quantize: Quantize) -> QuantizedWeights:
+        if self.plan.cuts and layer.type.linear:  # no two pruned plans share their weights
+            return quantize()
         return self.cache.get((layer.name, self.plan.at(layer.name, INPUT), self.plan.at(layer.name, WEIGHT)), quantize)

@@ -16,6 +16,7 @@ from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.passes import Pass, PassRecord
 from narrowcast.quantization.pins import Claims
 from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.pruning.block import Block, Cut, Stage
 from narrowcast.quantization.rules import FloatRequest, Rules
 from narrowcast.quantization.statistics import Observation
 
@@ -100,6 +101,18 @@ class Network(ABC):
 
     def op_names(self) -> set[str]:
         return set()
+
+    def blocks(self) -> list[Block]:
+        """Those that can be pruned, in the order in which they run."""
+        return []
+
+    def stages(self, blocks: Collection[str]) -> list[Stage]:
+        """One for each of these. Their files last until they are discarded."""
+        raise NotImplementedError
+
+    def build_switched_cuts(self, cuts: Sequence[Cut]) -> Path:
+        """A file in float with one more input, SWITCH: the index of the one cut that is made."""
+        raise NotImplementedError
 
     def absmax(self, feeds: Iterable[Feeds], open_file: OpenFile) -> AbsMax:
         return {}

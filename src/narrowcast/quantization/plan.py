@@ -10,6 +10,7 @@ from typing import Any, Literal
 from narrowcast.formats.format import BF16, F16, F32, WIDE_INPUTS, Format
 from narrowcast.quantization.layer import BOUNDARY, COMPUTE, INPUT, OUTPUT, STORAGE, WEIGHT, Layer, Site
 from narrowcast.quantization.methods.method import Methods
+from narrowcast.quantization.pruning.block import Cut
 
 Form = Literal["original", "float", "qdq", "qoperator"]
 """`original` is the user's file, untouched. `float` has been through the passes, with no site in integers."""
@@ -39,6 +40,14 @@ class Plan:
     options: tuple[tuple[str, str], ...] = ()
     """The runtime's options."""
     choices: tuple[tuple[Site, Choice], ...] = ()
+    cuts: tuple[Cut, ...] = ()
+    merges: tuple[tuple[str, int], ...] = ()
+    """How many tokens are merged at each point."""
+
+    @property
+    def is_fitted(self) -> bool:
+        """It leaves out work that the samples did not need, and so suits them more than rounding does."""
+        return bool(self.cuts or self.merges)
 
     @cached_property
     def _by_site(self) -> dict[Site, Choice]:

@@ -26,6 +26,9 @@ class TensorStatistics:
     weight_reach: np.ndarray
     """How large the weights that read each channel are, beside the largest of their output channel."""
 
+    def of_channels(self, kept: np.ndarray) -> TensorStatistics:
+        return TensorStatistics(**{name: array[..., kept] for name, array in vars(self).items()})
+
     def energy(self, centred: bool) -> np.ndarray:
         """What an error in a weight costs, for each input channel. A corrected bias takes care of the mean."""
         mean = self.mean.astype(np.float64)
