@@ -23,6 +23,10 @@ class Spool(Generic[Item]):
             pickle.dump(item, stream, protocol=pickle.HIGHEST_PROTOCOL)
         return len(self._offsets) - 1
 
+    def discard(self) -> None:
+        self._file.unlink(missing_ok=True)
+        self._offsets.clear()
+
     def __getitem__(self, index: int) -> Item:
         with self._file.open("rb") as stream:
             stream.seek(self._offsets[index])

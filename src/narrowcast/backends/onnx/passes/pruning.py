@@ -27,6 +27,32 @@ def prune(model: ir.Model, cuts: Sequence[Cut]) -> None:
         _set_constant(editor, found.closing, 1, weights)
 
 
+def add_switched_cuts(model: ir.Model, cuts: Sequence[Cut], input_name: str) -> None:
+    """The new int64 input says which of `cuts` is made. A branch adds what that would change in its block's result."""
+    editor, blocks = Editor(model), {found.block.name: found for found in find_blocks(model.graph)}
+    model.graph.inputs.append(chosen := ir.val(input_name, ir.DataType.INT64, []))
+    results = {name: found.result for name, found in blocks.items()}
+    readers = {name: tuple(result.consumers()) for name, result in results.items()}
+    sums = dict(results)
+    for index, cut in enumerate(cuts):
+        assert cut.refit is not None
+        found, name = blocks[cut.block], f"{cut.block}_cut"
+        change = -found.weights
+        change[found.block.kept_channels(cut.removed)] = cut.refit.weights
+        made, skipped = (ir.Graph([], [], nodes=[], name=editor.fresh(name)) for _ in range(2))
+        with editor.inside(made):
+            product = editor.op("MatMul", name, found.closing.inputs[0], editor.constant(name, change))
+            added = editor.op("Add", name, product, editor.constant(name, cut.refit.bias))
+            made.outputs.append(editor.op("Add", name, sums[cut.block], added))
+        with editor.inside(skipped):
+            skipped.outputs.append(editor.op("Identity", name, sums[cut.block]))
+        made.outputs[0].dtype = skipped.outputs[0].dtype = ir.DataType.FLOAT
+        is_chosen = editor.op("Equal", name, chosen, editor.integers(name, index))
+        sums[cut.block] = editor.op("If", name, is_chosen, then_branch=made, else_branch=skipped)
+    for name in dict.fromkeys(cut.block for cut in cuts):
+        editor.replace(results[name], sums[name], keep=list(set(results[name].consumers()) - set(readers[name])))
+
+
 def _narrow(editor: Editor, found: GraphBlock, kept: np.ndarray, removed: Sequence[int]) -> None:
     block = found.block
     gone = np.delete(np.arange(block.shape[0]), kept)
