@@ -10,15 +10,18 @@ import numpy as np
 
 from narrowcast.data.feeds import Feeds, OpenFile
 from narrowcast.data.signature import TensorSpec
+from narrowcast.errors import TrialError
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
 from narrowcast.quantization.capabilities import Capabilities
 from narrowcast.quantization.layer import Layer
+from narrowcast.quantization.merging import MergePoint
 from narrowcast.quantization.passes import Pass, PassRecord
 from narrowcast.quantization.pins import Claims
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.pruning.block import Block, Cut, Stage
 from narrowcast.quantization.rules import FloatRequest, Rules
 from narrowcast.quantization.statistics import Observation
+from narrowcast.quantization.unpadding import Padding, Unpadding
 
 SWITCH = "narrowcast_switch"
 Shapes = Mapping[str, Sequence[int | None]]
@@ -35,6 +38,7 @@ class Network(ABC):
     """The user's own files, which no output may replace."""
     has_halves = False
     """It came with 16-bit floats in it."""
+    unpadding: Unpadding | None = None
 
     @property
     @abstractmethod
@@ -101,6 +105,17 @@ class Network(ABC):
 
     def op_names(self) -> set[str]:
         return set()
+
+    def padding(self) -> Padding | None:
+        """None unless the work on padding can be skipped."""
+        return None
+
+    def unpad(self, unpadding: Unpadding) -> None:
+        """From here on, its layers are those of the model that skips that work. Raises TrialError if it cannot."""
+        raise TrialError("only an ONNX graph can skip its padding.")
+
+    def merge_points(self) -> list[MergePoint]:
+        return []
 
     def blocks(self) -> list[Block]:
         """Those that can be pruned, in the order in which they run."""

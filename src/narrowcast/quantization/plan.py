@@ -11,6 +11,7 @@ from narrowcast.formats.format import BF16, F16, F32, WIDE_INPUTS, Format
 from narrowcast.quantization.layer import BOUNDARY, COMPUTE, INPUT, OUTPUT, STORAGE, WEIGHT, Layer, Site
 from narrowcast.quantization.methods.method import Methods
 from narrowcast.quantization.pruning.block import Cut
+from narrowcast.quantization.unpadding import Unpadding
 
 Form = Literal["original", "float", "qdq", "qoperator"]
 """`original` is the user's file, untouched. `float` has been through the passes, with no site in integers."""
@@ -40,6 +41,7 @@ class Plan:
     options: tuple[tuple[str, str], ...] = ()
     """The runtime's options."""
     choices: tuple[tuple[Site, Choice], ...] = ()
+    unpadding: Unpadding | None = None
     cuts: tuple[Cut, ...] = ()
     merges: tuple[tuple[str, int], ...] = ()
     """How many tokens are merged at each point."""

@@ -17,6 +17,7 @@ from narrowcast.quantization.network import AbsMax, Network
 from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.planner import Planner
+from narrowcast.quantization.pruning.block import check_cuts
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.quantization.rules import Rules
 from narrowcast.quantization.statistics import Observation, Statistics
@@ -61,6 +62,7 @@ class Quantizer:
         if recipe:
             plan = self.planner.plan(recipe, target.weight_format, clock)
             check_layers(plan, self.planner.layers, target)
+        plan = replace(plan, unpadding=self.network.unpadding)
         if asked := self.rules.floats(recipe):
             plan, warnings = self.network.choose_floats(
                 plan, self.rules, asked, target, lambda: self._absmax if asked.narrows else None
@@ -73,8 +75,14 @@ class Quantizer:
         check_for_target(plan, target)
         self.statistics = statistics
         plan = replace(plan, options=tuple({**target.float_options, **dict(plan.options)}.items()))
+        if plan.form == "original" and (plan.unpadding or plan.is_fitted):
+            raise InputError("The original model cannot be unpadded, pruned or merged. Set its form to float.")
         if plan.form == "original" and not plan.choices:  # the model may be one that cannot be prepared
             return plan
+        if plan.unpadding:
+            self.network.unpad(plan.unpadding)
+        if plan.cuts:
+            check_cuts(plan.cuts, self.network.blocks())
         layers = self.network.layers()
         in_file = {recipe.floats for recipe in target.recipes(ALL_FEATURES) if recipe.floats_by_layer} - {F32}
         plan, notes = complete_plan(plan, layers, in_file, self.network.op_names())

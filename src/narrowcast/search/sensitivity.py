@@ -105,23 +105,23 @@ def measure_sensitivities(
         with testbed.context.progress.stage("Ranking layers", len(groups)) as advance:
             file = testbed.network.build_switched(testbed.quantizer.calibrated(plan), groups)
             with open_runner(file) as switched:
-                found = sensitivities(switched, len(groups), comparison, indices, advance)
+                terms = read_switched(switched, len(groups), comparison, indices, advance)
         testbed.network.discard(file)
-        return found
+        return [min(worst_ratio(own[:, OUTPUT_ERROR]), 1e6) for own in terms]
 
     return testbed.journal.recall(
         "harms", [plan.to_json(), groups, list(indices), comparison.samples.conditions], measure
     )
 
 
-def sensitivities(
+def read_switched(
     switched: Runner, count: int, comparison: Comparison, indices: Sequence[int], advance: Callable[[], None]
-) -> list[float]:
-    """A few samples for each group, always the same ones, through one model that can quantize any group."""
+) -> list[np.ndarray]:
+    """The terms of a few samples, always the same ones, for each position of a model's switch."""
     found = []
     for group in range(count):
-        results = [comparison.read(partial(_with_switch, switched, group), index) for index in indices]
-        found.append(min(worst_ratio(np.stack([result.terms[OUTPUT_ERROR] for result in results])), 1e6))
+        run = partial(_with_switch, switched, group)
+        found.append(np.stack([comparison.read(run, index).terms for index in indices]))
         advance()
     return found
 

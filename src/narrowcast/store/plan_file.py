@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, get_args
 
@@ -26,11 +26,19 @@ from narrowcast.formats.format import Format
 from narrowcast.quantization.layer import Site
 from narrowcast.quantization.methods.registry import parse_method
 from narrowcast.quantization.plan import Choice, Form, Plan
+from narrowcast.quantization.pruning.block import Cut, Refit
 from narrowcast.quantization.statistics import Statistics, TensorStatistics
+from narrowcast.quantization.unpadding import Unpadding
 from narrowcast.versioned import Json, Stored
 
 _STATISTICS = [field.name for field in fields(TensorStatistics)]
-_JSON_NAMES = {"list_type": "a list, in brackets", "string_type": "a string, in quotes"}
+_JSON_NAMES = {
+    "list": "a list, in brackets",
+    "string": "a string, in quotes",
+    "int": "a whole number",
+    "bool": "true or false",
+}
+_JSON_NAMES |= dict.fromkeys(("float", "finite"), "a finite number")
 
 
 def _unpack_statistics(packed: Any) -> TensorStatistics:
@@ -57,9 +65,22 @@ def _packed(array: np.ndarray) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _unpacked(text: str) -> np.ndarray:
+def _unpack_refit(packed: Any) -> Refit | None:
+    if packed is None or isinstance(packed, Refit):
+        return packed
+    try:
+        return Refit(**{name: _unpacked(text, "i" if name == "change" else "f") for name, text in dict(packed).items()})
+    except (TypeError, ValueError, MemoryError) as error:
+        raise ValueError(f"its refit is damaged ({brief(error, 120)}). Restore it, or search again.") from error
+
+
+def _pack_refit(refit: Refit | None) -> dict[str, str] | None:
+    return refit and {name: _packed(array) for name, array in vars(refit).items()}
+
+
+def _unpacked(text: str, kind: str = "f") -> np.ndarray:
     array: np.ndarray = np.lib.format.read_array(io.BytesIO(base64.b64decode(text, validate=True)))
-    if array.dtype.kind != "f" or not np.isfinite(array).all():
+    if array.dtype.kind != kind or not np.isfinite(array).all():
         raise ValueError("they are not all finite floats")
     return array
 
@@ -96,6 +117,21 @@ class _Choice(BaseModel):
         return self
 
 
+class _Unpadding(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    mask: str
+    pack: bool = False
+    fills: dict[str, float] = {}
+
+
+class _Cut(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    removed: list[int]
+    refit: Annotated[Refit | None, PlainValidator(_unpack_refit), PlainSerializer(_pack_refit)] = None
+
+
 class PlanFile(Stored):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
     FIX = "Give a plan.json that `narrowcast optimize` wrote, or mend your edit of it."
@@ -108,6 +144,9 @@ class PlanFile(Stored):
     rewrites: list[str] = Field(default_factory=list)
     options: dict[str, str] = Field(default_factory=dict)
     layers: dict[str, dict[str, _Choice]] = Field(default_factory=dict)
+    unpadding: _Unpadding | None = None
+    merges: dict[str, int] = Field(default_factory=dict)
+    cuts: dict[str, _Cut] = Field(default_factory=dict)
     statistics: dict[
         str, Annotated[TensorStatistics, PlainValidator(_unpack_statistics), PlainSerializer(_pack_statistics)]
     ] = Field(default_factory=dict)
@@ -115,6 +154,10 @@ class PlanFile(Stored):
     @classmethod
     def of(cls, target: str, plan: Plan, statistics: Statistics, model_sha256: str) -> PlanFile:
         stored = cls(model_sha256=model_sha256, target=target, **plan.to_json())
+        stored.merges = dict(plan.merges)
+        stored.cuts = {cut.block: _Cut(removed=list(cut.removed), refit=cut.refit) for cut in plan.cuts}
+        if unpadding := plan.unpadding:
+            stored.unpadding = _Unpadding(mask=unpadding.mask, pack=unpadding.pack, fills=dict(unpadding.fills))
         return stored.model_copy(update={"statistics": dict(statistics) if plan.integer_layers else {}})
 
     @property
@@ -127,7 +170,14 @@ class PlanFile(Stored):
             for layer, roles in self.layers.items()
             for role, given in roles.items()
         )
-        return Plan(self.form, tuple(self.rewrites), tuple(self.options.items()), choices)
+        cuts = tuple(Cut(block, tuple(cut.removed), cut.refit) for block, cut in self.cuts.items())
+        plan = Plan(self.form, tuple(self.rewrites), tuple(self.options.items()), choices)
+        return replace(plan, unpadding=self.unpadded, cuts=cuts, merges=tuple(self.merges.items()))
+
+    @property
+    def unpadded(self) -> Unpadding | None:
+        given = self.unpadding
+        return given and Unpadding(given.mask, given.pack, tuple(given.fills.items()))
 
     @classmethod
     def explain(cls, error: Mapping[str, Any], file: Path) -> str:
@@ -138,13 +188,13 @@ class PlanFile(Stored):
         if kind == "missing":
             return f"{file}: {_place(path[:-1])} has no {path[-1]!r}. Add it."
         if kind == "extra_forbidden":
-            known = ", ".join((_Choice if path[1:] else cls).model_fields)
+            parts: dict[str, type[BaseModel]] = {"layers": _Choice, "cuts": _Cut, "unpadding": _Unpadding}
+            known = ", ".join((parts[path[0]] if path[1:] else cls).model_fields)
             return f"{file}: {_place(path[:-1])} has the unknown key {path[-1]!r}. Choose from: {known}."
         if kind == "value_error":
             return f"{file}: {_place(path[:3])}: {message}"
-        return (
-            f"{file}: {_place(path)} is {error['input']!r:.60}. Write {_JSON_NAMES.get(kind, 'an object, in braces')}."
-        )
+        wanted = _JSON_NAMES.get(kind.partition("_")[0], "an object, in braces")
+        return f"{file}: {_place(path)} is {error['input']!r:.60}. Write {wanted}."
 
 
 def _place(path: Sequence[object]) -> str:
@@ -153,6 +203,6 @@ def _place(path: Sequence[object]) -> str:
             return f"The {role} of {layer!r}" + "".join(f", at {key!r}," for key in keys[:1])
         case ["rewrites", _]:
             return "A rewrite"
-        case ["layers" | "options" as group, name]:
+        case ["layers" | "options" | "cuts" | "merges" as group, name, *_]:
             return f"The {str(group)[:-1]} {name!r}"
     return repr(path[0]) if path else "The plan"

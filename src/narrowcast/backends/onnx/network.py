@@ -13,11 +13,16 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.backends.onnx.analysis.blocks import GraphBlock, find_blocks
 from narrowcast.backends.onnx.analysis.claims import find_claims
 from narrowcast.backends.onnx.analysis.float_types import FloatConversion, choose_floats
 from narrowcast.backends.onnx.analysis.indices import index_floats
 from narrowcast.backends.onnx.analysis.integers import large_integer_use
 from narrowcast.backends.onnx.analysis.names import source_ops
+from narrowcast.backends.onnx.analysis.padding import find_padding
+from narrowcast.backends.onnx.analysis.shapes import infer_shapes
+from narrowcast.backends.onnx.analysis.tokens import find_merge_points
+from narrowcast.backends.onnx.editing import required
 from narrowcast.backends.onnx.io.external import WeightStore
 from narrowcast.backends.onnx.io.files import (
     Fetch,
@@ -37,9 +42,13 @@ from narrowcast.backends.onnx.observers.absmax import AbsMaxObserver
 from narrowcast.backends.onnx.observers.statistics import add_observers
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely
 from narrowcast.backends.onnx.passes.half_precision import FLOATS_16
+from narrowcast.backends.onnx.passes.merging import merge_tokens
 from narrowcast.backends.onnx.passes.preparation import PREPARATION
+from narrowcast.backends.onnx.passes.pruning import add_switched_cuts, prune
 from narrowcast.backends.onnx.passes.static import fix_shapes
+from narrowcast.backends.onnx.passes.unpadding import unpad
 from narrowcast.backends.onnx.pipeline import Tracer, run_passes
+from narrowcast.backends.onnx.stages import write_stages
 from narrowcast.backends.onnx.writers.switches import add_switches
 from narrowcast.data.feeds import Feeds, OpenFile, Run
 from narrowcast.errors import TrialError
@@ -47,13 +56,18 @@ from narrowcast.formats.format import Format
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
 from narrowcast.quantization.capabilities import Capabilities, Options
 from narrowcast.quantization.layer import COMPUTE, Layer
+from narrowcast.quantization.merging import MergePoint
 from narrowcast.quantization.network import SWITCH, AbsMax, Network, Shapes
 from narrowcast.quantization.observers import ObservedChannels, observe_layers, read_observers
 from narrowcast.quantization.passes import Pass, PassRecord
 from narrowcast.quantization.pins import Claims
 from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.pruning.block import Block, Cut, Stage
 from narrowcast.quantization.rules import FloatRequest, Rules
 from narrowcast.quantization.statistics import Observation, Observer
+from narrowcast.quantization.unpadding import Padding, Unpadding
+
+_INFER_SHAPES = Pass("infer_shapes", infer_shapes)
 
 
 class OnnxNetwork(Network):
@@ -186,7 +200,52 @@ class OnnxNetwork(Network):
         return observe_layers(self._layers.values(), read)
 
     def build(self, calibrated: CalibratedPlan, passes: Sequence[Pass], file: Path | None = None) -> Path:
-        return self.write(calibrated.bind(passes), file)
+        return self.write(self._passes_for(calibrated, passes), file)
+
+    def _passes_for(self, calibrated: CalibratedPlan, passes: Sequence[Pass]) -> list[Pass]:
+        plan, statistics, first = calibrated.plan, dict(calibrated.statistics), []
+        if plan.cuts:
+            first += [Pass("prune", partial(prune, cuts=plan.cuts)), _INFER_SHAPES]
+            blocks = {found.block.name: found for found in self._blocks}
+            for cut in plan.cuts:
+                if (tensor := str(required(blocks[cut.block].closing, 0).name)) in statistics:
+                    kept = blocks[cut.block].block.kept_channels(cut.removed)
+                    statistics[tensor] = statistics[tensor].of_channels(kept)
+        if plan.merges:
+            first += [Pass("merge_tokens", partial(merge_tokens, merges=dict(plan.merges))), _INFER_SHAPES]
+        return [*first, *replace(calibrated, statistics=statistics).bind(passes)]
+
+    def padding(self) -> Padding | None:
+        return self._padding
+
+    @cached_property
+    def _padding(self) -> Padding | None:
+        return find_padding(self._prepared)
+
+    def unpad(self, unpadding: Unpadding) -> None:
+        self.padding()  # which only the graph as it was can tell
+        passes = [Pass("unpad", partial(unpad, unpadding=unpadding)), _INFER_SHAPES]
+        self._weight_store.serve(model := self._prepared.clone())
+        run_passes(model, passes, self.tracer)
+        self.unpadding, self.preparation, self._prepared = unpadding, [*self.preparation, *passes], model
+        for stale in ("_layers", "_blocks"):
+            self.__dict__.pop(stale, None)
+
+    def merge_points(self) -> list[MergePoint]:
+        return find_merge_points(self._prepared.clone())
+
+    @cached_property
+    def _blocks(self) -> list[GraphBlock]:
+        return [found for found in find_blocks(self._prepared.graph) if found.block.name in self._layers]
+
+    def blocks(self) -> list[Block]:
+        return [found.block for found in self._blocks]
+
+    def stages(self, blocks: Collection[str]) -> list[Stage]:
+        return write_stages(self._prepared.graph, [b for b in self._blocks if b.block.name in blocks], self.write)
+
+    def build_switched_cuts(self, cuts: Sequence[Cut]) -> Path:
+        return self.write([Pass("add_switched_cuts", partial(add_switched_cuts, cuts=cuts, input_name=SWITCH))])
 
     def new_cache(self) -> WeightCache:
         return WeightCache(lambda array: self._weight_store.keep(array).numpy)
@@ -206,7 +265,7 @@ class OnnxNetwork(Network):
                 write_model(model, file)
 
         with self._with_weight_store(self._read()) as model:
-            run_passes(model, [*self.preparation, *calibrated.bind(passes)], record)
+            run_passes(model, [*self.preparation, *self._passes_for(calibrated, passes)], record)
         return records
 
     def write(self, passes: Sequence[Pass], file: Path | None = None) -> Path:

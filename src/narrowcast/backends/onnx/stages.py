@@ -14,9 +14,7 @@ from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.pruning.block import Stage
 
 
-def write_stages(
-    graph: ir.Graph, blocks: Sequence[GraphBlock], write: Callable[[Sequence[Pass]], Path]
-) -> list[Stage]:
+def write_stages(graph: ir.Graph, blocks: Sequence[GraphBlock], write: Callable[[Sequence[Pass]], Path]) -> list[Stage]:
     known, closing = set(graph.inputs), {found.closing for found in blocks}
     parts = []
     for found in blocks:

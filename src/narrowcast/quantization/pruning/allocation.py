@@ -24,9 +24,9 @@ class Allocation:
 
     @classmethod
     def of(
-        cls, rankings: Mapping[str, Ranking], measured: Mapping[str, Sequence[float]], unit_costs: Mapping[str, float]
+        cls, rankings: Mapping[str, Ranking], measured: Mapping[str, np.ndarray], unit_costs: Mapping[str, float]
     ) -> Allocation:
-        """`measured` is the output error of each ranking's examples."""
+        """`measured` is the output error at each ranking's tried steps."""
         steps = []
         for name, ranking in rankings.items():
             errors = np.diff(_output_errors(ranking, measured[name]), prepend=0)
@@ -44,10 +44,9 @@ class Allocation:
         return dict(zip(self.blocks[:count], self.removed[:count], strict=True))
 
 
-def _output_errors(ranking: Ranking, measured: Sequence[float]) -> np.ndarray:
+def _output_errors(ranking: Ranking, measured: np.ndarray) -> np.ndarray:
     """The block's own error gives the curve its shape between the steps that were measured."""
-    steps = np.searchsorted(ranking.removed, [len(cut.removed) for cut in ranking.examples])
-    own = np.maximum(ranking.errors, 1e-30)
+    steps, own = ranking.tried, np.maximum(ranking.errors, 1e-30)
     gains = np.interp(own, own[steps], np.maximum.accumulate(measured) / own[steps])
     return np.asarray(np.maximum.accumulate(gains * own))
 

@@ -27,8 +27,8 @@ class Ranking:
     """How many have gone after each step."""
     errors: np.ndarray
     """The mean squared error of the block's result after each step."""
-    examples: Sequence[Cut]
-    """A few of those steps, by which to measure what that error does to the outputs."""
+    tried: np.ndarray
+    """The few steps at which to measure what that error does to the outputs."""
 
 
 class Fitter:
@@ -48,12 +48,18 @@ class Fitter:
         self._targets: dict[str, Spool[np.ndarray]] = {}
         """By block, the float model's residual stream after it."""
 
-    def rank(self, advance: Callable[[], None]) -> dict[str, Ranking]:
-        rankings = {}
+    def rank(self, advance: Callable[[], None]) -> tuple[dict[str, Ranking], list[Cut]]:
+        """With a cut for each step that is to be tried."""
+        rankings, cuts = {}, []
         for stage, moments in self._run_float():
-            rankings[stage.block.name] = _rank(stage, moments)
+            rankings[stage.block.name], examples = _rank(stage, moments)
+            cuts += examples
             advance()
-        return rankings
+        return rankings, cuts
+
+    def discard(self) -> None:
+        for spool in (self._feeds, *self._targets.values()):
+            spool.discard()
 
     def refit(self, removed: Mapping[str, tuple[int, ...]], advance: Callable[[], None]) -> tuple[Cut, ...]:
         """Each block is fitted on the pruned model's own inputs, towards the float model's residual stream.
@@ -121,7 +127,7 @@ class Fitter:
         return Spool(next(self._files))
 
 
-def _rank(stage: Stage, moments: Moments) -> Ranking:
+def _rank(stage: Stage, moments: Moments) -> tuple[Ranking, list[Cut]]:
     block, seen = stage.block, moments.finish()
     order, removed, errors, examples = list[int](), [], [], list[Cut]()
     for step in remove_units(block, seen.inputs, stage.weights):
@@ -134,7 +140,8 @@ def _rank(stage: Stage, moments: Moments) -> Ranking:
             lost = np.delete(seen.mean_input, kept) @ np.delete(stage.weights, kept, axis=0)
             refit = Refit.of(step.weights - stage.weights[kept], seen.mean_input[kept], lost)
             examples.append(Cut(block.name, tuple(order), refit))
-    return Ranking(np.array(order), np.array(removed), np.cumsum(errors), examples)
+    tried = np.searchsorted(removed, [len(cut.removed) for cut in examples])
+    return Ranking(np.array(order), np.array(removed), np.cumsum(errors), tried), examples
 
 
 def _corrected(stage: Stage, waiting: Iterable[tuple[Feeds, np.ndarray]], refit: Refit | None) -> Iterator[Feeds]:

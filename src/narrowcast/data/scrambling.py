@@ -1,0 +1,37 @@
+"""Text that is unlike the samples, made from them: a stand-in for the day when the data has drifted."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from narrowcast.data.drivers.decoder import MASK
+from narrowcast.data.feeds import Feeds
+
+_SWAPPED = (0.1, 0.5)
+_STRUCTURAL = 0.9
+"""A token that this share of the texts has, such as a separator, stays where it is."""
+
+
+def scramble(samples: Sequence[Feeds], name: str) -> Iterator[dict[str, np.ndarray]]:
+    """Each sample with some tokens of its input `name` swapped, for other samples' or for any below their greatest."""
+    texts = [row for feeds in samples for row in np.where(_is_real(feeds, name), feeds[name].astype(np.int64), -1)]
+    counts = Counter(token for text in texts for token in set(text.tolist()))
+    structural = [-1, *(token for token, count in counts.items() if count >= _STRUCTURAL * len(texts))]
+    words, random = np.concatenate(texts), np.random.default_rng(0)
+    if not (words := words[~np.isin(words, structural)]).size:
+        return
+    for feeds in samples:
+        tokens = feeds[name]
+        swapped = random.random(tokens.shape) < random.uniform(*_SWAPPED, (len(tokens), 1))
+        known, unknown = random.choice(words, tokens.shape), random.integers(words.min(), words.max() + 1, tokens.shape)
+        others = np.where((random.random(tokens.shape) < 0.5) | np.isin(unknown, structural), known, unknown)
+        swapped &= _is_real(feeds, name) & ~np.isin(tokens, structural)
+        yield {**feeds, name: np.where(swapped, others, tokens).astype(tokens.dtype)}
+
+
+def _is_real(feeds: Feeds, name: str) -> np.ndarray:
+    mask = feeds.get(MASK)
+    return mask != 0 if mask is not None and mask.shape == feeds[name].shape else np.ones(feeds[name].shape, bool)

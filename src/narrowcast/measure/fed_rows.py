@@ -1,0 +1,39 @@
+"""Which rows the user's `evaluate` feeds, so that no model is fitted to the rows that judge it."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from narrowcast.data.drivers.decoder import MASK
+from narrowcast.data.feeds import Feeds
+from narrowcast.runtimes.runner import Runner
+
+
+class FedRows(Runner):
+    def __init__(self, runner: Runner, inputs: list[str], digests: set[bytes]) -> None:
+        """Each row that it is called with is added to `digests`."""
+        self._runner, self._inputs, self._digests = runner, inputs, digests
+
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
+        outputs = self._runner(feeds)  # first, as it says what is wrong with a bad feed
+        self._digests |= row_digests(feeds, self._inputs)
+        return outputs
+
+    @property
+    def model(self) -> Any:
+        return self._runner.model
+
+
+def row_digests(feeds: Feeds, inputs: list[str]) -> set[bytes]:
+    """By the model's main input. A row has the same one in any batch, with any padding, and in any type."""
+    arrays = {name: np.atleast_2d(np.asarray(feeds[name])) for name in inputs if name in feeds}
+    mask = arrays.pop(MASK, None)
+    if (main := max(arrays.values(), key=np.size, default=None)) is None or main.dtype.kind not in "fiub":
+        return set()
+    real = mask != 0 if mask is not None and mask.shape == main.shape else [...] * len(main)
+    return {
+        hashlib.sha256(row[keep].astype(np.float32).tobytes()).digest() for row, keep in zip(main, real, strict=True)
+    }
