@@ -1,0 +1,147 @@
+"""When a search tries merging and pruning, and on which samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from narrowcast.data.samples import Sample
+from narrowcast.data.scrambling import scramble, token_input
+from narrowcast.measure.evaluator import Evaluator, Fit
+from narrowcast.measure.fed_rows import row_digests
+from narrowcast.quantization.methods.settings import MERGE, PRUNE
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.pruning.block import Block
+from narrowcast.search.checks import Checks
+from narrowcast.search.ladder import AIM, Climb
+from narrowcast.search.merging import FIRST_SHARE, Merging
+from narrowcast.search.outcome import Goal, Outcome
+from narrowcast.search.pruning import Pruning
+from narrowcast.search.testbed import Testbed
+from narrowcast.search.trial import Trial
+
+_FEWEST_SAMPLES = 96
+"""With fewer, the samples that a fit has not seen could not show its damage."""
+_FEWEST_WEIGHTS = 2**20
+_LEAST_ROOM = 0.15
+_FITTED_SHARE, _FEWEST_FITTED = 0.55, 16
+_FIT_SECONDS, _TRIAL_SECONDS, _DRIFT_SECONDS = 12.0, 35.0, 8.0
+"""What the float model would spend on the samples for each."""
+_TRIED_SAMPLES, _DRIFT_SAMPLES = (8, 48), (32, 160)
+_BOLD_SHARE = 0.35
+"""Where a score alone judges, a bold first step shows its trend better than a safe one."""
+
+
+class LessWork:
+    def __init__(
+        self, testbed: Testbed, evaluator: Evaluator, checks: Checks, goal: Goal, outcome: Outcome, seconds: float
+    ) -> None:
+        """`seconds` is what the float model takes for a sample."""
+        self._testbed, self._evaluator, self._checks, self._goal = testbed, evaluator, checks, goal
+        self._samples, self._warnings, self._seconds = evaluator.comparison.samples, outcome.warnings, seconds
+        self._asked = testbed.quantizer.rules.methods.less_work
+
+    @property
+    def ways(self) -> list[Callable[[Trial], Climb | None]]:
+        """Each starts from the best trial so far. Merging comes first, as it needs no refit."""
+        return [way for name, way in ((MERGE, self._merging), (PRUNE, self._pruning)) if self._is_tried(name)]
+
+    def _is_tried(self, name: str) -> bool:
+        if (asked := self._asked.get(name)) is False or self._goal.policy.at_face_value:
+            return False
+        if self._goal.synthetic or not self._goal.objective.timed or not self._samples.held_out:
+            return self._decline(name, "that needs real samples, and a target that can be timed")
+        return asked or (len(self._samples) >= _FEWEST_SAMPLES and not self._samples.decoder)
+
+    def _decline(self, name: str, reason: str) -> bool:
+        if self._asked.get(name):
+            self._warnings.append(f"{name}=on had no effect: {reason}.")
+        return False
+
+    def _is_trusted(self, name: str, base: Trial) -> bool:
+        return bool(self._asked.get(name)) and (base.fit is None or base.fit.trusted)
+
+    def _base_excess(self, base: Trial, trusted: bool) -> float | None:
+        """None if rounding has left too little of the budget."""
+        excess = 0.0 if trusted else self._checks.label_free_excess(base)
+        return excess if excess < AIM - _LEAST_ROOM else None
+
+    def _merging(self, base: Trial) -> Climb | None:
+        testbed, trusted = self._testbed, self._is_trusted(MERGE, base)
+        if self._goal.objective.for_size or not (points := testbed.network.merge_points()):
+            self._decline(MERGE, "it speeds up only vision transformers whose outputs do not need every token")
+            return None
+        if (excess := self._base_excess(base, trusted)) is None:
+            return None
+        fit, built = Fit(frozenset(), trusted), dict[Plan, Trial]()
+
+        def error_of(plan: Plan, shape: str) -> float:
+            trial = testbed.add(f"{base.name}, {FIRST_SHARE:.0%} merged {shape}", testbed.launches[base].target, plan)
+            if trial is None or not self._checks.quick_check(trial):
+                return np.inf
+            built[plan], trial.note = trial, "another schedule moved the outputs less"
+            return self._checks.output_errors[trial]
+
+        return Climb(Merging(points, base.plan, error_of), fit, excess, FIRST_SHARE, built)
+
+    def _pruning(self, base: Trial) -> Climb | None:
+        testbed, trusted, samples = self._testbed, self._is_trusted(PRUNE, base), self._samples
+        if not (blocks := self._blocks()):
+            self._decline(PRUNE, "the model has no attention or FFN that can be pruned")
+            return None
+        if trusted and len(self._unfed([*samples.search, *samples.held_out])) < min(_FEWEST_FITTED, len(samples) / 3):
+            trusted = False
+            self._warnings.append(
+                "evaluate feeds nearly all of the samples, so it cannot judge a model that is fitted to them, and "
+                "pruning had to keep the label-free loss in budget too. Give more samples than evaluate uses."
+            )
+        if (excess := self._base_excess(base, trusted)) is None:
+            return None
+        fitted = self._fitted(trusted)
+        unseen = [index for index in samples.search if index not in fitted]
+        tried = unseen[: self._affordable(_TRIAL_SECONDS / (2 * len(blocks)), _TRIED_SAMPLES)]
+        if not (fitted and tried):
+            self._decline(PRUNE, "there are too few samples")
+            return None
+        if not trusted:
+            self._add_drift(unseen)
+            fitted += [index for probe in samples.probes for index in probe.calibration]
+        opener, for_size = partial(testbed.open_file, self._goal.analysis_target), self._goal.objective.for_size
+        ladder = Pruning(testbed, self._evaluator.comparison, opener, blocks, base, fitted, tried, for_size)
+        first = ladder.share_at((AIM - excess) * self._evaluator.label_free().budget.amount)
+        is_scored = trusted and self._evaluator.label_free() is not self._evaluator
+        return Climb(ladder, Fit(frozenset(fitted), trusted), excess, max(first, _BOLD_SHARE * is_scored))
+
+    def _blocks(self) -> list[Block]:
+        """Unasked, only a transformer is pruned. A block with a pinned layer never is."""
+        network = self._testbed.network
+        pinned = network.claims(self._testbed.quantizer.rules).keys()
+        blocks = [block for block in network.blocks() if block.units > block.step and not block.nodes & pinned]
+        is_transformer = any(layer.type.in_attention for layer in network.layers())
+        is_worth_it = is_transformer and sum(block.weights for block in blocks) >= _FEWEST_WEIGHTS
+        return blocks if is_worth_it or self._asked.get(PRUNE) else []
+
+    def _fitted(self, trusted: bool) -> list[int]:
+        """Those that `evaluate` does not feed come first, and are the only ones if it is the only judge."""
+        search = self._samples.search[::-1]
+        if trusted and self._evaluator.evaluate:
+            pool = self._unfed([*search, *self._samples.held_out[1:]])
+        else:
+            pool = list(dict.fromkeys([*self._unfed(search), *search]))
+        return pool[: min(int(_FITTED_SHARE * len(search)), self._affordable(_FIT_SECONDS, (_FEWEST_FITTED, 2048)))]
+
+    def _unfed(self, indices: Sequence[int]) -> list[int]:
+        fed, inputs = self._evaluator.fed_rows, [spec.name for spec in self._testbed.network.inputs]
+        return [index for index in indices if not (fed and fed & row_digests(self._samples[index].feeds, inputs))]
+
+    def _affordable(self, seconds: float, limits: tuple[int, int]) -> int:
+        """Under a time limit, the stages shrink together."""
+        return int(np.clip(self._testbed.context.clock.allowance(seconds, seconds / 400) / self._seconds, *limits))
+
+    def _add_drift(self, unseen: Sequence[int]) -> None:
+        indices = [*unseen, *self._samples.held_out][: self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES)]
+        feeds = [self._samples[index].feeds for index in indices]
+        if not self._samples.decoder and (name := token_input(feeds)):
+            self._samples.add_drift("on scrambled text", [Sample(one, None) for one in scramble(feeds, name)])
