@@ -112,7 +112,7 @@ class Job:
         self.evaluator = Evaluator(
             comparison, scoring.budget, scoring.evaluate, scoring.higher_is_better, metric, progress
         )
-        self._goal = Goal(offers, analyst, self.candidates.objective, policy)
+        self._goal = Goal(offers, analyst, self.candidates.objective, policy, reader.synthetic)
         self.rank_layers = None if policy.at_face_value else partial(rank_layers, analyst, self._sample_seconds)
 
     def run(self, clock: Clock) -> Outcome:

@@ -102,6 +102,7 @@ class Prober:
                 calibration=(made(length, samples.search, number) for number in range(max(count // 2, 2))),
                 checks=(made(length, self._checking, number) for number in range(count)),
                 margin=_DOCUMENT_MARGIN if joiner.is_text and length > longest else 1.0,
+                drifts=not shortest <= length <= max(longest, reader.lengths(joiner.is_text)[0] or 0),
             )
 
     def add_state(self, given: Mapping[str, str]) -> None:

@@ -76,6 +76,8 @@ class Probe:
     checks: Sequence[int]
     margin: float = 1.0
     """How many times its distance real inputs of this kind are taken to have."""
+    drifts: bool = False
+    """It is unlike the samples, and the user did not ask for it."""
 
 
 class SampleReader:
@@ -228,6 +230,8 @@ class Samples:
         self._calibrated: list[Sequence[int]] = []
         """For each sample, where those of its steps start that calibration uses."""
         self.probes: list[Probe] = []
+        self.drift: Probe | None = None
+        """One more, which only a fitted model must pass."""
         self.stacker: Stacker | None = None
         """If the samples are scored in batches."""
         self.state: Mapping[str, str] = {}
@@ -240,6 +244,8 @@ class Samples:
             self.decoder = sample.sequence.decoder if sample.sequence else None
             self.sizes.append(call_size(sample.feeds))
             self.labelled += sample.label is not None
+        self.own_shapes = dict(self.shapes)
+        """Without the probes."""
         self.median = sorted(range(len(self)), key=self.sizes.__getitem__)[len(self) // 2]
         order: list[int] = np.random.default_rng(0).permutation(len(self)).tolist()
         held = max(len(order) // 3, 1) if holds_out and len(order) > 1 else 0
@@ -258,10 +264,18 @@ class Samples:
         return self._spool.append(sample)
 
     def add_probe(
-        self, what: str, calibration: Iterable[Sample], checks: Iterable[Sample], margin: float = 1.0
+        self,
+        what: str,
+        calibration: Iterable[Sample],
+        checks: Iterable[Sample],
+        margin: float = 1.0,
+        drifts: bool = False,
     ) -> None:
         indices = list(map(self._append, calibration)), list(map(self._append, checks))
-        self.probes.append(Probe(what, *indices, margin))
+        self.probes.append(Probe(what, *indices, margin, drifts))
+
+    def add_drift(self, what: str, checks: Sequence[Sample]) -> None:
+        self.drift = Probe(what, (), list(map(self._append, checks)), drifts=True) if checks else None
 
     def for_calibration(self, count: int) -> list[int]:
         return [*self.search[:count], *(index for probe in self.probes for index in probe.calibration)]

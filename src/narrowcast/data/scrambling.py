@@ -7,12 +7,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from narrowcast.data.drivers.decoder import MASK
+from narrowcast.data.drivers.decoder import MASK, TOKENS
 from narrowcast.data.feeds import Feeds
 
 _SWAPPED = (0.1, 0.5)
 _STRUCTURAL = 0.9
 """A token that this share of the texts has, such as a separator, stays where it is."""
+
+
+def token_input(samples: Sequence[Feeds]) -> str | None:
+    """The input [batch, tokens] that holds a text's tokens, if there is one."""
+    integers = [name for name, array in samples[0].items() if array.ndim == 2 and array.dtype.kind in "iu"]
+    varied = {name: len(np.unique(np.concatenate([feeds[name].ravel() for feeds in samples]))) for name in integers}
+    return TOKENS if TOKENS in varied else max(varied, key=varied.__getitem__, default=None)
 
 
 def scramble(samples: Sequence[Feeds], name: str) -> Iterator[dict[str, np.ndarray]]:

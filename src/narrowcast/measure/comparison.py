@@ -78,6 +78,12 @@ class Comparison:
         self.tasks: list[Task] = []
         """For each output. A decoder's come twice."""
 
+    def overwrite(self, wrap: Callable[[Runner], Runner]) -> None:
+        """From here on, the reference is the float model as `wrap` changes its outputs."""
+        here, afar = self._open_float, self._spread_float
+        self._open_float, self._spread_float = lambda: wrap(here()), lambda: wrap(afar())
+        self._places.clear()
+
     def prepare(self, indices: Sequence[int]) -> None:
         """Run the float model on those of these samples that it has not seen."""
         if not (missing := [index for index in indices if index not in self._places]):

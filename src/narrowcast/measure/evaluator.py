@@ -7,15 +7,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from itertools import chain, zip_longest
+from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from narrowcast.data.samples import Probe
 from narrowcast.errors import EvaluatorError, TrialError, brief
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.comparison import Comparison, SampleResult
 from narrowcast.measure.estimate import Estimate, bootstrap
+from narrowcast.measure.fed_rows import FedRows
 from narrowcast.measure.in_batch import InBatch
 from narrowcast.measure.slices import Slice, SliceLoss, measure_slices
 from narrowcast.progress import Progress
@@ -28,6 +30,9 @@ Evaluate = Callable[[Runner], float]
 _QUICK_SAMPLES = 48
 _ESTIMATE_SAMPLES = 256
 _MOST_SAMPLES = 1024
+_STOPS = (_QUICK_SAMPLES, 128, _ESTIMATE_SAMPLES, _MOST_SAMPLES)
+_DRIFT_ALLOWANCE = 3.0
+"""On data of another kind, a fitted model may lose this many times the budget."""
 _FEWEST_TO_TELL = 20
 _FEW_ANSWERS = 13
 _SAME_DISTANCE = 1.5
@@ -43,6 +48,15 @@ class Risk(NamedTuple):
     loss: float
     samples: Sequence[int]
     """Those on which it shows."""
+
+
+class Fit(NamedTuple):
+    """How a pruned or merged candidate is to be judged."""
+
+    samples: frozenset[int]
+    """Those that it was fitted to, which therefore cannot judge it."""
+    trusted: bool
+    """The user's own measure, on data like theirs, is all that counts."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,7 @@ class Candidate(Protocol):
     """The loss to expect from values beyond the samples, as a share of the loss on values like theirs."""
     mixes_rows: bool
     """A row's result depends on its batch mates."""
+    fit: Fit | None = None
 
     def running(self) -> AbstractContextManager[Runner]: ...
 
@@ -97,13 +112,22 @@ class Evaluator:
         progress: Progress,
     ) -> None:
         self.comparison, self.budget, self.evaluate = comparison, budget, evaluate
-        self._higher_is_better, self._metric, self._progress = higher_is_better, metric, progress
+        self._higher_is_better, self.metric, self._progress = higher_is_better, metric, progress
         self._samples = comparison.samples
         self.baseline: float | None = None
+        self.fed_rows: set[bytes] = set()
+        """The digests of those that `evaluate` gave the float model."""
 
-    def score_float(self, runner: Runner) -> float:
+    def label_free(self) -> Evaluator:
+        """One that holds the distance from the float model to the same budget."""
+        if not (self.evaluate or self.metric):
+            return self
+        share = Budget(self.budget.amount / self._in_budget_terms(1.0), relative=True)
+        return Evaluator(self.comparison, share, None, True, None, self._progress)
+
+    def score_float(self, runner: Runner, inputs: Sequence[str] = ()) -> float:
         try:
-            self.baseline = self._evaluated(runner, "the float model")
+            self.baseline = self.evaluated(FedRows(runner, inputs, self.fed_rows), "the float model")
         except TrialError as error:
             raise EvaluatorError(f"evaluate gave the float model a feed that it cannot run: {error}") from error
         if self.baseline == 0 and self.budget.relative:
@@ -115,33 +139,35 @@ class Evaluator:
 
     def output_error(self, candidate: Candidate) -> float:
         """A quick label-free look, always on the same samples, so that candidates can be compared."""
-        results = self._read(candidate, self._samples.search[:_QUICK_SAMPLES], "Comparing with the float model")
+        indices = _unseen(self._samples.search, candidate)[:_QUICK_SAMPLES]
+        results = self._read(candidate, indices, "Comparing with the float model")
         return worst_ratio(np.stack([result.terms[OUTPUT_ERROR] for result in results]))
 
     def measure(self, candidate: Candidate) -> Quality:
         """On the search's samples. It stops as soon as the interval lies clearly on one side of the budget."""
-        stage, search = f"Measuring {candidate.name}", self._samples.search
+        stage, search = f"Measuring {candidate.name}", _unseen(self._samples.search, candidate)
         if self.evaluate:
             count = _ESTIMATE_SAMPLES if self.comparison.is_answer.any() else _QUICK_SAMPLES
-            results = self._read(candidate, search[:count], stage)
+            results = self._read_in_parts(candidate, search[:count], stage)
             return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=False), search, results)
         indices, results, amount = search[:_MOST_SAMPLES], list[SampleResult](), self.budget.amount
-        for stop in (_QUICK_SAMPLES, 128, 256, _MOST_SAMPLES):
+        for stop in _STOPS:
             results += self._read(candidate, indices[len(results) : stop], stage)
             quality = self._from_results(candidate, results)
             low, high = quality.loss.interval or (quality.loss.value, math.inf)
-            if len(results) == len(indices) or low > amount or (high <= amount and len(results) > _QUICK_SAMPLES):
+            is_clear = low > amount or (high <= amount and len(results) > _QUICK_SAMPLES)
+            if len(results) == len(indices) or (is_clear and not (candidate.fit and stop == _QUICK_SAMPLES)):
                 break
         return self._with_risks(candidate, quality, search, results)
 
     def final_check(self, candidate: Candidate) -> Quality:
         """On samples that the search did not use, if there are any."""
-        indices = self._samples.held_out or self._samples.search
+        indices = _unseen(self._samples.held_out or self._samples.search, candidate)
         return self.check(candidate, indices[: _ESTIMATE_SAMPLES if self.evaluate else _MOST_SAMPLES], "Final check")
 
     def check(self, candidate: Candidate, indices: Sequence[int], stage: str) -> Quality:
         """On every one of these samples."""
-        results = self._read(candidate, indices, stage)
+        results = self._read_in_parts(candidate, indices, stage)
         if self.evaluate:
             return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=True), indices, results)
         return self._with_risks(candidate, self._from_results(candidate, results), indices, results)
@@ -153,6 +179,11 @@ class Evaluator:
             and loss.interval[1] <= self.budget.amount
             and (loss.samples or 0) >= _FEWEST_TO_TELL
         )
+
+    def _read_in_parts(self, candidate: Candidate, indices: Sequence[int], description: str) -> list[SampleResult]:
+        """Always cut at the same places, so that what was read before is not read again."""
+        parts = (indices[start:stop] for start, stop in pairwise((0, *_STOPS, len(indices))))
+        return [result for part in parts if part for result in self._read(candidate, part, description)]
 
     def _read(self, candidate: Candidate, indices: Sequence[int], description: str) -> list[SampleResult]:
         comparison = self.comparison
@@ -182,7 +213,7 @@ class Evaluator:
 
         def measure() -> float:
             with candidate.running() as runner:
-                return self._evaluated(InBatch(runner, stacker) if stacker else runner, candidate.name)
+                return self.evaluated(InBatch(runner, stacker) if stacker else runner, candidate.name)
 
         score = candidate.score([self.baseline, is_final, *([stacker.rows] if stacker else [])], measure)
         distance, classes = self._distance(results, LOSS), self.comparison.is_answer
@@ -209,7 +240,7 @@ class Evaluator:
         unsure = 1 - self.comparison.confidence(self._samples.search[:_ESTIMATE_SAMPLES])
         return float(np.clip((unsure / max(wrong, 1e-3)) ** 3, 0.5, 8))
 
-    def _evaluated(self, runner: Runner, name: str) -> float:
+    def evaluated(self, runner: Runner, name: str) -> float:
         assert self.evaluate is not None
         with self._progress.stage(f"Evaluating {name}"):
             try:
@@ -244,7 +275,7 @@ class Evaluator:
         return Estimate(estimate.value, interval, estimate.samples)
 
     def _from_results(self, candidate: Candidate, results: list[SampleResult]) -> Quality:
-        distance, metric, share = self._distance(results, LOSS), self._metric, candidate.unseen_share
+        distance, metric, share = self._distance(results, LOSS), self.metric, candidate.unseen_share
         if metric is None or not math.isfinite(distance.value):
             expected = self._distance(results, EXPECTED)
             distance = _with_tail(distance, expected, share)
@@ -282,15 +313,13 @@ class Evaluator:
         # What a tie costs: with labels, the chance that it flips; without, that times the gap for three.
         output_error = _worst(results, OUTPUT_ERROR, classes)
         tie = (
-            self._in_budget_terms(0.4 * math.sqrt(output_error))
-            if self._metric or self.evaluate
-            else 1.5 * output_error
+            self._in_budget_terms(0.4 * math.sqrt(output_error)) if self.metric or self.evaluate else 1.5 * output_error
         )
         high *= 1 + min((_FEW_ANSWERS / answers) ** 2, 1)
         return replace(expected, interval=(low, math.hypot(high, tie / max(answers, _FEW_ANSWERS))))
 
     def _slice_loss(self, results: list[SampleResult]) -> SliceLoss:
-        metric, budget = self._metric, self.budget
+        metric, budget = self.metric, self.budget
         if metric is None or not metric.fits_slices:
             terms = np.stack([result.terms[LOSS][~self.comparison.is_channel] for result in results])
             stands_in = bool(metric or self.evaluate)
@@ -324,13 +353,23 @@ class Evaluator:
         if self.evaluate and (distance := _worst(usual, LOSS)) > _RUINED:
             risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
         unscored = self.comparison.part_outputs > 0
-        if self._metric and unscored.any():
+        if self.metric and unscored.any():
             loss = self._in_budget_terms(_worst(usual, EXPECTED, unscored))
             risks.append(Risk("in the outputs that the metric does not read", loss, indices))
-        for probe in self._samples.probes:
+        for probe in self._probes_for(candidate):
             probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}")
-            risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, probe.margin), probe.checks))
+            margin = 1 / _DRIFT_ALLOWANCE if candidate.fit and probe.drifts else probe.margin
+            risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, margin), probe.checks))
         return replace(quality, risks=risks, slices=slices)
+
+    def _probes_for(self, candidate: Candidate) -> list[Probe]:
+        """Drift is for the label-free check to judge, and a trusted fit is spared it."""
+        probes, drift = self._samples.probes, self._samples.drift
+        if candidate.fit is None:
+            return probes
+        if candidate.fit.trusted or self.evaluate or self.metric:
+            return [probe for probe in probes if not probe.drifts]
+        return [*probes, drift] if drift else probes
 
     def _slice_risk(self, part: Slice) -> Risk:
         """It is as many times over the budget as the slice is over its limit."""
@@ -343,7 +382,7 @@ class Evaluator:
         """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
         whole, probed = ~self.comparison.is_channel, _without_closest_call(probed, self.comparison.is_answer)
         distance, first = _worst(probed, EXPECTED), self.comparison.part_outputs == 0
-        if not math.isfinite(distance) or not (self.evaluate or self._metric):
+        if not math.isfinite(distance) or not (self.evaluate or self.metric):
             return margin * distance
 
         def growth(parts: np.ndarray) -> float:
@@ -358,6 +397,10 @@ class Evaluator:
     def _in_budget_terms(self, share: float) -> float:
         """An absolute budget is held against that share of the float model's score."""
         return share if self.budget.relative or not share else share * (abs(self.baseline or 0.0) or 1.0)
+
+
+def _unseen(indices: Sequence[int], candidate: Candidate) -> Sequence[int]:
+    return [index for index in indices if index not in candidate.fit.samples] if candidate.fit else indices
 
 
 def _worst(results: list[SampleResult], measure: int, parts: np.ndarray | slice = slice(None)) -> float:

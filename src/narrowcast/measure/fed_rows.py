@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from narrowcast.runtimes.runner import Runner
 
 
 class FedRows(Runner):
-    def __init__(self, runner: Runner, inputs: list[str], digests: set[bytes]) -> None:
+    def __init__(self, runner: Runner, inputs: Sequence[str], digests: set[bytes]) -> None:
         """Each row that it is called with is added to `digests`."""
         self._runner, self._inputs, self._digests = runner, inputs, digests
 
@@ -27,7 +28,7 @@ class FedRows(Runner):
         return self._runner.model
 
 
-def row_digests(feeds: Feeds, inputs: list[str]) -> set[bytes]:
+def row_digests(feeds: Feeds, inputs: Sequence[str]) -> set[bytes]:
     """By the model's main input. A row has the same one in any batch, with any padding, and in any type."""
     arrays = {name: np.atleast_2d(np.asarray(feeds[name])) for name in inputs if name in feeds}
     mask = arrays.pop(MASK, None)

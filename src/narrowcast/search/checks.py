@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from narrowcast.errors import TrialError
 from narrowcast.measure.estimate import Estimate
@@ -29,7 +30,7 @@ def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome) -> Non
     evaluator.comparison.fit_tasks()
     if evaluator.evaluate:
         with testbed.open(baseline) as runner:
-            baseline.score = score = evaluator.score_float(runner)
+            baseline.score = score = evaluator.score_float(runner, [spec.name for spec in testbed.network.inputs])
         earlier = [note["float_score"] for note in testbed.journal.values(NOTE) if "float_score" in note]
         if earlier and score not in earlier:
             outcome.warnings.append(
@@ -42,8 +43,9 @@ def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome) -> Non
 class Checks:
     def __init__(self, testbed: Testbed, evaluator: Evaluator, outcome: Outcome, goal: Goal) -> None:
         self._testbed, self._evaluator, self._outcome = testbed, evaluator, outcome
-        self._objective, self._policy = goal.objective, goal.policy
+        self._goal, self._objective, self._policy = goal, goal.objective, goal.policy
         self._qualities: dict[Trial, Quality] = {}
+        self._finals: dict[Trial, Quality] = {}
         self.output_errors: dict[Trial, float] = {}
         self.evidence: dict[Trial, Sequence[int]] = {}
         """For a trial that only a probe ruled out, the samples that did."""
@@ -57,6 +59,53 @@ class Checks:
             except TrialError as error:
                 self._testbed.fail(trial, str(error))
         return trial in self.output_errors
+
+    @cached_property
+    def _label_free(self) -> Checks:
+        """The second judge of a fitted trial, as a score on a few hundred labels cannot see its damage."""
+        if (evaluator := self._evaluator.label_free()) is self._evaluator:
+            return self
+        checks = Checks(self._testbed, evaluator, self._outcome, self._goal)
+        checks.output_errors = self.output_errors
+        return checks
+
+    def label_free_excess(self, trial: Trial) -> float:
+        """What fresh samples may lose, with the trial's status left as it is."""
+        with self._testbed.candidate(trial, anywhere=True) as candidate:
+            return self._label_free._estimated_excess(self._label_free._evaluator.measure(candidate))
+
+    def screen(self, trial: Trial) -> float:
+        """The excess that steers pruning and merging. A trial that passes is left to be scored."""
+        assert trial.fit is not None
+        if not self.quick_check(trial):
+            return math.inf
+        if not trial.fit.trusted:
+            excess = self._as_second_judge(trial, self._label_free.score)
+        elif (excess := self.score(trial)) <= 1 and (excess := max(excess, self._trend_excess(trial))) > 1:
+            trial.status, trial.note = "too close", _MAY_LOSE_MORE
+        if excess <= 1:
+            trial.status, trial.note = "not scored", ""
+        return excess
+
+    def _as_second_judge(self, trial: Trial, check: Callable[[Trial], float]) -> float:
+        """A trial's own loss stays in the user's terms."""
+        own = trial.loss, trial.score
+        excess = check(trial)
+        if self._label_free is not self:
+            if excess > 1:
+                trial.note = f"by the label-free loss, {trial.note or 'it is over the budget'}"
+            trial.loss, trial.score = own
+        return excess
+
+    def _trend_excess(self, trial: Trial) -> float:
+        """One score is mostly chance. So the loss is also taken to follow the distance, over this and bolder trials."""
+        own = self._qualities[trial]
+        if own.expected is not None or own.distance is None:
+            return 0.0
+        pairs = [(q.loss.value, q.distance.value) for t, q in self._qualities.items() if t.fit and q.distance]
+        near = [(max(loss, 0), far) for loss, far in pairs if own.distance.value / 2 <= far < math.inf]
+        losses, distances = sum(loss for loss, _ in near), sum(far for _, far in near)
+        return self._excess(own.distance.value * losses / distances / _ROOM) if distances else 0.0
 
     def _excess(self, loss: float) -> float:
         if self._policy.any_loss and math.isfinite(loss):
@@ -116,19 +165,29 @@ class Checks:
         speedup = None
         if self._objective.timed and (speedup := self._gain(trial, seconds)) is None:
             return 0.0
+        is_guarded = trial.fit is not None and not trial.fit.trusted
+        if is_guarded and (excess := self._as_second_judge(trial, self._label_free._check_finally)):
+            return excess
+        if excess := self._check_finally(trial):
+            return excess
+        outcome = self._outcome
+        outcome.speedup, outcome.final, outcome.winner = speedup, self._finals[trial], trial
+        outcome.label_free = self._label_free._finals[trial] if is_guarded else None
+        outcome.busy = trial in self._testbed.disturbed
+        return 0.0
+
+    def _check_finally(self, trial: Trial) -> float:
+        """The excess that rules the trial out, or 0."""
         with self._testbed.candidate(trial) as candidate:
             final = self._qualities[trial] if self._policy.at_face_value else self._evaluator.final_check(candidate)
+        self._finals[trial] = final
         if final.loss.value > self._evaluator.budget.amount and self._excess(final.loss.value):
             trial.status, trial.loss, trial.score = "failed final check", final.loss, final.score
             return self._excess(final.loss.value)
         if (excess := self._estimated_excess(final)) > 1:
             trial.status, trial.note, trial.loss = "failed final check", _MAY_LOSE_MORE, final.loss
             return excess
-        if excess := self._risk(trial, final, "failed final check"):
-            return excess
-        self._outcome.speedup, self._outcome.final, self._outcome.winner = speedup, final, trial
-        self._outcome.busy = trial in self._testbed.disturbed
-        return 0.0
+        return self._risk(trial, final, "failed final check")
 
     def time_winner_again(self, seconds: float) -> None:
         """If it turns out no faster, the original takes its place."""

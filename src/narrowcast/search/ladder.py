@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
+from narrowcast.measure.evaluator import Fit
 from narrowcast.quantization.plan import Plan
+from narrowcast.search.trial import Trial
 
 LEAST_SHARE = 0.04
 """A smaller saving, or a smaller step between two, is lost in the noise of a timing."""
-_AIM = 0.9
+AIM = 0.9
 _BOLDEST_STEP = 4.0
 
 
@@ -24,8 +26,6 @@ class Ladder(ABC):
     """Of the cost that each step saves, by estimate. They rise."""
     losses: np.ndarray
     """The label-free loss that each step adds, by estimate. Only its shape need be right."""
-    fitted: Sequence[int] = ()
-    """The samples that its plans are fitted to."""
 
     @abstractmethod
     def plan(self, share: float) -> Plan: ...
@@ -45,13 +45,16 @@ class Climb:
     """An excess is how many times the allowed loss a step has."""
 
     ladder: Ladder
+    fit: Fit
     base_excess: float
     first_share: float
+    built: Mapping[Plan, Trial] = field(default_factory=dict)
+    """Steps that making the ladder has already built."""
     excesses: dict[float, float] = field(default_factory=dict)
 
     def next_share(self) -> float | None:
         """Where the estimate, scaled by what was measured nearest to the limit, just stays inside it."""
-        ladder, room = self.ladder, _AIM - self.base_excess
+        ladder, room = self.ladder, AIM - self.base_excess
         passed = max((share for share, excess in self.excesses.items() if excess <= 1), default=0.0)
         failed = min((share for share, excess in self.excesses.items() if excess > 1), default=np.inf)
         share = self.first_share

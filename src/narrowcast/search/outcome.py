@@ -24,6 +24,7 @@ class Goal:
     """Runs the calibration and the ranking of layers."""
     objective: Objective
     policy: Policy
+    synthetic: bool = False
 
 
 @dataclass
@@ -33,6 +34,10 @@ class Outcome:
     speedup: Estimate | None = None
     final: Quality | None = None
     """None if the original is kept, as it is its own reference, or if a plan was replayed without data."""
+    label_free: Quality | None = None
+    """Of a fitted winner that had to keep that loss in budget too."""
+    unfitted: Trial | None = None
+    """The best trial that is neither pruned nor merged, if the winner is."""
     layers: Sequence[Layer] = ()
     calibration_samples: int = 0
     busy: bool = False

@@ -49,7 +49,7 @@ class Pruning(Ladder):
     ) -> None:
         """The model is refitted on the samples `fitted`, and each block's sensitivity is measured on `tried`."""
         self._testbed, self._comparison, self._open_file = testbed, comparison, open_file
-        self._blocks, self._base, self.fitted = blocks, base, fitted
+        self._blocks, self._base, self._fitted = blocks, base, fitted
         self._key = [[block.name for block in blocks], list(fitted), comparison.samples.conditions]
         arrays = testbed.journal.recall_arrays("pruning", [self._key, list(tried)], partial(self._study, tried))
         rankings, errors = {}, {}
@@ -90,7 +90,7 @@ class Pruning(Ladder):
     def _feeds(self) -> Iterator[tuple[Feeds, float]]:
         samples = self._comparison.samples
         typical = max(samples.sizes[samples.median])
-        for index in self.fitted:
+        for index in self._fitted:
             for feeds in samples.calibration_feeds(index):
                 yield feeds, min(_LONG_SAMPLE * typical / max(*call_size(feeds), 1), 1.0)
 

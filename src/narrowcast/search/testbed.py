@@ -218,7 +218,7 @@ class _Recorded(Candidate):
         )
         self._anywhere, self._open = anywhere, testbed.open_anywhere if anywhere else testbed.open
         self._runner: Runner | None = None
-        self.unseen_share, self.mixes_rows = trial.unseen_share, trial.plan.mixes_rows
+        self.unseen_share, self.mixes_rows, self.fit = trial.unseen_share, trial.plan.mixes_rows, trial.fit
 
     @contextmanager
     def running(self) -> Iterator[Runner]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from narrowcast.measure.estimate import Estimate
+from narrowcast.measure.evaluator import Fit
 from narrowcast.quantization.plan import Plan
 from narrowcast.store.report import Figure, Measurement, Status, TrialRecord, finite
 
@@ -27,6 +28,7 @@ class Trial:
 
     width: float = 1.0
     """Its layers' bits as a share of f32's, which ranks it where nothing can be timed."""
+    fit: Fit | None = None
 
     @property
     def quantized(self) -> bool:

@@ -37,8 +37,9 @@ _JSON_NAMES = {
     "string": "a string, in quotes",
     "int": "a whole number",
     "bool": "true or false",
+    "float": "a number",
+    "finite": "a finite number",
 }
-_JSON_NAMES |= dict.fromkeys(("float", "finite"), "a finite number")
 
 
 def _unpack_statistics(packed: Any) -> TensorStatistics:

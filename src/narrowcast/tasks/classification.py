@@ -97,6 +97,13 @@ class ScoresTask(FloatTask):
     def filler(self) -> float:
         return 0.0 if self.probabilities else -MASKED_SCORE
 
+    def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
+        """A row that both models filled, as they do padding, is no answer."""
+        filled = (np.ptp(reference, axis=-1) == 0) & (reference == output).all(axis=-1)
+        if filled.ndim < 2 or not filled.any():
+            return super().compare(reference, output)
+        return ((0, 0), 0) if filled.all() else super().compare(reference[~filled], output[~filled])
+
     def log_probabilities(self, scores: np.ndarray) -> np.ndarray:
         return log_probabilities(scores.reshape(-1, scores.shape[-1]), self.probabilities)
 
@@ -135,4 +142,5 @@ class Classification(ScoresTask):
 
     def confidence(self, output: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
+            output = output[np.ptp(output, axis=-1) != 0] if output.ndim > 2 and output.size else output
             return np.asarray(np.exp(self.log_probabilities(output.astype(np.float64)).max(axis=-1, initial=-np.inf)))

@@ -118,7 +118,9 @@ def _was_fed_back(name: str, place: int, calls: Sequence[tuple[Arrays, Sequence[
     steps = [(feeds[name], results[place]) for (_, results), (feeds, _) in pairwise(calls)]
     if not steps or kind_of(steps[0][0].dtype) != "f":
         return False
-    return all(fed.any() and np.allclose(fed, returned, 1e-3, 1e-5) for fed, returned in steps)
+    return all(
+        fed.shape == returned.shape and fed.any() and np.allclose(fed, returned, 1e-3, 1e-5) for fed, returned in steps
+    )
 
 
 def _varies(name: str, calls: Sequence[tuple[Arrays, Sequence[np.ndarray]]]) -> bool:
