@@ -13,8 +13,8 @@ from narrowcast.measure.estimate import jackknife
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.measure.slices import UNKNOWN, SliceLoss, measure_slices
 from narrowcast.progress import Progress
-from narrowcast.report.slices import describe_slices, show_slices
-from narrowcast.report.terminal import console
+from narrowcast.report.slices import describe_slices
+from narrowcast.report.terminal import console, show_slices
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tasks.registry import METRICS
 

@@ -23,11 +23,13 @@ from narrowcast.models.artifact import open_artifact
 from narrowcast.models.model import Examples, Model, ModelSource
 from narrowcast.models.original import find_original, open_original
 from narrowcast.progress import Progress
+from narrowcast.quantization.unpadding import Unpadding
 from narrowcast.report.check import CheckReport, describe_check, show_check
 from narrowcast.report.terminal import Bars, console
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.runtimes.runner import Runner
+from narrowcast.search.padding import compare_filled
 from narrowcast.store.folder import PLAN, REPORT, read_stored
 from narrowcast.store.plan_file import PlanFile
 from narrowcast.store.report import Report
@@ -97,7 +99,7 @@ def check(
         scoring.check_samples(samples, reader, data_options.get("labels"))
         open_float = partial(original.open_file, original.network.runnable)
         add_saved_probes(report, samples, replace(original.in_float, running=open_float))
-        evaluator = _evaluator(original, open_float, samples, scoring)
+        evaluator = _evaluator(original, open_float, samples, scoring, plan.unpadded if plan else None)
         try:
             runner = stack.enter_context(context.open(launch))
             candidate = _Saved(runner, plan is None or plan.plan.mixes_rows)
@@ -111,13 +113,22 @@ def check(
     return CheckResult(describe_check(quality, evaluator, scoring.method, reader.synthetic, original.name, notes))
 
 
-def _evaluator(original: Model[Any], open_float: Callable[[], Runner], samples: Samples, scoring: Scoring) -> Evaluator:
+def _evaluator(
+    original: Model[Any],
+    open_float: Callable[[], Runner],
+    samples: Samples,
+    scoring: Scoring,
+    unpadding: Unpadding | None,
+) -> Evaluator:
     """With the float model's outputs for every sample, so that it and the result are not in memory together."""
     context, metric = original.context, METRICS.get(scoring.metric or "")
     outputs, file = original.network.outputs, context.scratch / "outputs"
     comparison = Comparison(samples, outputs, open_float, scoring.output_kinds, metric, file, context.progress)
-    comparison.prepare([*samples.search, *(index for probe in samples.probes for index in probe.checks)])
     comparison.fit_tasks()
+    if unpadding and unpadding.fills:
+        original.network.unpad(unpadding)
+        compare_filled(comparison, original.network)
+    comparison.prepare([*samples.search, *(index for probe in samples.probes for index in probe.checks)])
     evaluator = Evaluator(
         comparison, scoring.budget, scoring.evaluate, scoring.higher_is_better, metric, context.progress
     )

@@ -19,7 +19,8 @@ from narrowcast.quantization.plan import cpu_features
 from narrowcast.report.coverage import describe_coverage
 from narrowcast.report.evidence import Evidence, list_warnings
 from narrowcast.report.layers import describe_layers, describe_sensitivity
-from narrowcast.report.summary import describe_host, describe_quality, describe_step, nearest_miss
+from narrowcast.report.less_work import describe_less_work
+from narrowcast.report.summary import describe_host, describe_quality, describe_step, nearest_miss, second_choice
 from narrowcast.report.verdict import BUSY_MACHINE, verdict
 from narrowcast.search.calibration import CALIBRATION
 from narrowcast.search.outcome import Outcome
@@ -40,10 +41,19 @@ def make_result(
     timed, calls = ({}, ()) if stand_in or not testbed.feeds else (testbed.feeds, testbed.calls)
     evidence = Evidence.gather(outcome, testbed, evaluator, job.rank_layers)
     quality = describe_quality(outcome, evaluator, job.scoring.method, synthetic)
-    coverage = describe_coverage(evaluator.comparison.samples, outcome.final, calls) if evaluator else None
+    coverage = (
+        describe_coverage(evaluator.comparison.samples, outcome.final, calls, winner.plan.is_fitted)
+        if evaluator
+        else None
+    )
     busy = outcome.busy or any(trial.status in ("chosen", "not scored", "no faster") for trial in testbed.disturbed)
     decided = verdict(outcome, testbed.trials, objective.for_size, quality.in_budget, synthetic, stand_in)
-    remarks = [coverage.text if coverage and outcome.final else "", BUSY_MACHINE if busy else ""]
+    less_work, second = describe_less_work(outcome, network), second_choice(testbed.trials, winner)
+    remarks = [
+        less_work.text if less_work else "",
+        coverage.text if coverage and outcome.final else "",
+        BUSY_MACHINE if busy else "",
+    ]
     interrupted, miss = outcome.ending == "interrupted", nearest_miss(testbed.trials)
     passes = _trace(testbed, outcome, traces) if trace and not interrupted else None
     files = network.files(launch.file)
@@ -91,6 +101,8 @@ def make_result(
         repeat=repeat,
         seconds=round(clock.elapsed, 1),
         stages={kind: round(seconds, 2) for kind, seconds in testbed.context.progress.seconds.items()},
+        less_work=less_work,
+        second_choice=second.record() if second else None,
         trace=passes,
     )
     if not interrupted:

@@ -237,6 +237,8 @@ class Samples:
         self.state: Mapping[str, str] = {}
         """For each input that is fed back, its output. A probe follows them for `steps` calls."""
         self.steps = 0
+        self.fills: tuple[tuple[str, float], ...] = ()
+        """What the outputs are taken to hold at padded positions."""
         self.shapes: dict[str, tuple[list[int], list[int]]] = {}
         """The least and the greatest size along each axis of each input, over the samples and the probes."""
         for sample in samples:
@@ -284,7 +286,7 @@ class Samples:
     def conditions(self) -> list[object]:
         """What a measurement on these samples depends on, besides the data."""
         probes = [[probe.what, len(probe.calibration), len(probe.checks)] for probe in self.probes]
-        return [probes, dict(self.state), self.stacker and self.stacker.rows]
+        return [probes, dict(self.state), self.stacker and self.stacker.rows, *self.fills]
 
     def calibration_feeds(self, index: int) -> Iterable[dict[str, np.ndarray]]:
         sample = self[index]

@@ -62,7 +62,7 @@ class Comparison:
     ) -> None:
         """`spread_float` opens the float model on a cluster."""
         self.samples, self.outputs = samples, outputs
-        self._open_float, self._kinds, self._metric, self._progress = open_float, kinds, metric, progress
+        self.open_float, self._kinds, self._metric, self._progress = open_float, kinds, metric, progress
         self._spread_float = spread_float or open_float
         if decoder := samples.decoder:
             self._kinds = {
@@ -80,8 +80,8 @@ class Comparison:
 
     def overwrite(self, wrap: Callable[[Runner], Runner]) -> None:
         """From here on, the reference is the float model as `wrap` changes its outputs."""
-        here, afar = self._open_float, self._spread_float
-        self._open_float, self._spread_float = lambda: wrap(here()), lambda: wrap(afar())
+        here, afar = self.open_float, self._spread_float
+        self.open_float, self._spread_float = lambda: wrap(here()), lambda: wrap(afar())
         self._places.clear()
 
     def prepare(self, indices: Sequence[int]) -> None:
@@ -93,7 +93,7 @@ class Comparison:
         opener = (
             self._spread_float
             if len(missing) > _EXAMPLES and set(missing) <= set(self.samples.search) - set(final)
-            else self._open_float
+            else self.open_float
         )
         with self._progress.stage("Running the float model", len(missing)) as advance, opener() as runner:
             for index, answers in zip(missing, runner._map(partial(self._float_answers, runner), missing), strict=True):

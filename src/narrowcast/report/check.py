@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from rich.console import Console
 
 from narrowcast.measure.evaluator import Evaluator, Quality
-from narrowcast.report.slices import describe_slices, show_slices
+from narrowcast.report.slices import describe_slices
 from narrowcast.report.summary import RANDOM_DATA
-from narrowcast.report.terminal import _estimate_text, kinds_text, say
+from narrowcast.report.terminal import estimate_text, kinds_text, say, show_slices
 from narrowcast.store.report import Figure, finite
 from narrowcast.store.slices import Slices
 
@@ -75,12 +75,12 @@ def show_check(out: Console, report: CheckReport) -> None:
     say(out, report.verdict, "bold")
     lines = {}
     if report.loss:
-        loss = _estimate_text(report.loss, report.budget.endswith("%"))
+        loss = estimate_text(report.loss, report.budget.endswith("%"))
         lines["Loss"] = f"{loss} by {report.method}; the budget is {report.budget}"
     if report.score is not None and report.float_score is not None:
         lines["Score"] = f"{report.float_score:.4g} to {report.score:.4g}"
     if report.distance and report.method != "distance":
-        lines["Distance"] = _estimate_text(report.distance, True)
+        lines["Distance"] = estimate_text(report.distance, True)
     lines["Compared"] = kinds_text(report.output_kinds)
     if report.model:
         lines["Original"] = report.model

@@ -12,9 +12,12 @@ from narrowcast.measure.evaluator import Quality
 from narrowcast.store.report import Coverage, finite
 
 
-def describe_coverage(samples: Samples, final: Quality | None, timed: Sequence[Feeds]) -> Coverage:
+def describe_coverage(
+    samples: Samples, final: Quality | None, timed: Sequence[Feeds], is_fitted: bool = False
+) -> Coverage:
     """`timed` is empty if nothing was. The original model has no `final` check, and needs none."""
-    shapes = {name: {"from": least, "to": list(greatest)} for name, (least, greatest) in samples.shapes.items()}
+    spans = samples.own_shapes if is_fitted else samples.shapes  # beyond its samples, a fit may exceed the budget
+    shapes = {name: {"from": least, "to": list(greatest)} for name, (least, greatest) in spans.items()}
     for name in samples.stacker.batched if samples.stacker else ():
         assert samples.stacker is not None
         shapes[name]["to"][0] = max(shapes[name]["to"][0], samples.stacker.rows)

@@ -12,9 +12,10 @@ from narrowcast.data.drivers.decoder import TOKENS, Decoder
 from narrowcast.data.feeds import Feeds
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.quantization.network import Network
+from narrowcast.report.slices import describe_slices
 from narrowcast.runtimes.target import Target
 from narrowcast.search.outcome import Outcome
-from narrowcast.search.trial import Trial
+from narrowcast.search.trial import Trial, milliseconds
 from narrowcast.store.report import DecoderStep, Figure, Host, QualityRecord, finite
 from narrowcast.version import __version__
 
@@ -67,6 +68,11 @@ def nearest_miss(trials: Sequence[Trial]) -> Trial | None:
     return min(scored, key=lambda trial: trial.loss.value if trial.loss else 0.0, default=None)
 
 
+def second_choice(trials: Sequence[Trial], winner: Trial) -> Trial | None:
+    others = [t for t in trials if t.target != winner.target and t.status == "in budget" and t.quantized and t.latency]
+    return min(others, key=milliseconds, default=None)
+
+
 def describe_quality(outcome: Outcome, evaluator: Evaluator | None, method: str, synthetic: bool) -> QualityRecord:
     if evaluator is None:
         return QualityRecord()
@@ -102,4 +108,5 @@ def describe_quality(outcome: Outcome, evaluator: Evaluator | None, method: str,
         certain=is_shown and not synthetic,
         conclusion=conclusion,
         samples={"calibration": outcome.calibration_samples, **counts},
+        slices=describe_slices(final.slices if final else ()),
     )

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from narrowcast.progress import Progress, stage_kind
 from narrowcast.store.report import Figure, Report
+from narrowcast.store.slices import Slices
 
 _MOST_ROWS = 12
 _FOLDED_SECONDS = 10.0
@@ -109,7 +110,7 @@ def loss_text(loss: float | None, as_share: bool) -> str:
     return "unbounded" if loss is None else f"{loss:.2%}" if as_share else f"{loss:.3g}"
 
 
-def _estimate_text(estimate: Figure, as_share: bool) -> str:
+def estimate_text(estimate: Figure, as_share: bool) -> str:
     text = loss_text(estimate.value, as_share)
     if estimate.low is None:
         return text
@@ -147,11 +148,20 @@ def show_report(out: Console, report: Report) -> None:
     if cross := report.cross:
         lines["Speed-up"] = f"not measured: this is a cross build, and {cross['stand_in']} stood in for the device"
     if quality.loss:
-        loss = _estimate_text(quality.loss, as_share)
+        loss = estimate_text(quality.loss, as_share)
         lines["Loss"] = f"{loss} by {quality.method}; the budget is {report.budget}"
         lines[""] = quality.conclusion
     if quality.distance and quality.method != "distance":
-        lines["Distance"] = _estimate_text(quality.distance, True)
+        lines["Distance"] = estimate_text(quality.distance, True)
+    if worst := max(quality.slices.listed, key=lambda part: part.loss or 0.0, default=None):
+        loss = loss_text(worst.loss, as_share or quality.slices.is_distance)
+        what = "a distance" if quality.slices.is_distance else "a loss"
+        lines["Worst slice"] = f"{worst.name}, with {what} of {loss} on {worst.samples} samples"
+    if (second := report.second_choice) and second.loss:
+        loss = loss_text(second.loss.value, as_share)
+        lines["Next runtime"] = (
+            f"{second.name}, {ms_text(second.milliseconds)} ms, loss {loss}: --target {second.target}"
+        )
     if quality.output_kinds:
         lines["Compared"] = kinds_text(quality.output_kinds)
     lines["Size"] = f"{size_text(report.float_size_bytes)} to {size_text(report.size_bytes)}"
@@ -185,6 +195,36 @@ def _show_trials(out: Console, report: Report, as_share: bool) -> None:
     if len(by_interest) > len(trials):
         say(out, f"{len(by_interest) - len(trials)} more are in report.json.")
     out.print()
+
+
+def slice_table(slices: Slices, budget: str) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
+    """Its columns and its rows."""
+
+    def text(loss: float | None) -> str:
+        return loss_text(loss, slices.is_distance or budget.endswith("%"))
+
+    rows: list[tuple[str, ...]] = [
+        (
+            part.name,
+            str(part.samples),
+            text(part.loss),
+            "" if part.low is None else f"{text(part.low)} to {text(part.high)}",
+            text(part.limit),
+            "ruined" if part.ruined else "",
+        )
+        for part in slices.listed
+    ]
+    return ("Slice", "Samples", "Distance" if slices.is_distance else "Loss", "Interval", "Limit", ""), rows
+
+
+def show_slices(out: Console, slices: Slices, budget: str) -> None:
+    if not slices.listed:
+        return
+    columns, rows = slice_table(slices, budget)
+    out.print()
+    out.print(table(columns, rows, right=columns[1:5]))
+    if more := slices.measured - len(slices.listed):
+        say(out, f"These are the worst classes. {more} more were measured.")
 
 
 def show_passes(out: Console, passes: Sequence[Mapping[str, Any]]) -> None:

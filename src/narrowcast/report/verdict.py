@@ -33,9 +33,9 @@ def verdict(
     winner = outcome.winner
     if outcome.ending == "replayed":
         text = f"Built the plan for {winner.target}. {_REPLAYED[in_budget]}"
-    elif winner.quantized and outcome.ending == "interrupted":
+    elif (winner.quantized or winner.fit) and outcome.ending == "interrupted":
         text = f"The search was interrupted. The best so far is {winner.name} on {winner.target}."
-    elif winner.quantized:
+    elif winner.quantized or winner.fit:
         text = f"Chose {winner.name} on {winner.target}."
     else:
         kept = "the original model" if winner.plan.form == "original" else "the float model, with exact rewrites,"

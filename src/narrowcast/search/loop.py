@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -23,8 +24,12 @@ from narrowcast.search.calibration import RecordedCalibration
 from narrowcast.search.candidates import add_original, add_recipe
 from narrowcast.search.checks import Checks, score_float
 from narrowcast.search.fallback import Fallback, FallbackPlanner
+from narrowcast.search.ladder import Climb
+from narrowcast.search.less_work import LessWork
 from narrowcast.search.objective import TIE
+from narrowcast.search.offers import Offers
 from narrowcast.search.outcome import Goal, Outcome
+from narrowcast.search.padding import skip_padding
 from narrowcast.search.recipes import find_occasions
 from narrowcast.search.sensitivity import share_of_bits
 from narrowcast.search.testbed import Testbed
@@ -32,7 +37,9 @@ from narrowcast.search.trial import Trial, milliseconds
 from narrowcast.store.journal import stop_if_disk_full
 
 _CONTENDER = 1.12
-_MOST_FALLBACKS = 10
+_MOST_FALLBACKS, _MOST_STEPS = 10, 4
+_AMPLE_TIME = 4
+"""With this many times as long to go as has gone, a search need not hurry."""
 _CALIBRATION_SAMPLES, _OVERFLOW_SAMPLES = (16, 256), (16, 64)
 # Another runtime, or a tidier graph, is not this much faster than the original at the same precision.
 _FLOAT_REACH = 2.0
@@ -49,7 +56,9 @@ class Search:
         self._fallbacks: dict[Trial, Fallback] = {}
         self._parents: dict[Trial, Trial] = {}
         self._checks = Checks(testbed, evaluator, self._outcome, goal)
+        self._offers = Offers(())
         self._queue: list[Trial] = []
+        self._excesses: dict[Trial, float] = {}
         self._deferred: list[tuple[Target, Recipe]] = []
         self._last_resorts: list[tuple[Target, Recipe]] = []
         self._row_scaled: set[str] = set()
@@ -61,10 +70,11 @@ class Search:
         try:
             score_float(self._testbed, self._evaluator, outcome)
             if self._calibrate():
-                self._add_recipes()
+                self._add_first_recipes()
                 self._work_through_queue()
                 self._decide_again_if_quiet()
-                self._score_one_quantized()
+                self._leave_work_out()
+                self._score_second_choices()
         except OutOfTime:
             outcome.ending = "out of time"
         except KeyboardInterrupt:
@@ -72,7 +82,11 @@ class Search:
         self._explain_unscored()
         outcome.winner.status = "chosen"
         if self._fallback_planner:
-            fallback = self._fallbacks.get(outcome.winner) if outcome.winner.plan.widenable_layers else None
+            fallback = (
+                self._fallbacks.get(outcome.unfitted or outcome.winner)
+                if outcome.winner.plan.widenable_layers
+                else None
+            )
             outcome.sensitivity = self._fallback_planner.sensitivity(fallback)
         return outcome
 
@@ -94,7 +108,12 @@ class Search:
             comparison,
         )
         try:
-            self._quantizer.calibrate(calibration, ranges := any(recipe.activations for _, recipe in goal.recipes))
+            with testbed.context.progress.stage("Preparing the graph"):
+                targets = [target for target, _ in goal.recipes]
+                if not goal.policy.at_face_value and (note := skip_padding(testbed, self._evaluator, targets)):
+                    outcome.warnings.append(note)
+                ranges = any(recipe.activations for _, recipe in goal.recipes)
+                self._quantizer.calibrate(calibration, ranges)
             self._fallback_planner = FallbackPlanner(testbed, comparison, opener, affordable, goal.objective)
         except TrialError as error:
             stop_if_disk_full(error)
@@ -106,22 +125,44 @@ class Search:
         outcome.layers, outcome.calibration_samples = testbed.network.layers(), count if ranges else 0
         return True
 
-    def _add_recipes(self) -> None:
-        """Build and time the whole-model recipes."""
+    def _add_first_recipes(self) -> None:
         testbed, recipes, objective = self._testbed, self._goal.recipes, self._objective
         fitting = find_occasions(
             testbed, self._evaluator.comparison.samples, self._outcome.calibration_samples, objective
         )
         due = [offer for offer in recipes if offer[1].occasion in ("always", *fitting)]
         self._last_resorts = [offer for offer in recipes if fitting and offer[1].family == "w8" and offer not in due]
-        self._add([(t, self._guard_tails(t, recipe)) for t, recipe in due if recipe.family != "f32"], [self._baseline])
-        if not objective.timed:  # f32 has no fewer bits than the original
-            return
-        self._deferred = [offer for offer in recipes if offer[1].family == "f32"]
-        contenders = [trial for trial in self._waiting() if milliseconds(trial) <= _CONTENDER * self._fastest_waiting()]
-        early = self._by_the_clock("contenders", self._clock.elapsed < 0.4 * self._clock.limit)
-        if len(contenders) > 1 and not objective.for_size and early:
-            testbed.time(testbed.fitting(sorted(contenders, key=milliseconds)), self._seconds(10, 0.08), loads=3)
+        self._offers = Offers([(t, self._guard_tails(t, recipe)) for t, recipe in due if recipe.family != "f32"])
+        if objective.timed:  # f32 has no fewer bits than the original
+            self._deferred = [offer for offer in recipes if offer[1].family == "f32"]
+        alone = self._by_the_clock("one target", self._clock.remaining < 2 * self._clock.elapsed)
+        self._add(self._offers.take_hopeful(math.inf, 1) if alone else self._offers.take_firsts(), [self._baseline])
+
+    def _add_hopeful_recipes(self) -> bool:
+        """Whether there were any. When time is short they come one by one, after whatever can already be scored."""
+        is_short = self._is_short_of_time()
+        if is_short and self._waiting():
+            return False
+        by_speed = self._objective.timed and not self._objective.for_size and not self._is_unopposed()
+        if not (
+            offers := self._offers.take_hopeful(self._fastest_waiting() if by_speed else math.inf, is_short or None)
+        ):
+            return False
+        self._add(offers, [])
+        if self._objective.timed and not self._objective.for_size and not is_short:
+            contenders = [t for t in self._waiting() if milliseconds(t) <= _CONTENDER * self._fastest_waiting()]
+            if len(contenders) > 1:
+                group = self._testbed.fitting(sorted(contenders, key=milliseconds))
+                self._testbed.time(group, self._seconds(10, 0.08), loads=3)
+        return True
+
+    def _is_short_of_time(self) -> bool:
+        """So that one candidate that is scored is worth more than several that are only built."""
+        progress = [len(self._testbed.trials), len(self._excesses)]
+        return self._by_the_clock(progress, self._clock.remaining < _AMPLE_TIME * self._clock.elapsed)
+
+    def _is_unopposed(self) -> bool:
+        return self._goal.policy.must_quantize and self._outcome.winner is self._baseline
 
     def _guard_tails(self, target: Target, recipe: Recipe) -> Recipe:
         free = target.capabilities.takes_row_scales and not self._goal.policy.at_face_value and not recipe.weights
@@ -137,15 +178,11 @@ class Search:
         return self._clock.allowance(seconds * min(max(self._sample_seconds / 0.01, 0.2), 1.0), share)
 
     def _add(self, recipes: Sequence[tuple[Target, Recipe]], untimed: list[Trial]) -> None:
-        for target, recipe in recipes:
-            # Under a time limit, a few candidates that get scored are worth more than many that do not.
-            late = self._clock.elapsed + 2 * len(untimed) > 0.35 * self._clock.limit
-            if untimed[1:] and self._by_the_clock([target.name, repr(recipe)], late):
-                self._outcome.ending = "out of time"
-                break
-            if added := add_recipe(self._testbed, target, recipe):
+        for offer in recipes:
+            if added := add_recipe(self._testbed, *offer):
                 untimed.append(added[0])
                 self._fallbacks[added[0]] = added[1]
+                self._offers.note_built(offer, added[0])
         self._enqueue(untimed, self._seconds(3, 0.03))
 
     def _enqueue(self, trials: Sequence[Trial], seconds: float, beside: Trial | None = None) -> None:
@@ -161,12 +198,13 @@ class Search:
         """Full-precision candidates, left until nothing quantized is clearly out of their reach."""
         others = {target for target, _ in self._deferred if target.name != self._baseline.target}
         recipes, self._deferred = self._deferred, []
+        if self._evaluator.comparison.samples.fills:  # the original does not fill its padding
+            others = set()
         self._add(recipes, [trial for target in others if (trial := add_original(self._testbed, target))])
 
     def _waiting(self) -> list[Trial]:
         """Those still to be scored that could beat the best so far."""
-        unopposed = self._goal.policy.must_quantize and self._outcome.winner is self._baseline
-        best = math.inf if unopposed else self._objective.cost(self._outcome.winner)
+        best = math.inf if self._is_unopposed() else self._objective.cost(self._outcome.winner)
         unscored = (t for t in self._queue if t.status == "not scored" and (t.latency or not self._objective.timed))
         return [trial for trial in unscored if self._objective.tie * self._objective.cost(trial) < best]
 
@@ -176,18 +214,23 @@ class Search:
     def _work_through_queue(self) -> None:
         policy, scored = self._goal.policy, 0
         while self._baseline.status != "failed" and scored < policy.most_scored:
+            if self._add_hopeful_recipes():
+                continue
             in_reach = self._deferred and _FLOAT_REACH * self._fastest_waiting() > milliseconds(self._baseline)
-            if in_reach and not self._objective.for_size:
+            if in_reach and not self._objective.for_size and not (self._waiting() and self._is_short_of_time()):
                 self._add_floats()
             if not (trial := self._next()):
+                if self._add_hopeful_recipes():  # as those that were waiting have failed to run
+                    continue
                 return
             self._queue.remove(trial)
-            started, scored = self._clock.elapsed, scored + 1
+            started, scored, self._excesses[trial] = self._clock.elapsed, scored + 1, math.inf
             try:
                 excess = self._checks.score(trial)
                 self._scoring_seconds = self._clock.elapsed - started
                 if trial.status == "in budget":
                     excess = self._checks.confirm(trial, self._seconds(4, 0.05))
+                self._excesses[trial] = excess
             except (OutOfTime, KeyboardInterrupt):
                 if trial.status == "in budget" and trial is not self._outcome.winner:
                     trial.status, trial.note = "not scored", "the search stopped before its final check"
@@ -295,22 +338,57 @@ class Search:
             self._fallbacks[trial], self._parents[trial] = fallback, parent
             self._enqueue([trial], self._seconds(2, 0.02), beside=parent)
 
-    def _score_one_quantized(self) -> None:
-        """When nothing quantized won, the user should still learn what the best of them would have lost."""
-        quantized = [
-            trial for trial in self._testbed.trials if trial.quantized and trial.latency and trial.status != "failed"
-        ]
-        if (
-            quantized
-            and not any(trial.loss for trial in quantized)
-            and self._checks.quick_check(trial := min(quantized, key=milliseconds))
-        ):
+    def _leave_work_out(self) -> None:
+        """Merging and pruning, on top of the best so far."""
+        outcome, testbed = self._outcome, self._testbed
+        floats = [t for t in testbed.trials if t.plan.form == "float" and not t.quantized and t.status != "failed"]
+        for way in LessWork(testbed, self._evaluator, self._checks, self._goal, outcome, self._sample_seconds).ways:
+            bases = [trial for trial in (outcome.winner, *floats) if trial.plan.form != "original"]
+            try:
+                if bases and self._checks.quick_check(bases[0]) and (climb := way(bases[0])):
+                    outcome.unfitted = outcome.unfitted if outcome.winner.fit else outcome.winner
+                    with closing(climb.ladder):
+                        self._climb(climb, bases[0])
+            except (TrialError, EvaluatorError) as error:
+                stop_if_disk_full(error)
+                outcome.warnings.append(f"No work could be left out: {error}")
+
+    def _climb(self, climb: Climb, base: Trial) -> None:
+        """Steps are screened, and only the boldest that passes is checked in full, unless time is short."""
+        steps: dict[float, Trial] = {}
+        for left in reversed(range(_MOST_STEPS)):
+            if (share := climb.next_share()) is None:
+                return
+            plan, name = climb.ladder.plan(share), f"{base.name}, {share:.0%} {climb.ladder.what}"
+            trial = climb.built.get(plan) or self._testbed.add(name, self._testbed.launches[base].target, plan)
+            if trial is None:
+                return
+            trial.fit, trial.unseen_share, steps[share] = climb.fit, base.unseen_share, trial
+            self._testbed.time_new([trial], self._seconds(2, 0.02), beside=base)
+            for step, other in sorted(steps.items(), reverse=True):  # a bolder step's score bears on the others
+                if other.status in ("not scored", "failed"):
+                    climb.excesses[step] = math.inf if other.status == "failed" else self._checks.screen(other)
+            if left < 2 or climb.next_share() is None or self._is_short_of_time():
+                self._queue += [other for other in steps.values() if other not in self._queue]
+                self._work_through_queue()
+                for step, other in steps.items():
+                    climb.excesses[step] = max(climb.excesses[step], self._excesses.get(other, 0.0))
+
+    def _score_second_choices(self) -> None:
+        """Each runtime's fastest. Even when nothing quantized won, the user should learn what it would have lost."""
+        ran = [t for t in self._testbed.trials if t.quantized and t.latency and t.status != "failed"]
+        for trial in sorted(ran, key=milliseconds):
+            is_faster = TIE * milliseconds(trial) < milliseconds(self._baseline) and not self._goal.policy.at_face_value
+            scored = [other for other in ran if other.loss and (other.target == trial.target or not is_faster)]
+            if scored or trial.fit or not self._checks.quick_check(trial):
+                continue
             try:
                 self._checks.score(trial)
             except (TrialError, EvaluatorError) as error:
                 self._testbed.fail(trial, str(error))
                 self._outcome.warnings.append(str(error))
-            if trial.status == "in budget":
+                return
+            if trial.status == "in budget" and (self._outcome.winner is self._baseline or not is_faster):
                 trial.status, trial.note = "no faster", "in budget, but no better than the float model"
 
     def _explain_unscored(self) -> None:

@@ -5,16 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Sample
-from narrowcast.errors import EvaluatorError
-from narrowcast.measure.evaluator import Evaluate
+from narrowcast.errors import EvaluatorError, TrialError
+from narrowcast.measure.comparison import Comparison
+from narrowcast.measure.evaluator import Evaluate, Evaluator
 from narrowcast.measure.filled import Filled
+from narrowcast.quantization.methods.settings import UNPAD
+from narrowcast.quantization.network import Network
 from narrowcast.quantization.unpadding import LOW_LOGIT, Padding, Unpadding
 from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.target import Target
+from narrowcast.search.testbed import Testbed
 from narrowcast.tasks.classification import ScoresTask
 from narrowcast.tasks.metrics import Metric
 from narrowcast.tasks.task import Task
@@ -89,3 +95,45 @@ def fill_refusal(
         f"The model still computes its padding. Skipping that would fill the padded positions of {fills}, and "
         f"{reason}. If you do not read those positions, set --method unpad=on."
     )
+
+
+def skip_padding(testbed: Testbed, evaluator: Evaluator, targets: Sequence[Target]) -> str | None:
+    """Make every later candidate skip its padding, if that pays and is allowed. Returns a note if it is not."""
+    network, comparison = testbed.network, evaluator.comparison
+    asked, samples = testbed.quantizer.rules.methods.less_work.get(UNPAD), comparison.samples
+    calls = testbed.spread or [samples[index].feeds for index in samples.search[:_METRIC_SAMPLES]]
+    is_free = all(target.capabilities.shapes == "free" and not target.capabilities.stand_in for target in targets)
+    if asked is False or not (asked or (is_free and any(map(_may_be_padded, calls)))):
+        return None
+    tasks = dict(zip((spec.name for spec in network.outputs), comparison.tasks, strict=False))
+    if not (padding := network.padding()) or not (unpadding := choose_unpadding(padding, calls, tasks)):
+        reason = "the samples have little padding" if padding else "the graph does not show that a mask hides padding"
+        return f"unpad=on had no effect: {reason}." if asked else None
+    score: Evaluate | None = None
+    if evaluator.evaluate:
+        score = partial(evaluator.evaluated, name="the float model with its padding filled")
+    elif evaluator.metric:
+        score = score_by_metric(evaluator.metric, map(samples.__getitem__, samples.search), padding.mask)
+    baseline = evaluator.baseline if evaluator.evaluate else None
+    refuse = partial(fill_refusal, padding, unpadding, list(tasks), comparison.open_float, score, baseline, bool(asked))
+    if refusal := testbed.journal.recall("fills", [unpadding.fills, baseline, asked], refuse):
+        return refusal
+    try:
+        network.unpad(unpadding)
+    except TrialError as error:
+        return f"The model still computes its padding: {error}"
+    compare_filled(comparison, network)
+    return None
+
+
+def compare_filled(comparison: Comparison, network: Network) -> None:
+    """An unpadded model is held against the float model with the same fills."""
+    if (unpadding := network.unpadding) and unpadding.fills and (padding := network.padding()):
+        names = [spec.name for spec in network.outputs]
+        comparison.overwrite(partial(Filled, outputs=names, padding=padding, unpadding=unpadding))
+        comparison.samples.fills = unpadding.fills
+
+
+def _may_be_padded(feeds: Feeds) -> bool:
+    """Some input looks like a mask that hides a token."""
+    return any(array.ndim == 2 and np.array_equal(np.unique(array), [0, 1]) for array in feeds.values())

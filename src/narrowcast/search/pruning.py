@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -129,8 +128,8 @@ class Pruning(Ladder):
             for layer in testbed.network.layers()
             if layer.type.linear and (tensor := layer.activations[INPUT])
         }
-        total = math.fsum(work.values())
-        return {block.name: sum(work.get(node, 0) for node in block.nodes) / total for block in self._blocks}
+        whole = sum(work.values())
+        return {block.name: sum(work.get(node, 0) for node in sorted(block.nodes)) / whole for block in self._blocks}
 
 
 _STUDIED = ("order", "removed", "errors", "tried", "output errors")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowcast.errors import InputError, TrialError
-from narrowcast.measure.evaluator import Evaluator
+from narrowcast.measure.evaluator import Evaluator, Fit
 from narrowcast.quantization.fixed_shapes import fit_shapes, without_shapes
 from narrowcast.quantization.layer import INPUT, WEIGHT, Layer
 from narrowcast.quantization.plan import Plan, cpu_features
@@ -16,6 +16,7 @@ from narrowcast.quantization.recipe import family_of
 from narrowcast.runtimes.target import Target
 from narrowcast.search.checks import score_float
 from narrowcast.search.outcome import Outcome
+from narrowcast.search.padding import compare_filled
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial
 from narrowcast.store.plan_file import PlanFile
@@ -85,11 +86,13 @@ class Replay:
         options = self._options_here(outcome.warnings, measured=evaluator is not None)
         if evaluator:
             score_float(testbed, evaluator, outcome)
+            compare_filled(evaluator.comparison, testbed.network)
         count = len(testbed.trials)
         trial = testbed.add("the plan", self.target, self.plan)
         if trial is None and len(testbed.trials) > count:
             raise InputError(f"The plan cannot be built: {testbed.trials[-1].note} Undo your edit, or search again.")
         outcome.winner = trial = trial or baseline
+        trial.fit = Fit(frozenset(), trusted=True) if self.plan.is_fitted else None
         testbed.launches[trial] = replace(testbed.launches[trial], options=options)
         try:
             if evaluator is None:

@@ -76,7 +76,7 @@ def _unpack_refit(packed: Any) -> Refit | None:
 
 
 def _pack_refit(refit: Refit | None) -> dict[str, str] | None:
-    return refit and {name: _packed(array) for name, array in vars(refit).items()}
+    return {name: _packed(array) for name, array in vars(refit).items()} if refit else None
 
 
 def _unpacked(text: str, kind: str = "f") -> np.ndarray:
@@ -178,7 +178,7 @@ class PlanFile(Stored):
     @property
     def unpadded(self) -> Unpadding | None:
         given = self.unpadding
-        return given and Unpadding(given.mask, given.pack, tuple(given.fills.items()))
+        return Unpadding(given.mask, given.pack, tuple(given.fills.items())) if given else None
 
     @classmethod
     def explain(cls, error: Mapping[str, Any], file: Path) -> str:

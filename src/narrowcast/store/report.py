@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from narrowcast.measure.estimate import Estimate
+from narrowcast.store.slices import Slices
 from narrowcast.versioned import Json, Stored
 
 Status = Literal[
@@ -71,6 +72,25 @@ class QualityRecord(BaseModel):
     certain: bool = False
     conclusion: str = "No data was given, so nothing was measured."
     samples: dict[str, int] = {"calibration": 0, "search": 0, "held_out": 0}
+    slices: Slices = Slices()
+
+
+class PrunedBlock(BaseModel):
+    layer: str
+    kind: str
+    before: int
+    after: int
+
+
+class LessWork(BaseModel):
+    text: str
+    unpadding: Literal["trim", "pack"] | None
+    fills: dict[str, float]
+    pruned: list[PrunedBlock]
+    merges: dict[str, int]
+    fitted_samples: int
+    label_free_loss: Figure | None
+    unfitted: TrialRecord | None
 
 
 class LayerRecord(BaseModel):
@@ -197,4 +217,7 @@ class Report(SavedModel):
     repeat: Repeat
     seconds: float
     stages: dict[str, float] = Field(default_factory=dict)
+    less_work: LessWork | None = None
+    second_choice: TrialRecord | None = None
+    """The fastest trial that was in budget on another runtime."""
     trace: Json | None = None

@@ -52,6 +52,8 @@ def optimize(
     **data_options: Any,
 ) -> None:
     """Find the fastest version of a model that stays inside the budget."""
+    if not (quiet or as_json) and sys.stderr.isatty():
+        print("Starting...", end="\r", file=sys.stderr, flush=True)  # the imports below take a few seconds
     from narrowcast.api.optimize import optimize
     from narrowcast.api.result import Interrupted
     from narrowcast.cli.views import show_interruption, show_result

@@ -58,7 +58,8 @@ class Fitter:
         return rankings, cuts
 
     def discard(self) -> None:
-        for spool in (self._feeds, *self._targets.values()):
+        self._feeds.discard()
+        for spool in self._targets.values():
             spool.discard()
 
     def refit(self, removed: Mapping[str, tuple[int, ...]], advance: Callable[[], None]) -> tuple[Cut, ...]:
@@ -162,7 +163,9 @@ def _stream(stage: Stage, tensors: Feeds) -> np.ndarray:
 def _row_weights(stage: Stage, target: np.ndarray) -> np.ndarray:
     """A norm follows a residual stream, so an error counts by its share of the row's size."""
     sizes = np.mean(np.square(_rows(target)), axis=1)
-    return np.ones_like(sizes) if stage.residual is None else 1 / (sizes + 0.01 * np.median(sizes) + 1e-12)
+    if stage.residual is None:
+        return np.ones(len(sizes), np.float32)
+    return np.asarray(1 / (sizes + 0.01 * np.median(sizes) + 1e-12))
 
 
 def _carried(stage: Stage, tensors: Feeds) -> Feeds:

@@ -131,7 +131,8 @@ def _moves_rows(node: ir.Node) -> bool:
         axes = constant(operand(node, 3))
         return axes is not None and not any(is_last_axis(int(axis), data) for axis in axes)
     if is_op(node, "GatherND"):
-        return (axis_size(node.inputs[1], -1) or np.inf) + attribute(node, "batch_dims", 0) < (rank(data) or 0)
+        indexed = axis_size(node.inputs[1], -1)
+        return indexed is not None and indexed + int(attribute(node, "batch_dims", 0)) < (rank(data) or 0)
     return is_op(node, "Squeeze", "Unsqueeze") or (
         is_op(node, "Gather") and not is_last_axis(attribute(node, "axis", 0), data)
     )
