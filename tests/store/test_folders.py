@@ -65,16 +65,23 @@ def test_no_default_file_needs_vnni_even_where_it_was_built_with_it(stopwatch, t
     result = narrowcast.optimize(mlp(), mlp_feeds(60), targets=target.name, recipes="qdq", portable=portable)
     result.save(tmp_path)
     tensors = map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
-    largest = max(np.abs(array).max() for array in tensors if array.dtype == np.int8)
-    assert largest == 63
-    assert "vnni" not in result.report["cpu_features"]
+    matrices = [array.astype(int) for array in tensors if array.dtype == np.int8 and array.ndim == 2]
+    assert max(np.abs(matrix).max() for matrix in matrices) == (63 if portable else 127)
+    assert max(np.abs(matrix[::2] + matrix[1::2]).max() for matrix in matrices) <= 128
+    assert set(result.report["cpu_features"]) - {"bf16"} == (set() if portable else {"int8_pairs"})
     assert not (portable and result.report["cpu_features"])
 
 
-def test_without_vnni_onnx_runtime_takes_its_exact_kernel(folder, monkeypatch):
+def test_a_cpu_that_pairs_other_weights_gets_seven_bits(stopwatch, target, monkeypatch):
+    monkeypatch.setattr(target.runtime, "features", frozenset())
+    assert narrowcast.optimize(mlp(), mlp_feeds(60), targets=target.name, recipes="qdq").report["cpu_features"] == []
+
+
+@pytest.mark.parametrize("feature", ["vnni", "int8_pairs"])
+def test_without_the_feature_onnx_runtime_takes_its_exact_kernel(folder, monkeypatch, feature):
     monkeypatch.setattr(TARGETS["ort-cpu"].runtime, "features", frozenset())
-    edit_report(folder, cpu_features=["vnni"])
-    with pytest.warns(UserWarning, match="relies on the CPU feature vnni"):
+    edit_report(folder, cpu_features=[feature])
+    with pytest.warns(UserWarning, match=f"relies on the CPU feature {feature}"):
         session = narrowcast.load(folder).model
     assert session.get_session_options().get_session_config_entry("session.x64quantprecision") == "1"
 

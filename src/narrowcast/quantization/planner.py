@@ -10,7 +10,7 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from narrowcast.errors import InputError
-from narrowcast.formats.format import F32, INT7_WEIGHTS, UINT8, Format
+from narrowcast.formats.format import F32, INT7_WEIGHTS, PAIRED_WEIGHTS, UINT8, Format
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.quantization.error_model import ErrorModel, Errors
 from narrowcast.quantization.layer import INPUT, OUTPUT, UNBOUNDED, WEIGHT, Layer, Site
@@ -155,6 +155,8 @@ def _follow_rules(site: SiteSearch, rule: Rule | None, claims: Sequence[Claim]) 
     recipe, weight_format = site.recipe, site.weight_format
     if recipe.one_weight_scale:
         weight_format = replace(weight_format, granularity="tensor")
+    elif recipe.pairs:
+        weight_format = PAIRED_WEIGHTS
     if rule and rule.format and rule.format.granularity == "channel":
         weight_format = rule.format
     for claim in claims:

@@ -78,6 +78,8 @@ class Recipe:
     """The file gives each layer its float type, so one can stay in f32. Otherwise a runtime's option sets them all."""
     one_weight_scale: bool = False
     """A layer's int8 weights share one scale, where otherwise each output channel has its own."""
+    pairs: bool = False
+    """MatMuls take eight-bit weights in the format `pairs`, where otherwise they would have seven bits."""
     ops: tuple[str, ...] | None = None
     """The only types of layer that it quantizes, on a device that does not take all."""
     row_scales: Literal["never", "heavy tails", "always"] = "never"

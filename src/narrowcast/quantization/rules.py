@@ -93,10 +93,10 @@ def _serves(recipe: Recipe, inputs: Format, weights: Format) -> bool:
 
 def require_writable(format: Format, written: str) -> None:
     """The one list of the formats that a user can ask for by name."""
-    plain_int8 = format in (INT8, UINT8) or replace(format, used_bits=None) == INT8_WEIGHTS
+    plain_int8 = format in (INT8, UINT8) or replace(format, used_bits=None, paired=False) == INT8_WEIGHTS
     if format.is_scaled and not plain_int8 and not operands(format):
         raise InputError(
             f"{written} asks for {format}, which cannot be written. Use a float such as bf16; int8, uint8, "
-            "int8/channel, int8/channel/7bit, int16, uint16, fp8_e4m3 or fp8_e5m2; or, for weights alone, "
-            "int4, uint4, int8 or uint8 with /gall or /gN for an even N, mxfp4 or mxfp8."
+            "int8/channel, int8/channel/7bit, int8/channel/pairs, int16, uint16, fp8_e4m3 or fp8_e5m2; "
+            "or, for weights alone, int4, uint4, int8 or uint8 with /gall or /gN for an even N, mxfp4 or mxfp8."
         )

@@ -12,6 +12,7 @@ from narrowcast.errors import InputError, TrialError
 from narrowcast.quantization.layer import WEIGHT
 from narrowcast.quantization.layer_types.layer_type import MEMORY_BOUND_ROWS
 from narrowcast.quantization.network import Network
+from narrowcast.quantization.plan import INT8_PAIRS
 from narrowcast.quantization.recipe import Occasion, Recipe
 from narrowcast.quantization.rules import Rules
 from narrowcast.runtimes.target import Target
@@ -53,6 +54,8 @@ def gather_recipes(
             and not (policy.must_quantize and recipe.family == "f32")
         ):
             recipe = recipe if families is None else replace(recipe, occasion="always")
+            if not portable and not policy.at_face_value:  # compat saves a bare file, which no `load` checks
+                recipe = replace(recipe, pairs=INT8_PAIRS in target.runtime.features)
             offers.append((target, recipe if policy.runtime_options else replace(recipe, options=())))
     return offers
 

@@ -115,7 +115,7 @@ class Replay:
             if (safe := runtime.options_without(feature, options)) is None and measured:
                 raise InputError(
                     f"{problem}, so its results would be wrong. Give no data, to build it for another machine, "
-                    "or add /7bit to the formats of its weights and of attention's input1."
+                    "or end the formats of its weights and of attention's input1 in /7bit."
                 )
             if safe is None:
                 warnings.append(f"{problem}. Its results on this machine are wrong, and `load` refuses it.")

@@ -15,7 +15,7 @@ import numpy as np
 from narrowcast.data.feeds import Feeds
 from narrowcast.formats.format import BF16, F16, Format
 from narrowcast.quantization.capabilities import Options
-from narrowcast.quantization.plan import VNNI
+from narrowcast.quantization.plan import INT8_PAIRS, VNNI
 from narrowcast.runtimes.devices import provider_prefix
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.ort.runner import OrtRunner
@@ -58,7 +58,7 @@ class OrtRuntime(Runtime):
     def options_without(self, feature: str, options: Options) -> Options | None:
         # This moves s8 weights to the slower u8 x u8 kernel, which cannot saturate.
         safe = {**options, "session.x64quantprecision": "1"}
-        return safe if feature == VNNI and self.sums_exactly(safe) else None
+        return safe if feature in (VNNI, INT8_PAIRS) and self.sums_exactly(safe) else None
 
     def float_note(self, format: Format) -> str:
         note = f"It computes in f32 where it has no {format} kernel, as for most arithmetic on x86."

@@ -19,7 +19,7 @@ from narrowcast.quantization.calibration import Calibration
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.conversion import Conversion
 from narrowcast.quantization.passes import Pass
-from narrowcast.quantization.plan import VNNI, Plan, cpu_features
+from narrowcast.quantization.plan import INT8_PAIRS, VNNI, Plan, cpu_features
 from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.target import Target
@@ -116,7 +116,7 @@ def convert_precision(
     features = [
         f
         for f in cpu_features(plan, network.layers())
-        if f == VNNI or f in target.runtime.features & {*options.values()}
+        if f in (VNNI, INT8_PAIRS) or f in target.runtime.features & {*options.values()}
     ]
     notes = [f"{format} on {target.name}: {note}" for format in plan.formats if (note := _note(target, format))]
     if not plan.formats and rules.formats != {F32}:
