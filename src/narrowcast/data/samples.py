@@ -273,11 +273,11 @@ class Samples:
         margin: float = 1.0,
         drifts: bool = False,
     ) -> None:
-        indices = list(map(self._append, calibration)), list(map(self._append, checks))
-        self.probes.append(Probe(what, *indices, margin, drifts))
+        self.probes.append(Probe(what, self.add_made(calibration), self.add_made(checks), margin, drifts))
 
-    def add_drift(self, what: str, checks: Sequence[Sample]) -> None:
-        self.drift = Probe(what, (), list(map(self._append, checks)), drifts=True) if checks else None
+    def add_made(self, samples: Iterable[Sample]) -> list[int]:
+        """Samples that are not the user's own. Returns their indices."""
+        return list(map(self._append, samples))
 
     def for_calibration(self, count: int) -> list[int]:
         return [*self.search[:count], *(index for probe in self.probes for index in probe.calibration)]

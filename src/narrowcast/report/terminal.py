@@ -158,10 +158,8 @@ def show_report(out: Console, report: Report) -> None:
         what = "a distance" if quality.slices.is_distance else "a loss"
         lines["Worst slice"] = f"{worst.name}, with {what} of {loss} on {worst.samples} samples"
     if (second := report.second_choice) and second.loss:
-        loss = loss_text(second.loss.value, as_share)
-        lines["Next runtime"] = (
-            f"{second.name}, {ms_text(second.milliseconds)} ms, loss {loss}: --target {second.target}"
-        )
+        figures = f"{ms_text(second.milliseconds)} ms, loss {loss_text(second.loss.value, as_share)}"
+        lines["Runner-up"] = f"{second.name}, {figures}. Get it with --target {second.target}"
     if quality.output_kinds:
         lines["Compared"] = kinds_text(quality.output_kinds)
     lines["Size"] = f"{size_text(report.float_size_bytes)} to {size_text(report.size_bytes)}"

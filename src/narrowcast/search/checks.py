@@ -98,14 +98,13 @@ class Checks:
         return excess
 
     def _trend_excess(self, trial: Trial) -> float:
-        """One score is mostly chance. So the loss is also taken to follow the distance, over this and bolder trials."""
-        own = self._qualities[trial]
-        if own.expected is not None or own.distance is None:
+        """One score is mostly chance. So the loss is also taken to follow the output error, over this and bolder trials."""
+        if self._qualities[trial].expected is not None:
             return 0.0
-        pairs = [(q.loss.value, q.distance.value) for t, q in self._qualities.items() if t.fit and q.distance]
-        near = [(max(loss, 0), far) for loss, far in pairs if own.distance.value / 2 <= far < math.inf]
-        losses, distances = sum(loss for loss, _ in near), sum(far for _, far in near)
-        return self._excess(own.distance.value * losses / distances / _ROOM) if distances else 0.0
+        errors = self.output_errors
+        bolder = [other for other in self._qualities if other.fit and errors[trial] <= errors[other] < math.inf]
+        loss, error = sum(self._qualities[other].loss.value for other in bolder), sum(map(errors.__getitem__, bolder))
+        return self._excess(errors[trial] * loss / error / _ROOM) if error else 0.0
 
     def _excess(self, loss: float) -> float:
         if self._policy.any_loss and math.isfinite(loss):

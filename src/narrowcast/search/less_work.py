@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from narrowcast.data.samples import Sample
-from narrowcast.data.scrambling import scramble, token_input
+from narrowcast.data.samples import Probe, Sample
+from narrowcast.data.scrambling import scramble
 from narrowcast.measure.evaluator import Evaluator, Fit
 from narrowcast.measure.fed_rows import row_digests
 from narrowcast.quantization.methods.settings import MERGE, PRUNE
@@ -27,10 +27,11 @@ _FEWEST_SAMPLES = 96
 _FEWEST_WEIGHTS = 2**20
 _LEAST_ROOM = 0.15
 _FITTED_SHARE, _FEWEST_FITTED = 0.55, 16
+_MOST_COPIES = 5
 _FIT_SECONDS, _TRIAL_SECONDS, _DRIFT_SECONDS = 12.0, 35.0, 8.0
 """What the float model would spend on the samples for each."""
 _TRIED_SAMPLES, _DRIFT_SAMPLES = (8, 48), (32, 160)
-_BOLD_SHARE = 0.35
+_BOLD_SHARE = 0.5
 """Where a score alone judges, a bold first step shows its trend better than a safe one."""
 
 
@@ -105,14 +106,23 @@ class LessWork:
         if not (fitted and tried):
             self._decline(PRUNE, "there are too few samples")
             return None
+        # A few hundred short texts have fewer rows than a refit has unknowns.
+        spare = self._affordable(_FIT_SECONDS, (0, _MOST_COPIES * len(fitted))) - len(fitted)
+        fitted += samples.add_made(self._scrambled(fitted, spare))
         if not trusted:
-            self._add_drift(unseen)
+            drifted = self._scrambled([*unseen, *samples.held_out], self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES))
+            samples.drift = Probe("on scrambled text", (), samples.add_made(drifted), drifts=True) if drifted else None
             fitted += [index for probe in samples.probes for index in probe.calibration]
         opener, for_size = partial(testbed.open_file, self._goal.analysis_target), self._goal.objective.for_size
         ladder = Pruning(testbed, self._evaluator.comparison, opener, blocks, base, fitted, tried, for_size)
         first = ladder.share_at((AIM - excess) * self._evaluator.label_free().budget.amount)
         is_scored = trusted and self._evaluator.label_free() is not self._evaluator
-        return Climb(ladder, Fit(frozenset(fitted), trusted), excess, max(first, _BOLD_SHARE * is_scored))
+        return Climb(
+            ladder,
+            Fit(frozenset(index for index in fitted if index < len(samples)), trusted),
+            excess,
+            max(first, _BOLD_SHARE * is_scored),
+        )
 
     def _blocks(self) -> list[Block]:
         """Unasked, only a transformer is pruned. A block with a pinned layer never is."""
@@ -140,8 +150,7 @@ class LessWork:
         """Under a time limit, the stages shrink together."""
         return int(np.clip(self._testbed.context.clock.allowance(seconds, seconds / 400) / self._seconds, *limits))
 
-    def _add_drift(self, unseen: Sequence[int]) -> None:
-        indices = [*unseen, *self._samples.held_out][: self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES)]
-        feeds = [self._samples[index].feeds for index in indices]
-        if not self._samples.decoder and (name := token_input(feeds)):
-            self._samples.add_drift("on scrambled text", [Sample(one, None) for one in scramble(feeds, name)])
+    def _scrambled(self, indices: Sequence[int], count: int) -> list[Sample]:
+        if self._samples.decoder or count <= 0:
+            return []
+        return [Sample(feeds, None) for feeds in scramble([self._samples[index].feeds for index in indices], count)]

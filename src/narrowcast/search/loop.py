@@ -341,17 +341,25 @@ class Search:
     def _leave_work_out(self) -> None:
         """Merging and pruning, on top of the best so far."""
         outcome, testbed = self._outcome, self._testbed
-        floats = [t for t in testbed.trials if t.plan.form == "float" and not t.quantized and t.status != "failed"]
         for way in LessWork(testbed, self._evaluator, self._checks, self._goal, outcome, self._sample_seconds).ways:
-            bases = [trial for trial in (outcome.winner, *floats) if trial.plan.form != "original"]
             try:
-                if bases and self._checks.quick_check(bases[0]) and (climb := way(bases[0])):
+                if (base := self._base_to_fit()) and (climb := way(base)):
                     outcome.unfitted = outcome.unfitted if outcome.winner.fit else outcome.winner
                     with closing(climb.ladder):
-                        self._climb(climb, bases[0])
+                        self._climb(climb, base)
             except (TrialError, EvaluatorError) as error:
                 stop_if_disk_full(error)
                 outcome.warnings.append(f"No work could be left out: {error}")
+
+    def _base_to_fit(self) -> Trial | None:
+        """The winner, or the next best. A lean recipe spends much of the budget on a little speed."""
+        winner = self._outcome.winner
+        usable = [t for t in self._testbed.trials if t.status in ("not scored", "in budget", "no faster") and t.latency]
+        lean = {trial for trial, fallback in self._fallbacks.items() if fallback.recipe.lean}
+        if winner.plan.form == "original":
+            return next((trial for trial in usable if trial.plan.form == "float" and not trial.quantized), None)
+        close = [t for t in usable if t not in lean and milliseconds(t) <= _CONTENDER * milliseconds(winner)]
+        return min(close, key=milliseconds, default=winner) if winner in lean else winner
 
     def _climb(self, climb: Climb, base: Trial) -> None:
         """Steps are screened, and only the boldest that passes is checked in full, unless time is short."""
@@ -363,6 +371,7 @@ class Search:
             trial = climb.built.get(plan) or self._testbed.add(name, self._testbed.launches[base].target, plan)
             if trial is None:
                 return
+            trial.name = name
             trial.fit, trial.unseen_share, steps[share] = climb.fit, base.unseen_share, trial
             self._testbed.time_new([trial], self._seconds(2, 0.02), beside=base)
             for step, other in sorted(steps.items(), reverse=True):  # a bolder step's score bears on the others

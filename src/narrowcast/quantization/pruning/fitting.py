@@ -81,7 +81,7 @@ class Fitter:
                 tensors[stage.result] = _product(inputs, weights) + bias
                 if name in refitted:
                     errors = target - _stream(stage, tensors)
-                    moments.add(_rows(inputs), _rows(errors), share * _row_weights(stage, target))
+                    moments.add(_rows(inputs), _rows(errors), share)
                 waiting.append((_carried(stage, tensors), inputs if name in refitted else None))
             refit = moments.finish().refit() if name in refitted else None
             cuts += [Cut(name, gone, refit)] if refit else []
@@ -101,7 +101,7 @@ class Fitter:
                 if not np.isfinite(target := _stream(stage, tensors)).all():
                     raise TrialError(f"the result of {stage.block.name} holds inf or NaN.")
                 rows = _rows(inputs)
-                moments.add(rows, rows[:, :0], share * _row_weights(stage, target))
+                moments.add(rows, rows[:, :0], share)
                 targets.append(target)
                 following.append(_carried(stage, tensors))
             if states is not self._feeds:
@@ -158,14 +158,6 @@ def _stream(stage: Stage, tensors: Feeds) -> np.ndarray:
     if stage.residual is None or np.broadcast_shapes(result.shape, tensors[stage.residual].shape) != result.shape:
         return result
     return np.asarray(result + tensors[stage.residual])
-
-
-def _row_weights(stage: Stage, target: np.ndarray) -> np.ndarray:
-    """A norm follows a residual stream, so an error counts by its share of the row's size."""
-    sizes = np.mean(np.square(_rows(target)), axis=1)
-    if stage.residual is None:
-        return np.ones(len(sizes), np.float32)
-    return np.asarray(1 / (sizes + 0.01 * np.median(sizes) + 1e-12))
 
 
 def _carried(stage: Stage, tensors: Feeds) -> Feeds:

@@ -10,7 +10,7 @@ import numpy as np
 from narrowcast.quantization.pruning.block import Block, Refit
 
 _CHUNK_ROWS = 2048
-_DAMPING = 0.01
+_DAMPING = 0.05
 _ROWS_PER_INPUT = 3
 """With fewer rows than this for each unknown, a fit is held closer to the weights that it starts from."""
 
@@ -24,8 +24,8 @@ class Moments:
         self._origin: np.ndarray | None = None
         self._sums: list[np.ndarray] = []
 
-    def add(self, inputs: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> None:
-        self._waiting.append((inputs, errors, weights))
+    def add(self, inputs: np.ndarray, errors: np.ndarray, weight: float) -> None:
+        self._waiting.append((inputs, errors, np.full(len(inputs), weight, np.float32)))
         self.rows += len(inputs)
         if sum(len(part[0]) for part in self._waiting) >= _CHUNK_ROWS:
             self._flush()

@@ -12,7 +12,7 @@ _SHARED = (
 )  # fmt: skip
 _TARGETS_OWN = (
     "repeat_norms", "scale_values_early", "merge_projections", "fuse_attention", "fuse_integer_attention",
-    "transpose_keys_late",
+    "transpose_keys_late", "slice_queries", "standardize_attention",
 )  # fmt: skip
 PATTERNS = (*_SHARED, *_TARGETS_OWN)
 

@@ -7,6 +7,7 @@ from narrowcast.backends.onnx.passes.activations import fuse_gelu, fuse_layer_no
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_outer_inputs, name_rows_apart, upgrade_opset
 from narrowcast.backends.onnx.passes.constants import fold_constants
 from narrowcast.backends.onnx.passes.half_precision import widen_halves
+from narrowcast.backends.onnx.passes.heads import respell_heads
 from narrowcast.backends.onnx.passes.pools import shield_pools
 from narrowcast.backends.onnx.passes.reshapes import fix_reshapes, fold_shapes, split_gemms, unflatten_matmuls
 from narrowcast.backends.onnx.passes.scales import fold_scales
@@ -33,5 +34,6 @@ PREPARATION = (
     Pass("shield_pools", shield_pools),
     Pass("name_outer_inputs", name_outer_inputs),
     Pass("name_rows_apart", name_rows_apart),
+    Pass("respell_heads", respell_heads),
     Pass("infer_shapes", infer_shapes),
 )
