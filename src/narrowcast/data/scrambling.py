@@ -11,7 +11,8 @@ import numpy as np
 from narrowcast.data.drivers.decoder import MASK, TOKENS
 from narrowcast.data.feeds import Feeds
 
-_SWAPPED = (0.1, 0.5)
+LIGHTLY, HEAVILY = (0.1, 0.5), (0.6, 1.0)
+"""The least and the greatest share of a text's tokens that are swapped."""
 _STRUCTURAL = 0.9
 """A token that this share of the texts has, such as a separator, stays where it is."""
 
@@ -23,7 +24,7 @@ def _token_input(samples: Sequence[Feeds]) -> str | None:
     return TOKENS if TOKENS in varied else max(varied, key=varied.__getitem__, default=None)
 
 
-def scramble(samples: Sequence[Feeds], count: int) -> Iterator[dict[str, np.ndarray]]:
+def scramble(samples: Sequence[Feeds], count: int, shares: tuple[float, float]) -> Iterator[dict[str, np.ndarray]]:
     """`count` of the samples in turn, with some tokens swapped for other samples' or for any up to their greatest.
 
     There are none if the samples are not text.
@@ -33,12 +34,12 @@ def scramble(samples: Sequence[Feeds], count: int) -> Iterator[dict[str, np.ndar
     texts = [row for feeds in samples for row in np.where(_is_real(feeds, name), feeds[name].astype(np.int64), -1)]
     counts = Counter(token for text in texts for token in set(text.tolist()))
     structural = [-1, *(token for token, count in counts.items() if count >= _STRUCTURAL * len(texts))]
-    words, random = np.concatenate(texts), np.random.default_rng(0)
+    words, random = np.concatenate(texts), np.random.default_rng(count)
     if not (words := words[~np.isin(words, structural)]).size:
         return
     for feeds in islice(cycle(samples), count):
         tokens = feeds[name]
-        swapped = random.random(tokens.shape) < random.uniform(*_SWAPPED, (len(tokens), 1))
+        swapped = random.random(tokens.shape) < random.uniform(*shares, (len(tokens), 1))
         known, unknown = random.choice(words, tokens.shape), random.integers(words.min(), words.max() + 1, tokens.shape)
         others = np.where((random.random(tokens.shape) < 0.5) | np.isin(unknown, structural), known, unknown)
         swapped &= _is_real(feeds, name) & ~np.isin(tokens, structural)

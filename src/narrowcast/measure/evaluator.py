@@ -358,7 +358,7 @@ class Evaluator:
             risks.append(Risk("in the outputs that the metric does not read", loss, indices))
         for probe in self._probes_for(candidate):
             probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}")
-            margin = 1 / _DRIFT_ALLOWANCE if candidate.fit and probe.drifts else probe.margin
+            margin = probe.margin / (_DRIFT_ALLOWANCE if candidate.fit and probe.drifts else 1)
             risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, margin), probe.checks))
         return replace(quality, risks=risks, slices=slices)
 

@@ -98,7 +98,7 @@ class Checks:
         return excess
 
     def _trend_excess(self, trial: Trial) -> float:
-        """One score is mostly chance. So the loss is also taken to follow the output error, over this and bolder trials."""
+        """One score is mostly chance, so the loss is also read from its trend over this and all bolder trials."""
         if self._qualities[trial].expected is not None:
             return 0.0
         errors = self.output_errors

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from narrowcast.data.samples import Probe, Sample
-from narrowcast.data.scrambling import scramble
+from narrowcast.data.scrambling import HEAVILY, LIGHTLY, scramble
 from narrowcast.measure.evaluator import Evaluator, Fit
 from narrowcast.measure.fed_rows import row_digests
 from narrowcast.quantization.methods.settings import MERGE, PRUNE
@@ -27,7 +27,9 @@ _FEWEST_SAMPLES = 96
 _FEWEST_WEIGHTS = 2**20
 _LEAST_ROOM = 0.15
 _FITTED_SHARE, _FEWEST_FITTED = 0.55, 16
-_MOST_COPIES = 5
+_MOST_COPIES, _MOST_STOOD_FOR = 5, 4.0
+_SCRAMBLED_MARGIN = 2.0
+"""Real text of another kind loses more than scrambled text, of which the fit has seen some."""
 _FIT_SECONDS, _TRIAL_SECONDS, _DRIFT_SECONDS = 12.0, 35.0, 8.0
 """What the float model would spend on the samples for each."""
 _TRIED_SAMPLES, _DRIFT_SAMPLES = (8, 48), (32, 160)
@@ -100,29 +102,41 @@ class LessWork:
             )
         if (excess := self._base_excess(base, trusted)) is None:
             return None
-        fitted = self._fitted(trusted)
-        unseen = [index for index in samples.search if index not in fitted]
-        tried = unseen[: self._affordable(_TRIAL_SECONDS / (2 * len(blocks)), _TRIED_SAMPLES)]
-        if not (fitted and tried):
+        own = self._fitted(trusted)
+        if not own or not (unseen := [index for index in samples.search if index not in own]):
             self._decline(PRUNE, "there are too few samples")
             return None
         # A few hundred short texts have fewer rows than a refit has unknowns.
-        spare = self._affordable(_FIT_SECONDS, (0, _MOST_COPIES * len(fitted))) - len(fitted)
-        fitted += samples.add_made(self._scrambled(fitted, spare))
+        spare = self._affordable(_FIT_SECONDS, (0, _MOST_COPIES * len(own))) - len(own)
+        fitted, drifted = (
+            [*own, *self._scrambled(own, spare, LIGHTLY)],
+            self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES),
+        )
         if not trusted:
-            drifted = self._scrambled([*unseen, *samples.held_out], self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES))
-            samples.drift = Probe("on scrambled text", (), samples.add_made(drifted), drifts=True) if drifted else None
             fitted += [index for probe in samples.probes for index in probe.calibration]
+            if checks := self._scrambled([*samples.held_out, *unseen], drifted, HEAVILY):
+                samples.drift = Probe("on scrambled text", (), checks, _SCRAMBLED_MARGIN, drifts=True)
+        pools = [unseen[: 2 * drifted], self._scrambled(unseen, drifted // 2, HEAVILY)]
+        tried, stands_for = self._telling(pools, self._affordable(_TRIAL_SECONDS / (2 * len(blocks)), _TRIED_SAMPLES))
         opener, for_size = partial(testbed.open_file, self._goal.analysis_target), self._goal.objective.for_size
         ladder = Pruning(testbed, self._evaluator.comparison, opener, blocks, base, fitted, tried, for_size)
-        first = ladder.share_at((AIM - excess) * self._evaluator.label_free().budget.amount)
-        is_scored = trusted and self._evaluator.label_free() is not self._evaluator
-        return Climb(
-            ladder,
-            Fit(frozenset(index for index in fitted if index < len(samples)), trusted),
-            excess,
-            max(first, _BOLD_SHARE * is_scored),
-        )
+        label_free = self._evaluator.label_free()
+        first = ladder.share_at((AIM - excess) * label_free.budget.amount * stands_for)
+        first = max(first, _BOLD_SHARE) if trusted and label_free is not self._evaluator else first
+        return Climb(ladder, Fit(frozenset(own), trusted), excess, first)
+
+    def _telling(self, pools: Sequence[Sequence[int]], count: int) -> tuple[list[int], float]:
+        """About `count` samples on which damage would show, and for how many of its pool each one's loss stands.
+
+        An answer that the model is sure of hardly moves, so those are left out.
+        """
+        comparison, pools = self._evaluator.comparison, [pool for pool in pools if pool]
+        if not comparison.is_answer.any():
+            return list(pools[0][:count]), 1.0
+        comparison.prepare([index for pool in pools for index in pool])
+        ranked = [sorted(pool, key=lambda index: comparison.confidence([index])) for pool in pools]
+        unsure = [pool[: count // len(pools)] for pool in ranked]
+        return [index for pool in unsure for index in pool], min(len(pools[0]) / len(unsure[0]), _MOST_STOOD_FOR)
 
     def _blocks(self) -> list[Block]:
         """Unasked, only a transformer is pruned. A block with a pinned layer never is."""
@@ -150,7 +164,8 @@ class LessWork:
         """Under a time limit, the stages shrink together."""
         return int(np.clip(self._testbed.context.clock.allowance(seconds, seconds / 400) / self._seconds, *limits))
 
-    def _scrambled(self, indices: Sequence[int], count: int) -> list[Sample]:
+    def _scrambled(self, indices: Sequence[int], count: int, shares: tuple[float, float]) -> list[int]:
         if self._samples.decoder or count <= 0:
             return []
-        return [Sample(feeds, None) for feeds in scramble([self._samples[index].feeds for index in indices], count)]
+        texts = [self._samples[index].feeds for index in indices[: max(count, _FEWEST_SAMPLES)]]
+        return self._samples.add_made(Sample(feeds, None) for feeds in scramble(texts, count, shares))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, dropwhile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from narrowcast.errors import TrialError
 from narrowcast.quantization.pruning.block import Cut, Refit, Stage
 from narrowcast.quantization.pruning.least_squares import Moments, remove_units
 
+_CHUNK_BYTES = 2**26
 _TRIED_SHARES = (0.3, 0.65)
 
 
@@ -29,6 +32,16 @@ class Ranking:
     """The mean squared error of the block's result after each step."""
     tried: np.ndarray
     """The few steps at which to measure what that error does to the outputs."""
+
+
+class _Chunk(NamedTuple):
+    """Some calls, run up to a block's result."""
+
+    tensors: list[dict[str, np.ndarray]]
+    inputs: np.ndarray
+    """The closing layer's, as rows."""
+    weights: np.ndarray
+    """How much each row counts."""
 
 
 class Fitter:
@@ -73,19 +86,19 @@ class Fitter:
         cuts, states = [], self._feeds
         refitted = {stage.block.name for stage in dropwhile(lambda s: not removed.get(s.block.name), self._stages)}
         for stage in self._stages:
-            name, moments = stage.block.name, Moments()
-            kept = stage.block.kept_channels(gone := removed.get(name, ()))
-            weights, bias, waiting = stage.weights[kept], stage.bias, self._spool()
-            for tensors, target, share in zip(self._run(stage, states), self._targets[name], self._shares, strict=True):
-                inputs = tensors.pop(stage.closing_input).take(kept, axis=-1)
-                tensors[stage.result] = _product(inputs, weights) + bias
+            name, moments, waiting = stage.block.name, Moments(), self._spool()
+            gone, targets = removed.get(name, ()), iter(self._targets[name])
+            for chunk in self._run(stage, states, stage.block.kept_channels(gone)):
                 if name in refitted:
-                    errors = target - _stream(stage, tensors)
-                    moments.add(_rows(inputs), _rows(errors), share)
-                waiting.append((_carried(stage, tensors), inputs if name in refitted else None))
+                    errors = _rows([next(targets) - _stream(stage, tensors) for tensors in chunk.tensors])
+                    moments.add(chunk.inputs, errors, chunk.weights)
+                waiting.append((_carried(stage, chunk), chunk.inputs))
             refit = moments.finish().refit() if name in refitted else None
             cuts += [Cut(name, gone, refit)] if refit else []
-            states = self._replace(states, _corrected(stage, waiting, refit))
+            states = self._spool()
+            for carried, inputs in waiting:
+                for state in _corrected(stage, carried, inputs, refit):
+                    states.append(state)
             waiting.discard()
             advance()
         states.discard()
@@ -95,34 +108,30 @@ class Fitter:
         states = self._feeds
         for stage in self._stages:
             moments, targets, following = Moments(), self._spool(), self._spool()
-            for tensors, share in zip(self._run(stage, states), self._shares, strict=True):
-                inputs = tensors[stage.closing_input]
-                tensors[stage.result] = _product(inputs, stage.weights) + stage.bias
-                if not np.isfinite(target := _stream(stage, tensors)).all():
-                    raise TrialError(f"the result of {stage.block.name} holds inf or NaN.")
-                rows = _rows(inputs)
-                moments.add(rows, rows[:, :0], share)
-                targets.append(target)
-                following.append(_carried(stage, tensors))
-            if states is not self._feeds:
-                states.discard()
+            for chunk in self._run(stage, states, stage.block.kept_channels(())):
+                if not np.isfinite(chunk.inputs).all():
+                    raise TrialError(f"the input of {stage.block.name} holds inf or NaN.")
+                moments.add(chunk.inputs, chunk.inputs[:, :0], chunk.weights)
+                for tensors, state in zip(chunk.tensors, _carried(stage, chunk), strict=True):
+                    targets.append(_stream(stage, tensors))
+                    following.append(state)
             states, self._targets[stage.block.name] = following, targets
             yield stage, moments
         states.discard()
 
-    def _run(self, stage: Stage, states: Iterable[Feeds]) -> Iterator[dict[str, np.ndarray]]:
+    def _run(self, stage: Stage, states: Spool[Feeds], kept: np.ndarray) -> Iterator[_Chunk]:
+        """With the closing layer's own weights for the inputs that are `kept`. It uses up `states`."""
+        weights, waiting = stage.weights[kept], list[tuple[dict[str, np.ndarray], float]]()
         with self._open_file(stage.file) as run:
-            for state in states:
+            for number, (state, share) in enumerate(zip(states, self._shares, strict=True), 1):
                 outputs = run({name: state[name] for name in stage.inputs})
-                yield {**state, **dict(zip(stage.outputs, outputs, strict=True))}
-
-    def _replace(self, old: Spool[Feeds], states: Iterable[Feeds]) -> Spool[Feeds]:
-        new = self._spool()
-        for state in states:
-            new.append(state)
-        if old is not self._feeds:
-            old.discard()
-        return new
+                waiting.append(({**state, **dict(zip(stage.outputs, outputs, strict=True))}, share))
+                # Many at a time: NumPy's threads and the runtime's would slow each other if they took short turns.
+                if number == len(states) or sum(t[stage.closing_input].nbytes for t, _ in waiting) >= _CHUNK_BYTES:
+                    yield _close(stage, waiting, kept, weights)
+                    waiting = []
+        if states is not self._feeds:
+            states.discard()
 
     def _spool(self) -> Spool:  # type: ignore[type-arg]
         return Spool(next(self._files))
@@ -145,12 +154,29 @@ def _rank(stage: Stage, moments: Moments) -> tuple[Ranking, list[Cut]]:
     return Ranking(np.array(order), np.array(removed), np.cumsum(errors), tried), examples
 
 
-def _corrected(stage: Stage, waiting: Iterable[tuple[Feeds, np.ndarray]], refit: Refit | None) -> Iterator[Feeds]:
-    change = refit.weights if refit else None
-    for state, inputs in waiting:
-        if refit and change is not None and stage.result in state:
-            state = {**state, stage.result: state[stage.result] + _product(inputs, change) + refit.bias}
-        yield state
+def _close(
+    stage: Stage, calls: Sequence[tuple[dict[str, np.ndarray], float]], kept: np.ndarray, weights: np.ndarray
+) -> _Chunk:
+    inputs = [tensors.pop(stage.closing_input) for tensors, _ in calls]
+    rows, counts = _rows(inputs), [math.prod(array.shape[:-1]) for array in inputs]
+    rows = rows if len(kept) == rows.shape[1] else rows.take(kept, axis=1)
+    results = np.split(rows @ weights + stage.bias, np.cumsum(counts)[:-1])
+    for (tensors, _), array, result in zip(calls, inputs, results, strict=True):
+        tensors[stage.result] = result.reshape(*array.shape[:-1], weights.shape[1])
+    shares = np.repeat(np.array([share for _, share in calls], np.float32), counts)
+    return _Chunk([tensors for tensors, _ in calls], rows, shares)
+
+
+def _corrected(stage: Stage, states: list[Feeds], inputs: np.ndarray, refit: Refit | None) -> Iterator[Feeds]:
+    if refit is None or stage.result not in stage.carried:
+        yield from states
+        return
+    changes, start = inputs @ refit.weights + refit.bias, 0
+    for state in states:
+        result = state[stage.result]
+        stop = start + math.prod(result.shape[:-1])
+        yield {**state, stage.result: result + changes[start:stop].reshape(result.shape)}
+        start = stop
 
 
 def _stream(stage: Stage, tensors: Feeds) -> np.ndarray:
@@ -160,13 +186,9 @@ def _stream(stage: Stage, tensors: Feeds) -> np.ndarray:
     return np.asarray(result + tensors[stage.residual])
 
 
-def _carried(stage: Stage, tensors: Feeds) -> Feeds:
-    return {name: tensors[name] for name in stage.carried}
+def _carried(stage: Stage, chunk: _Chunk) -> list[Feeds]:
+    return [{name: tensors[name] for name in stage.carried} for tensors in chunk.tensors]
 
 
-def _rows(tensor: np.ndarray) -> np.ndarray:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-def _product(inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.asarray(_rows(inputs) @ weights).reshape(*inputs.shape[:-1], weights.shape[1])
+def _rows(tensors: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors])

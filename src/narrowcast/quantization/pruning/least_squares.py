@@ -9,7 +9,6 @@ import numpy as np
 
 from narrowcast.quantization.pruning.block import Block, Refit
 
-_CHUNK_ROWS = 2048
 _DAMPING = 0.05
 _ROWS_PER_INPUT = 3
 """With fewer rows than this for each unknown, a fit is held closer to the weights that it starts from."""
@@ -20,21 +19,11 @@ class Moments:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._origin: np.ndarray | None = None
         self._sums: list[np.ndarray] = []
 
-    def add(self, inputs: np.ndarray, errors: np.ndarray, weight: float) -> None:
-        self._waiting.append((inputs, errors, np.full(len(inputs), weight, np.float32)))
+    def add(self, inputs: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> None:
         self.rows += len(inputs)
-        if sum(len(part[0]) for part in self._waiting) >= _CHUNK_ROWS:
-            self._flush()
-
-    def _flush(self) -> None:
-        if not self._waiting:
-            return
-        inputs, errors, weights = map(np.concatenate, zip(*self._waiting, strict=True))
-        self._waiting.clear()
         if self._origin is None:  # near the mean, so that f32 sums do not cancel
             self._origin = weights @ inputs / weights.sum()
         root = np.sqrt(weights)
@@ -43,7 +32,6 @@ class Moments:
         self._sums = [old + new for old, new in zip(self._sums, sums, strict=True)] if self._sums else sums
 
     def finish(self) -> Covariances:
-        self._flush()
         offset, mean_error, squares, products = (part / self._sums[0] for part in self._sums[1:])
         squares -= np.outer(offset, offset)
         damping = _DAMPING * max(_ROWS_PER_INPUT * len(squares) / self.rows, 1)
