@@ -163,14 +163,24 @@ class Evaluator:
     def final_check(self, candidate: Candidate) -> Quality:
         """On samples that the search did not use, if there are any."""
         indices = _unseen(self._samples.held_out or self._samples.search, candidate)
-        return self.check(candidate, indices[: _ESTIMATE_SAMPLES if self.evaluate else _MOST_SAMPLES], "Final check")
+        indices = indices[: _ESTIMATE_SAMPLES if self.evaluate else _MOST_SAMPLES]
+        quality = self.check(candidate, indices, "Final check")
+        if candidate.fit is None or quality.expected is None:
+            return quality
+        # The fit took many of the search's samples, so the forecast rests on all that it did not see.
+        parts = _unseen(self._samples.search, candidate)[:_ESTIMATE_SAMPLES], indices
+        results = [result for part in parts for result in self._read_in_parts(candidate, part, "Final check")]
+        return replace(quality, expected=self._quality(candidate, results).expected)
 
     def check(self, candidate: Candidate, indices: Sequence[int], stage: str) -> Quality:
         """On every one of these samples."""
         results = self._read_in_parts(candidate, indices, stage)
+        return self._with_risks(candidate, self._quality(candidate, results), indices, results)
+
+    def _quality(self, candidate: Candidate, results: list[SampleResult]) -> Quality:
         if self.evaluate:
-            return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=True), indices, results)
-        return self._with_risks(candidate, self._from_results(candidate, results), indices, results)
+            return self._by_evaluator(candidate, results, is_final=True)
+        return self._from_results(candidate, results)
 
     def tells(self, loss: Estimate) -> bool:
         """Whether the samples show, and do not only suggest, that the loss is within the budget."""
@@ -359,7 +369,12 @@ class Evaluator:
         for probe in self._probes_for(candidate):
             probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}")
             margin = probe.margin / (_DRIFT_ALLOWANCE if candidate.fit and probe.drifts else 1)
-            risks.append(Risk(probe.what, self._probed_loss(quality, usual, probed, margin), probe.checks))
+            loss = self._probed_loss(quality, usual, probed, margin)
+            if candidate.fit and probe.drifts and quality.expected and len(probed) < _FEWEST_TO_TELL:
+                # One changed answer among so few is chance, so the output error must have grown to match.
+                growth = _worst(probed, OUTPUT_ERROR) / max(_worst(results, OUTPUT_ERROR), 1e-30)
+                loss = min(loss, margin * quality.expected.value * growth) if math.isfinite(loss) else loss
+            risks.append(Risk(probe.what, loss, probe.checks))
         return replace(quality, risks=risks, slices=slices)
 
     def _probes_for(self, candidate: Candidate) -> list[Probe]:

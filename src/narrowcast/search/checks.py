@@ -21,6 +21,8 @@ _ROOM = 0.85
 _MAY_LOSE_MORE = "fresh samples may lose more than the budget"
 _CAUTION = 0.8
 """How far towards the top of its interval an expected loss is taken to lie. Fewer samples make that wider."""
+_STEERING_CAUTION = 0.3
+"""The same while a fitted trial is searched for. Its final check has twice the samples, and takes the full caution."""
 
 
 def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome) -> None:
@@ -72,7 +74,7 @@ class Checks:
     def label_free_excess(self, trial: Trial) -> float:
         """What fresh samples may lose, with the trial's status left as it is."""
         with self._testbed.candidate(trial, anywhere=True) as candidate:
-            return self._label_free._estimated_excess(self._label_free._evaluator.measure(candidate))
+            return self._label_free._estimated_excess(self._label_free._evaluator.measure(candidate), 0.0)
 
     def screen(self, trial: Trial) -> float:
         """The excess that steers pruning and merging. A trial that passes is left to be scored."""
@@ -119,7 +121,7 @@ class Checks:
             self._qualities[trial] = quality = evaluator.measure(candidate)
         trial.loss, trial.score = quality.loss, quality.score
         measured = self._excess(self._steadied(quality)) if sound else math.inf
-        estimated = self._estimated_excess(quality)
+        estimated = self._estimated_excess(quality, _STEERING_CAUTION if trial.fit else _CAUTION)
         if max(measured, estimated) <= 1:
             trial.status = "in budget"
             return self._risk(trial, quality, "over budget") or max(measured, estimated)
@@ -143,12 +145,12 @@ class Checks:
             return loss
         return min(loss, (loss + quality.expected.value) / 2)
 
-    def _estimated_excess(self, quality: Quality) -> float:
+    def _estimated_excess(self, quality: Quality, caution: float = _CAUTION) -> float:
         """How many times the allowed loss fresh samples may have."""
         if self._policy.at_face_value or (expected := quality.expected) is None:
             return 0.0
         high = expected.interval[1] if expected.interval else 2 * expected.value
-        return self._excess(max(expected.value, _ROOM * (expected.value + _CAUTION * (high - expected.value))))
+        return self._excess(max(expected.value, _ROOM * (expected.value + caution * (high - expected.value))))
 
     def _risk(self, trial: Trial, quality: Quality, status: Status) -> float:
         """The excess of a risk that rules the trial out, or 0."""

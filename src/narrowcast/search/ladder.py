@@ -52,8 +52,11 @@ class Climb:
     """Steps that making the ladder has already built."""
     excesses: dict[float, float] = field(default_factory=dict)
 
-    def next_share(self) -> float | None:
-        """Where the estimate, scaled by what was measured nearest to the limit, just stays inside it."""
+    def next_share(self, least: float = 0.0) -> float | None:
+        """Where the estimate, scaled by what was measured nearest to the limit, just stays inside it.
+
+        None if that is no bolder than `least`, or than a step that has passed.
+        """
         ladder, room = self.ladder, AIM - self.base_excess
         passed = max((share for share, excess in self.excesses.items() if excess <= 1), default=0.0)
         failed = min((share for share, excess in self.excesses.items() if excess > 1), default=np.inf)
@@ -64,4 +67,4 @@ class Climb:
             allowed = [ladder.loss_at(step) * room / excess for step, excess in zip(near, added, strict=True)]
             share = ladder.share_at(float(np.mean(allowed)))
         share = round(min(share, failed - LEAST_SHARE, ladder.shares[-1]), 2)
-        return share if share >= passed + LEAST_SHARE else None
+        return share if share >= max(passed, least) + LEAST_SHARE else None

@@ -108,10 +108,8 @@ class LessWork:
             return None
         # A few hundred short texts have fewer rows than a refit has unknowns.
         spare = self._affordable(_FIT_SECONDS, (0, _MOST_COPIES * len(own))) - len(own)
-        fitted, drifted = (
-            [*own, *self._scrambled(own, spare, LIGHTLY)],
-            self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES),
-        )
+        fitted = [*own, *self._scrambled(own, spare, LIGHTLY)]
+        drifted = self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES)
         if not trusted:
             fitted += [index for probe in samples.probes for index in probe.calibration]
             if checks := self._scrambled([*samples.held_out, *unseen], drifted, HEAVILY):

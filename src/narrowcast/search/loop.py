@@ -364,8 +364,9 @@ class Search:
     def _climb(self, climb: Climb, base: Trial) -> None:
         """Steps are screened, and only the boldest that passes is checked in full, unless time is short."""
         steps: dict[float, Trial] = {}
+        least = 1 - self._objective.cost(self._outcome.winner) / self._objective.cost(base)
         for left in reversed(range(_MOST_STEPS)):
-            if (share := climb.next_share()) is None:
+            if (share := climb.next_share(least)) is None:
                 return
             plan, name = climb.ladder.plan(share), f"{base.name}, {share:.0%} {climb.ladder.what}"
             trial = climb.built.get(plan) or self._testbed.add(name, self._testbed.launches[base].target, plan)
@@ -377,7 +378,7 @@ class Search:
             for step, other in sorted(steps.items(), reverse=True):  # a bolder step's score bears on the others
                 if other.status in ("not scored", "failed"):
                     climb.excesses[step] = math.inf if other.status == "failed" else self._checks.screen(other)
-            if left < 2 or climb.next_share() is None or self._is_short_of_time():
+            if left < 2 or climb.next_share(least) is None or self._is_short_of_time():
                 self._queue += [other for other in steps.values() if other not in self._queue]
                 self._work_through_queue()
                 for step, other in steps.items():
