@@ -22,7 +22,7 @@ from narrowcast.tasks.registry import METRICS
 class Function(Runner):
     """A model and a candidate."""
 
-    model, name, unseen_share, mixes_rows = None, "candidate", 0.0, False
+    model, name, unseen_share, mixes_rows, fit = None, "candidate", 0.0, False, None
 
     def __init__(self, function):
         self.function = function

@@ -126,8 +126,10 @@ class Evaluator:
         return Evaluator(self.comparison, share, None, True, None, self._progress)
 
     def score_float(self, runner: Runner, inputs: Sequence[str] = ()) -> float:
+        """With the names of the model's `inputs`, the rows that are fed are noted."""
         try:
-            self.baseline = self.evaluated(FedRows(runner, inputs, self.fed_rows), "the float model")
+            watched = FedRows(runner, inputs, self.fed_rows) if inputs else runner
+            self.baseline = self.evaluated(watched, "the float model")
         except TrialError as error:
             raise EvaluatorError(f"evaluate gave the float model a feed that it cannot run: {error}") from error
         if self.baseline == 0 and self.budget.relative:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from narrowcast.errors import InputError
+from narrowcast.errors import InputError, TrialError
 from narrowcast.formats.format import F32
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
@@ -80,7 +80,10 @@ class Quantizer:
         if plan.form == "original" and not plan.choices:  # the model may be one that cannot be prepared
             return plan
         if plan.unpadding:
-            self.network.unpad(plan.unpadding)
+            try:
+                self.network.unpad(plan.unpadding)
+            except TrialError as error:
+                raise InputError(f"Its unpadding does not fit the model: {error} Undo your edit.") from error
         if plan.cuts:
             check_cuts(plan.cuts, self.network.blocks())
         layers = self.network.layers()

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from narrowcast.measure.budget import Budget
 from narrowcast.report.plot import lay_out
-from narrowcast.report.terminal import kinds_text, loss_text, ms_text, printable, size_text
+from narrowcast.report.terminal import kinds_text, loss_text, ms_text, printable, size_text, slice_table
 from narrowcast.store.folder import PAGE_MARK
 from narrowcast.store.report import Report, Status, TimedCall
 
@@ -34,6 +34,7 @@ def render_page(report: Report) -> str:
     axes = [True, False] if report.objective == "size" else [False]
     plots = [lay_out(trials, budget.amount, budget.relative, by_size) for by_size in (axes if timed else [True])]
     covered = report.coverage.text if report.coverage else ""
+    slice_columns, slice_rows = slice_table(report.quality.slices, report.budget)
     return _template().render(
         dict(report),
         headline=report.verdict.replace(f" {covered}", "") if covered else report.verdict,
@@ -42,6 +43,8 @@ def render_page(report: Report) -> str:
         loss_text=partial(_fine_loss_text, as_share=budget.relative),
         share_text=partial(_fine_loss_text, as_share=True),
         plots=plots,
+        slice_columns=slice_columns,
+        slice_rows=slice_rows,
         longest_stages=_longest_stages(report),
         front={mark.number for mark in plots[0].marks if mark.on_front},
         format_counts=Counter(layer.format for layer in report.layers).most_common(),

@@ -25,14 +25,15 @@ _STEERING_CAUTION = 0.3
 """The same while a fitted trial is searched for. Its final check has twice the samples, and takes the full caution."""
 
 
-def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome) -> None:
+def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome, notes_rows: bool = False) -> None:
     """Never taken from the journal: this score is all that can show that `evaluate` has changed."""
     baseline = outcome.baseline
     baseline.status, baseline.loss = "in budget", Estimate(0.0)
     evaluator.comparison.fit_tasks()
     if evaluator.evaluate:
         with testbed.open(baseline) as runner:
-            baseline.score = score = evaluator.score_float(runner, [spec.name for spec in testbed.network.inputs])
+            inputs = [spec.name for spec in testbed.network.inputs] if notes_rows else []
+            baseline.score = score = evaluator.score_float(runner, inputs)
         earlier = [note["float_score"] for note in testbed.journal.values(NOTE) if "float_score" in note]
         if earlier and score not in earlier:
             outcome.warnings.append(

@@ -94,12 +94,9 @@ class LessWork:
         if not (blocks := self._blocks()):
             self._decline(PRUNE, "the model has no attention or FFN that can be pruned")
             return None
-        if trusted and len(self._unfed([*samples.search, *samples.held_out])) < min(_FEWEST_FITTED, len(samples) / 3):
+        if trusted and (problem := self._why_score_cannot_judge()):
             trusted = False
-            self._warnings.append(
-                "evaluate feeds nearly all of the samples, so it cannot judge a model that is fitted to them, and "
-                "pruning had to keep the label-free loss in budget too. Give more samples than evaluate uses."
-            )
+            self._warnings.append(f"Pruning had to keep the label-free loss in budget too, as {problem}.")
         if (excess := self._base_excess(base, trusted)) is None:
             return None
         own = self._fitted(trusted)
@@ -122,6 +119,16 @@ class LessWork:
         first = ladder.share_at((AIM - excess) * label_free.budget.amount * stands_for)
         first = max(first, _BOLD_SHARE) if trusted and label_free is not self._evaluator else first
         return Climb(ladder, Fit(frozenset(own), trusted), excess, first)
+
+    def _why_score_cannot_judge(self) -> str | None:
+        """A model must not be fitted to the rows that are its only judge."""
+        if not self._evaluator.evaluate:
+            return None
+        if not self._evaluator.fed_rows:
+            return "evaluate does not call its argument, and so the rows that it feeds are unknown"
+        if len(self._unfed(range(len(self._samples)))) < min(_FEWEST_FITTED, len(self._samples) / 3):
+            return "evaluate feeds nearly all of the samples. Give it fewer, or give more samples"
+        return None
 
     def _telling(self, pools: Sequence[Sequence[int]], count: int) -> tuple[list[int], float]:
         """About `count` samples on which damage would show, and for how many of its pool each one's loss stands.

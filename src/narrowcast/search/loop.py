@@ -68,7 +68,7 @@ class Search:
     def run(self) -> Outcome:
         outcome = self._outcome
         try:
-            score_float(self._testbed, self._evaluator, outcome)
+            score_float(self._testbed, self._evaluator, outcome, notes_rows=not self._goal.policy.at_face_value)
             if self._calibrate():
                 self._add_first_recipes()
                 self._work_through_queue()

@@ -55,7 +55,9 @@ def gather_recipes(
         ):
             recipe = recipe if families is None else replace(recipe, occasion="always")
             if not portable and not policy.at_face_value:  # compat saves a bare file, which no `load` checks
-                recipe = replace(recipe, pairs=INT8_PAIRS in target.runtime.features)
+                recipe = replace(
+                    recipe, pairs=target.capabilities.takes_pairs and INT8_PAIRS in target.runtime.features
+                )
             offers.append((target, recipe if policy.runtime_options else replace(recipe, options=())))
     return offers
 
