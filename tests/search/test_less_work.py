@@ -7,11 +7,12 @@ import pytest
 
 import narrowcast
 from narrowcast.data.scrambling import HEAVILY, scramble
-from narrowcast.measure.evaluator import Fit
 from narrowcast.measure.fed_rows import row_digests
+from narrowcast.measure.quality import Fit
 from narrowcast.quantization.pruning.fitting import Fitter
 from narrowcast.search import less_work
-from narrowcast.search.ladder import Climb, Ladder
+from narrowcast.search.climb import Climb
+from narrowcast.search.ladder import Ladder
 
 from encoders import encoder
 from graphs import error_energy, mlp, mlp_feeds, normal, run, saved

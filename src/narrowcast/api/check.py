@@ -18,7 +18,8 @@ from narrowcast.data.options import DataOptions, check_keywords
 from narrowcast.data.samples import Data, Samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.measure.comparison import Comparison
-from narrowcast.measure.evaluator import Candidate, Evaluate, Evaluator
+from narrowcast.measure.evaluator import Evaluate, Evaluator
+from narrowcast.measure.quality import Candidate
 from narrowcast.models.artifact import open_artifact
 from narrowcast.models.model import Examples, Model, ModelSource
 from narrowcast.models.original import find_original, open_original

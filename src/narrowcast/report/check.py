@@ -7,7 +7,8 @@ import math
 from pydantic import BaseModel
 from rich.console import Console
 
-from narrowcast.measure.evaluator import Evaluator, Quality
+from narrowcast.measure.evaluator import Evaluator
+from narrowcast.measure.quality import Quality
 from narrowcast.report.slices import describe_slices
 from narrowcast.report.summary import RANDOM_DATA
 from narrowcast.report.terminal import estimate_text, kinds_text, say, show_slices

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from narrowcast.data.drivers.decoder import TOKENS
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Samples, real_tokens
-from narrowcast.measure.evaluator import Quality
+from narrowcast.measure.quality import Quality
 from narrowcast.store.report import Coverage, finite
 
 

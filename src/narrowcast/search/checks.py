@@ -8,7 +8,8 @@ from functools import cached_property
 
 from narrowcast.errors import TrialError
 from narrowcast.measure.estimate import Estimate
-from narrowcast.measure.evaluator import Evaluator, Quality
+from narrowcast.measure.evaluator import Evaluator
+from narrowcast.measure.quality import Quality
 from narrowcast.search.objective import TIE
 from narrowcast.search.outcome import Goal, Outcome
 from narrowcast.search.testbed import Testbed

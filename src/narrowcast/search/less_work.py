@@ -9,13 +9,14 @@ import numpy as np
 
 from narrowcast.data.samples import Probe, Sample
 from narrowcast.data.scrambling import HEAVILY, LIGHTLY, scramble
-from narrowcast.measure.evaluator import Evaluator, Fit
+from narrowcast.measure.evaluator import Evaluator
 from narrowcast.measure.fed_rows import row_digests
+from narrowcast.measure.quality import Fit
 from narrowcast.quantization.methods.settings import MERGE, PRUNE
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.pruning.block import Block
 from narrowcast.search.checks import Checks
-from narrowcast.search.ladder import AIM, Climb
+from narrowcast.search.climb import AIM, Climb
 from narrowcast.search.merging import FIRST_SHARE, Merging
 from narrowcast.search.outcome import Goal, Outcome
 from narrowcast.search.pruning import Pruning

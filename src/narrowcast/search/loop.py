@@ -7,7 +7,7 @@ queue. The first to pass every check is therefore the fastest that was measured 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -23,8 +23,8 @@ from narrowcast.runtimes.target import Target
 from narrowcast.search.calibration import RecordedCalibration
 from narrowcast.search.candidates import add_original, add_recipe
 from narrowcast.search.checks import Checks, score_float
+from narrowcast.search.climb import Climber
 from narrowcast.search.fallback import Fallback, FallbackPlanner
-from narrowcast.search.ladder import Climb
 from narrowcast.search.less_work import LessWork
 from narrowcast.search.objective import TIE
 from narrowcast.search.offers import Offers
@@ -37,7 +37,7 @@ from narrowcast.search.trial import Trial, milliseconds
 from narrowcast.store.journal import stop_if_disk_full
 
 _CONTENDER = 1.12
-_MOST_FALLBACKS, _MOST_STEPS = 10, 4
+_MOST_FALLBACKS = 10
 _AMPLE_TIME = 4
 """With this many times as long to go as has gone, a search need not hurry."""
 _CALIBRATION_SAMPLES, _OVERFLOW_SAMPLES = (16, 256), (16, 64)
@@ -244,7 +244,8 @@ class Search:
                 if policy.takes_first:
                     return
                 self._try_fewer_widened(trial)
-            elif excess > 1 and scored < policy.most_scored:
+            # A lean plan's best fallback is already in the queue: the same plan with all of its smoothing.
+            elif excess > 1 and scored < policy.most_scored and not self._is_lean(trial):
                 self._fall_back(trial, excess)
                 if self._last_resorts and trial.plan.integer_layers and self._outcome.winner is self._baseline:
                     # The weights alone lose less than int8 inputs do.
@@ -291,8 +292,7 @@ class Search:
             or len(self._parents) >= _MOST_FALLBACKS
         ):
             return
-        # A lean plan's best fallback is already in the queue: the same plan with all of its smoothing.
-        if self._outcome.winner is not self._baseline or fallback.recipe.lean:
+        if self._outcome.winner is not self._baseline:
             return
         if not fallback.widened:  # its layers are ranked on the samples that it failed on
             self._fallbacks[trial] = fallback = replace(fallback, evidence=tuple(self._checks.evidence.get(trial, ())))
@@ -340,13 +340,14 @@ class Search:
 
     def _leave_work_out(self) -> None:
         """Merging and pruning, on top of the best so far."""
-        outcome, testbed = self._outcome, self._testbed
+        outcome, testbed, cost = self._outcome, self._testbed, self._objective.cost
+        climber = Climber(testbed, self._checks, self._seconds(2, 0.02), self._is_short_of_time, self._settle)
         for way in LessWork(testbed, self._evaluator, self._checks, self._goal, outcome, self._sample_seconds).ways:
             try:
                 if (base := self._base_to_fit()) and (climb := way(base)):
                     outcome.unfitted = outcome.unfitted if outcome.winner.fit else outcome.winner
                     with closing(climb.ladder):
-                        self._climb(climb, base)
+                        climber.climb(climb, base, 1 - cost(outcome.winner) / cost(base))
             except (TrialError, EvaluatorError) as error:
                 stop_if_disk_full(error)
                 outcome.warnings.append(f"No work could be left out: {error}")
@@ -355,34 +356,18 @@ class Search:
         """The winner, or the next best. A lean recipe spends much of the budget on a little speed."""
         winner = self._outcome.winner
         usable = [t for t in self._testbed.trials if t.status in ("not scored", "in budget", "no faster") and t.latency]
-        lean = {trial for trial, fallback in self._fallbacks.items() if fallback.recipe.lean}
         if winner.plan.form == "original":
             return next((trial for trial in usable if trial.plan.form == "float" and not trial.quantized), None)
-        close = [t for t in usable if t not in lean and milliseconds(t) <= _CONTENDER * milliseconds(winner)]
-        return min(close, key=milliseconds, default=winner) if winner in lean else winner
+        close = [t for t in usable if not self._is_lean(t) and milliseconds(t) <= _CONTENDER * milliseconds(winner)]
+        return min(close, key=milliseconds, default=winner) if self._is_lean(winner) else winner
 
-    def _climb(self, climb: Climb, base: Trial) -> None:
-        """Steps are screened, and only the boldest that passes is checked in full, unless time is short."""
-        steps: dict[float, Trial] = {}
-        least = 1 - self._objective.cost(self._outcome.winner) / self._objective.cost(base)
-        for left in reversed(range(_MOST_STEPS)):
-            if (share := climb.next_share(least)) is None:
-                return
-            plan, name = climb.ladder.plan(share), f"{base.name}, {share:.0%} {climb.ladder.what}"
-            trial = climb.built.get(plan) or self._testbed.add(name, self._testbed.launches[base].target, plan)
-            if trial is None:
-                return
-            trial.name = name
-            trial.fit, trial.unseen_share, steps[share] = climb.fit, base.unseen_share, trial
-            self._testbed.time_new([trial], self._seconds(2, 0.02), beside=base)
-            for step, other in sorted(steps.items(), reverse=True):  # a bolder step's score bears on the others
-                if other.status in ("not scored", "failed"):
-                    climb.excesses[step] = math.inf if other.status == "failed" else self._checks.screen(other)
-            if left < 2 or climb.next_share(least) is None or self._is_short_of_time():
-                self._queue += [other for other in steps.values() if other not in self._queue]
-                self._work_through_queue()
-                for step, other in steps.items():
-                    climb.excesses[step] = max(climb.excesses[step], self._excesses.get(other, 0.0))
+    def _is_lean(self, trial: Trial) -> bool:
+        return trial in self._fallbacks and self._fallbacks[trial].recipe.lean
+
+    def _settle(self, trials: Sequence[Trial]) -> Mapping[Trial, float]:
+        self._queue += [trial for trial in trials if trial not in self._queue]
+        self._work_through_queue()
+        return self._excesses
 
     def _score_second_choices(self) -> None:
         """Each runtime's fastest. Even when nothing quantized won, the user should learn what it would have lost."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from narrowcast.measure.estimate import Estimate
-from narrowcast.measure.evaluator import Quality
+from narrowcast.measure.quality import Quality
 from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.target import Target

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowcast.errors import InputError, TrialError
-from narrowcast.measure.evaluator import Evaluator, Fit
+from narrowcast.measure.evaluator import Evaluator
+from narrowcast.measure.quality import Fit
 from narrowcast.quantization.fixed_shapes import fit_shapes, without_shapes
 from narrowcast.quantization.layer import INPUT, WEIGHT, Layer
 from narrowcast.quantization.plan import Plan, cpu_features

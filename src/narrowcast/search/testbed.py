@@ -16,7 +16,7 @@ import numpy as np
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import arrays_digest
 from narrowcast.errors import TrialError
-from narrowcast.measure.evaluator import Candidate
+from narrowcast.measure.quality import Candidate
 from narrowcast.measure.timing import Timings, time_interleaved
 from narrowcast.quantization.network import Network
 from narrowcast.quantization.plan import Plan

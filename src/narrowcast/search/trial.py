@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from narrowcast.measure.estimate import Estimate
-from narrowcast.measure.evaluator import Fit
+from narrowcast.measure.quality import Fit
 from narrowcast.quantization.plan import Plan
 from narrowcast.store.report import Figure, Measurement, Status, TrialRecord, finite
 
