@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import narrowcast
@@ -15,7 +16,7 @@ from narrowcast.search.climb import Climb
 from narrowcast.search.ladder import Ladder
 
 from encoders import encoder
-from graphs import error_energy, mlp, mlp_feeds, normal, run, saved
+from graphs import error_energy, mlp, mlp_feeds, normal, parse, run, saved
 from prunable import Layer, layer_feeds
 from vits import Vit
 
@@ -220,7 +221,62 @@ def test_scrambling_keeps_separators_and_padding():
 
 
 def test_a_row_is_known_again_in_any_batch_and_padding():
-    names = ["input_ids", "attention_mask"]
-    alone = row_digests({"input_ids": np.int32([[5, 6]]), "attention_mask": np.int32([[1, 1]])}, names)
-    batch = row_digests({"input_ids": [[7, 8, 9], [0, 5, 6]], "attention_mask": [[1, 1, 1], [0, 1, 1]]}, names)
+    names = ["input_ids", "input_mask"]
+    alone = row_digests({"input_ids": np.int32([[5, 6]]), "input_mask": np.int32([[1, 1]])}, names)
+    batch = row_digests({"input_ids": [[7, 8, 9], [0, 5, 6]], "input_mask": [[1, 1, 1], [0, 1, 1]]}, names)
     assert alone < batch
+
+
+def test_a_small_error_rate_does_not_widen_the_label_free_budget(tmp_path):
+    model, feeds = Layer().model(), layer_feeds(150)
+    score = first_output_only(feeds[:50])
+    narrowcast.optimize(model, feeds, lambda run: 0.02 * score(run), False, 0.005, **QUICK).save(tmp_path / "out")
+    assert loss_of(tmp_path / "out", model, layer_feeds(50, seed=1)) < 0.005
+
+
+def test_check_and_replay_see_drift_that_the_score_does_not(tmp_path):
+    def narrow(feeds):
+        return [{"x": np.tile(feed["x"][..., :16], 2)} for feed in feeds]
+
+    # Half of the heads repeat the others only while the input's halves are equal.
+    layer, apart = Layer().with_twins(), normal(16, 16, scale=0.2)
+    layer.w["wv"][:, 16:] += np.vstack([apart, -apart])
+    model, feeds, drifted = saved(layer.model(), tmp_path / "m.onnx"), narrow(layer_feeds(150)), layer_feeds(40, 1)
+    narrowcast.optimize(model, feeds, first_output_only(feeds[:20]), **QUICK).save(folder := tmp_path / "out")
+    evaluate = first_output_only(drifted)
+    assert narrowcast.check(folder, narrow(drifted), evaluate)
+    assert not narrowcast.check(folder, drifted, evaluate)
+    replayed = narrowcast.optimize(model, drifted, evaluate, plan=folder).report["quality"]
+    assert replayed["conclusion"] == "The loss is over the budget by the label-free loss."
+
+
+def test_a_step_whose_score_fails_is_followed_by_a_safer_one():
+    model, feeds = Layer().model(), layer_feeds(150)
+    wanted = run(model, feeds[0])
+
+    def evaluate(runner):
+        return 1.0 if error_energy(wanted, runner(feeds[0])) < 0.05 else np.nan
+
+    report = narrowcast.optimize(model, feeds, evaluate, methods=ON, **QUICK).report
+    assert any(trial["status"] == "failed" for trial in report["trials"])
+    assert report["less_work"]["pruned"]
+
+
+def test_categories_that_cannot_be_scrambled_do_not_stop_a_search():
+    model = Layer().with_twins().model()
+    lookup = parse(
+        """lookup (int64[batch, 6] ids) => (float[batch, 6, 32] x) {
+            place = Add(ids, starts)  x = Gather(categories, place)
+        }""",
+        starts=[0, 50, 100, 150, 200, 250],
+        categories=normal(252, 32),
+    )
+    random = np.random.default_rng(0)
+    feeds = [{"ids": random.integers([50] * 5 + [2])[None]} for _ in range(150)]
+    report = narrowcast.optimize(onnx.compose.merge_models(lookup, model, [("x", "x")]), feeds, **QUICK).report
+    assert report["less_work"]["pruned"]
+
+
+def test_convert_refuses_what_needs_a_search(tmp_path):
+    with pytest.raises(narrowcast.InputError, match="prune needs a search"):
+        narrowcast.convert(mlp(), "bf16", tmp_path / "out.onnx", methods=ON)

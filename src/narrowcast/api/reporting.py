@@ -48,7 +48,7 @@ def make_result(
     )
     busy = outcome.busy or any(trial.status in ("chosen", "not scored", "no faster") for trial in testbed.disturbed)
     decided = verdict(outcome, testbed.trials, objective.for_size, quality.in_budget, synthetic, stand_in)
-    less_work, second = describe_less_work(outcome, network), second_choice(testbed.trials, winner)
+    less_work, second = describe_less_work(outcome, network, objective), second_choice(testbed.trials, winner)
     remarks = [
         less_work.text if less_work else "",
         coverage.text if coverage and outcome.final else "",
@@ -110,6 +110,7 @@ def make_result(
     scratch.keep_only(files[0].parent)
     plan = with_shapes(winner.plan, network, target.capabilities)
     stored = PlanFile.of(target.name, plan, job.quantizer.statistics, network.sha256)
+    stored.guarded = outcome.guarded
     return Result(report, stored, files, network.source_files, scratch)
 
 

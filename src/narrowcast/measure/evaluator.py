@@ -61,8 +61,22 @@ class Evaluator:
         """One that holds the distance from the float model to the same budget."""
         if not (self.evaluate or self.metric):
             return self
-        share = Budget(self.budget.amount / self._in_budget_terms(1.0), relative=True)
+        share = Budget(self.budget.amount / self._full_scale, relative=True)
         return Evaluator(self.comparison, share, None, True, None, self._progress)
+
+    @property
+    def _full_scale(self) -> float:
+        """What an absolute budget is a share of. A small error rate says nothing of that: it runs up to 1, or 100."""
+        score = 0.0 if self.budget.relative else abs(self.baseline or 0.0)
+        rises = self.metric.higher_is_better if self.metric else self._higher_is_better
+        return 1.0 if score <= 1 else score if rises else max(score, 100.0)
+
+    def guarded(self, quality: Quality) -> Quality:
+        """For a saved result whose label-free loss had to be in budget too."""
+        if self.label_free() is self or quality.distance is None:
+            return quality
+        risk = Risk("by the label-free loss", quality.distance.value * self._full_scale, ())
+        return replace(quality, risks=[*quality.risks, risk])
 
     def score_float(self, runner: Runner, inputs: Sequence[str] = ()) -> float:
         """With the names of the model's `inputs`, the rows that are fed are noted."""

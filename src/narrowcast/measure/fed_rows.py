@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from narrowcast.data.drivers.decoder import MASK
 from narrowcast.data.feeds import Feeds
 from narrowcast.runtimes.runner import Runner
 
@@ -31,10 +30,10 @@ class FedRows(Runner):
 def row_digests(feeds: Feeds, inputs: Sequence[str]) -> set[bytes]:
     """By the model's main input. A row has the same one in any batch, with any padding, and in any type."""
     arrays = {name: np.atleast_2d(np.asarray(feeds[name])) for name in inputs if name in feeds}
-    mask = arrays.pop(MASK, None)
+    masks = [arrays.pop(name) for name in list(arrays) if "mask" in name.lower()]
     if (main := max(arrays.values(), key=np.size, default=None)) is None or main.dtype.kind not in "fiub":
         return set()
-    real = mask != 0 if mask is not None and mask.shape == main.shape else [...] * len(main)
+    real = next((mask != 0 for mask in masks if mask.shape == main.shape), [...] * len(main))
     return {
         hashlib.sha256(row[keep].astype(np.float32).tobytes()).digest() for row, keep in zip(main, real, strict=True)
     }

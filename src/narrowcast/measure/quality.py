@@ -31,6 +31,8 @@ class Fit(NamedTuple):
     """Those that it was fitted to, which therefore cannot judge it."""
     trusted: bool
     """The user's own measure, on data like theirs, is all that counts."""
+    is_fed: bool = False
+    """`evaluate` feeds some of the samples."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class Conversion(Rules):
         cls, dt: str, given: Rules | None = None, ops: str | Iterable[str] | None = None, convert_io: bool = False
     ) -> Conversion:
         types, given = parse_types(dt), given or Rules()
+        if asked := [name for name, is_on in given.methods.less_work.items() if is_on]:
+            raise InputError(f"The method {asked[0]} needs a search. Leave it out, or use `narrowcast optimize`.")
         if re.search(r"int\d+(/\w+)*/tensor", dt):
             raise InputError(NO_TENSOR_SCALE)
         if isinstance(types, Format):

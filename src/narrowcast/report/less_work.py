@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from narrowcast.quantization.network import Network
+from narrowcast.search.objective import Objective
 from narrowcast.search.outcome import Outcome
-from narrowcast.search.trial import Trial, milliseconds
+from narrowcast.search.trial import Trial
 from narrowcast.store.report import Figure, LessWork, PrunedBlock
 
 
-def describe_less_work(outcome: Outcome, network: Network) -> LessWork | None:
+def describe_less_work(outcome: Outcome, network: Network, objective: Objective) -> LessWork | None:
     winner, plan = outcome.winner, outcome.winner.plan
     if not (plan.unpadding or plan.is_fitted):
         return None
@@ -18,9 +19,9 @@ def describe_less_work(outcome: Outcome, network: Network) -> LessWork | None:
         for cut in plan.cuts
         if cut.removed and (block := blocks[cut.block])
     ]
-    label_free = outcome.label_free.loss if outcome.label_free else None
+    label_free = outcome.final.distance if outcome.guarded and outcome.final else None
     return LessWork(
-        text=" ".join(filter(None, [_unpadded_text(winner), _fitted_text(outcome, pruned, network)])),
+        text=" ".join(filter(None, [_unpadded_text(winner), _fitted_text(outcome, pruned, network, objective)])),
         unpadding=("pack" if plan.unpadding.pack else "trim") if plan.unpadding else None,
         fills=dict(plan.unpadding.fills) if plan.unpadding else {},
         pruned=pruned,
@@ -38,7 +39,7 @@ def _unpadded_text(winner: Trial) -> str:
     return f"It skips padding, whose positions hold {fills}." if fills else "It skips padding."
 
 
-def _fitted_text(outcome: Outcome, pruned: list[PrunedBlock], network: Network) -> str:
+def _fitted_text(outcome: Outcome, pruned: list[PrunedBlock], network: Network, objective: Objective) -> str:
     winner, steps = outcome.winner, []
     if not winner.plan.is_fitted:
         return ""
@@ -49,11 +50,16 @@ def _fitted_text(outcome: Outcome, pruned: list[PrunedBlock], network: Network) 
     if winner.plan.merges:
         steps.append(f"{sum(count for _, count in winner.plan.merges)} tokens are merged")
     text = f"It was fitted to the samples: {', and '.join(steps) or 'its weights are refitted'}."
-    if outcome.label_free:
-        text += f" Its label-free loss is {outcome.label_free.loss.value:.2%}, on samples that the fit never saw."
-    elif outcome.ending != "replayed":
+    if outcome.ending == "replayed":
+        return text
+    if outcome.guarded and outcome.final and (distance := outcome.final.distance):
+        text += f" Its label-free loss is {distance.value:.2%}, on samples that the fit never saw."
+    else:
         text += " As asked, it was judged only on data like theirs."
-    if (other := outcome.unfitted) and other.latency and winner.latency:
-        ratio = milliseconds(other) / milliseconds(winner)
-        text += f" The best without that is {other.name} on {other.target}, which takes {ratio:.2f} times as long."
+    if winner.fit and winner.fit.is_fed:
+        text += " Its score may be too kind, as evaluate feeds some samples that it was fitted to."
+    if other := outcome.unfitted:
+        ratio = objective.cost(other) / objective.cost(winner)
+        cost = f"is {ratio:.2f} times as large" if objective.for_size else f"takes {ratio:.2f} times as long"
+        text += f" The best without that is {other.name} on {other.target}, which {cost}."
     return f"{text} If your data changes, run `narrowcast check`."

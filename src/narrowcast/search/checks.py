@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from narrowcast.errors import TrialError
+from narrowcast.errors import EvaluatorError, TrialError
 from narrowcast.measure.estimate import Estimate
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.measure.quality import Quality
@@ -83,9 +83,12 @@ class Checks:
         assert trial.fit is not None
         if not self.quick_check(trial):
             return math.inf
-        if not trial.fit.trusted:
-            excess = self._as_second_judge(trial, self._label_free.score)
-        elif (excess := self.score(trial)) <= 1 and (excess := max(excess, self._trend_excess(trial))) > 1:
+        try:
+            excess = self.score(trial) if trial.fit.trusted else self._as_second_judge(trial, self._label_free.score)
+        except (TrialError, EvaluatorError) as error:
+            self._testbed.fail(trial, str(error))
+            return math.inf
+        if trial.fit.trusted and excess <= 1 and (excess := max(excess, self._trend_excess(trial))) > 1:
             trial.status, trial.note = "too close", _MAY_LOSE_MORE
         if excess <= 1:
             trial.status, trial.note = "not scored", ""
@@ -175,7 +178,7 @@ class Checks:
             return excess
         outcome = self._outcome
         outcome.speedup, outcome.final, outcome.winner = speedup, self._finals[trial], trial
-        outcome.label_free = self._label_free._finals[trial] if is_guarded else None
+        outcome.guarded = is_guarded
         outcome.busy = trial in self._testbed.disturbed
         return 0.0
 

@@ -46,6 +46,7 @@ class Climb:
         if self.excesses:
             near = [step for step in (passed, failed) if step in self.excesses]
             added = [max(self.excesses[step] - self.base_excess, room / _BOLDEST_STEP) for step in near]
+            added = [min(excess, room * _BOLDEST_STEP**2) for excess in added]  # one that failed to run has no bound
             allowed = [ladder.loss_at(step) * room / excess for step, excess in zip(near, added, strict=True)]
             share = ladder.share_at(float(np.mean(allowed)))
         share = round(min(share, failed - _LEAST_SHARE, ladder.shares[-1]), 2)

@@ -7,11 +7,14 @@ from functools import partial
 
 import numpy as np
 
+from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.samples import Probe, Sample
 from narrowcast.data.scrambling import HEAVILY, LIGHTLY, scramble
+from narrowcast.errors import InputError
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.measure.fed_rows import row_digests
 from narrowcast.measure.quality import Fit
+from narrowcast.quantization.layer import INPUT
 from narrowcast.quantization.methods.settings import MERGE, PRUNE
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.pruning.block import Block
@@ -28,6 +31,7 @@ _FEWEST_SAMPLES = 96
 _FEWEST_WEIGHTS = 2**20
 _LEAST_ROOM = 0.15
 _FITTED_SHARE, _FEWEST_FITTED = 0.55, 16
+_FIT_BYTES, _USUAL_ROWS = 2**31, 128
 _MOST_COPIES, _MOST_STOOD_FOR = 5, 4.0
 _SCRAMBLED_MARGIN = 2.0
 """Real text of another kind loses more than scrambled text, of which the fit has seen some."""
@@ -45,6 +49,8 @@ class LessWork:
         """`seconds` is what the float model takes for a sample."""
         self._testbed, self._evaluator, self._checks, self._goal = testbed, evaluator, checks, goal
         self._samples, self._warnings, self._seconds = evaluator.comparison.samples, outcome.warnings, seconds
+        self._is_decoder = Decoder.of(testbed.network.inputs, testbed.network.outputs) is not None
+        self._declined: set[str] = set()
         self._asked = testbed.quantizer.rules.methods.less_work
 
     @property
@@ -57,15 +63,18 @@ class LessWork:
             return False
         if self._goal.synthetic or not self._goal.objective.timed or not self._samples.held_out:
             return self._decline(name, "that needs real samples, and a target that can be timed")
-        return asked or (len(self._samples) >= _FEWEST_SAMPLES and not self._samples.decoder)
+        return asked or (len(self._samples) >= _FEWEST_SAMPLES and not self._is_decoder)
+
+    def explain_unused(self, winner: Trial) -> None:
+        for name, is_used in ((MERGE, winner.plan.merges), (PRUNE, winner.plan.cuts)):
+            if not is_used and name not in self._declined:
+                self._decline(name, "no step was both in budget and measurably faster")
 
     def _decline(self, name: str, reason: str) -> bool:
+        self._declined.add(name)
         if self._asked.get(name):
             self._warnings.append(f"{name}=on had no effect: {reason}.")
         return False
-
-    def _is_trusted(self, name: str, base: Trial) -> bool:
-        return bool(self._asked.get(name)) and (base.fit is None or base.fit.trusted)
 
     def _base_excess(self, base: Trial, trusted: bool) -> float | None:
         """None if rounding has left too little of the budget."""
@@ -73,7 +82,7 @@ class LessWork:
         return excess if excess < AIM - _LEAST_ROOM else None
 
     def _merging(self, base: Trial) -> Climb | None:
-        testbed, trusted = self._testbed, self._is_trusted(MERGE, base)
+        testbed, trusted = self._testbed, bool(self._asked.get(MERGE))
         if self._goal.objective.for_size or not (points := testbed.network.merge_points()):
             self._decline(MERGE, "it speeds up only vision transformers whose outputs do not need every token")
             return None
@@ -91,25 +100,26 @@ class LessWork:
         return Climb(Merging(points, base.plan, error_of), fit, excess, FIRST_SHARE, built)
 
     def _pruning(self, base: Trial) -> Climb | None:
-        testbed, trusted, samples = self._testbed, self._is_trusted(PRUNE, base), self._samples
+        testbed, trusted, samples = self._testbed, bool(self._asked.get(PRUNE)), self._samples
         if not (blocks := self._blocks()):
             self._decline(PRUNE, "the model has no attention or FFN that can be pruned")
             return None
-        if trusted and (problem := self._why_score_cannot_judge()):
+        if trusted and (problem := self._why_score_cannot_judge(base)):
             trusted = False
             self._warnings.append(f"Pruning had to keep the label-free loss in budget too, as {problem}.")
         if (excess := self._base_excess(base, trusted)) is None:
             return None
-        own = self._fitted(trusted)
+        most = self._most_fitted(blocks)
+        own = self._fitted(trusted)[:most]
         if not own or not (unseen := [index for index in samples.search if index not in own]):
             self._decline(PRUNE, "there are too few samples")
             return None
         # A few hundred short texts have fewer rows than a refit has unknowns.
-        spare = self._affordable(_FIT_SECONDS, (0, _MOST_COPIES * len(own))) - len(own)
+        spare = min(most, _MOST_COPIES * len(own)) - len(own)
         fitted = [*own, *self._scrambled(own, spare, LIGHTLY)]
         drifted = self._affordable(_DRIFT_SECONDS, _DRIFT_SAMPLES)
         if not trusted:
-            fitted += [index for probe in samples.probes for index in probe.calibration]
+            fitted += [index for probe in samples.probes if probe.drifts for index in probe.calibration]
             if checks := self._scrambled([*samples.held_out, *unseen], drifted, HEAVILY):
                 samples.drift = Probe("on scrambled text", (), checks, _SCRAMBLED_MARGIN, drifts=True)
         pools = [unseen[: 2 * drifted], self._scrambled(unseen, drifted // 2, HEAVILY)]
@@ -119,12 +129,16 @@ class LessWork:
         label_free = self._evaluator.label_free()
         first = ladder.share_at((AIM - excess) * label_free.budget.amount * stands_for)
         first = max(first, _BOLD_SHARE) if trusted and label_free is not self._evaluator else first
-        return Climb(ladder, Fit(frozenset(own), trusted), excess, first)
+        return Climb(ladder, Fit(frozenset(own), trusted, is_fed=self._unfed(own) != own), excess, first)
 
-    def _why_score_cannot_judge(self) -> str | None:
+    def _why_score_cannot_judge(self, base: Trial) -> str | None:
         """A model must not be fitted to the rows that are its only judge."""
+        if base.fit and not base.fit.trusted:
+            return "tokens were merged on that condition. Set merge=on too"
         if not self._evaluator.evaluate:
             return None
+        if self._is_decoder:
+            return "the texts that evaluate feeds a decoder cannot be told from the samples"
         if not self._evaluator.fed_rows:
             return "evaluate does not call its argument, and so the rows that it feeds are unknown"
         if len(self._unfed(range(len(self._samples)))) < min(_FEWEST_FITTED, len(self._samples) / 3):
@@ -160,7 +174,14 @@ class LessWork:
             pool = self._unfed([*search, *self._samples.held_out[1:]])
         else:
             pool = list(dict.fromkeys([*self._unfed(search), *search]))
-        return pool[: min(int(_FITTED_SHARE * len(search)), self._affordable(_FIT_SECONDS, (_FEWEST_FITTED, 2048)))]
+        return pool[: int(_FITTED_SHARE * len(search))]
+
+    def _most_fitted(self, blocks: Sequence[Block]) -> int:
+        """Each block's result is kept on disk, for every row of every sample."""
+        inputs = {layer.name: layer.activations.get(INPUT, "") for layer in self._testbed.network.layers()}
+        seen = [(block, self._testbed.quantizer.observations.get(inputs[block.name])) for block in blocks]
+        size = sum(4 * block.shape[1] * (own.rows_per_call if own else _USUAL_ROWS) for block, own in seen)
+        return self._affordable(_FIT_SECONDS, (_FEWEST_FITTED, max(int(_FIT_BYTES / size), _FEWEST_FITTED)))
 
     def _unfed(self, indices: Sequence[int]) -> list[int]:
         fed, inputs = self._evaluator.fed_rows, [spec.name for spec in self._testbed.network.inputs]
@@ -171,7 +192,12 @@ class LessWork:
         return int(np.clip(self._testbed.context.clock.allowance(seconds, seconds / 400) / self._seconds, *limits))
 
     def _scrambled(self, indices: Sequence[int], count: int, shares: tuple[float, float]) -> list[int]:
-        if self._samples.decoder or count <= 0:
+        if self._is_decoder or count <= 0:
             return []
         texts = [self._samples[index].feeds for index in indices[: max(count, _FEWEST_SAMPLES)]]
-        return self._samples.add_made(Sample(feeds, None) for feeds in scramble(texts, count, shares))
+        made = self._samples.add_made(Sample(feeds, None) for feeds in scramble(texts, count, shares))
+        try:
+            self._evaluator.comparison.prepare(made)
+        except InputError:  # they were no tokens, but a table's categories, say
+            return []
+        return made

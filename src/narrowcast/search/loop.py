@@ -14,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from narrowcast.errors import EvaluatorError, TrialError
+from narrowcast.errors import EvaluatorError, TrialError, brief
 from narrowcast.measure.estimate import Estimate
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.progress import OutOfTime
@@ -342,15 +342,17 @@ class Search:
         """Merging and pruning, on top of the best so far."""
         outcome, testbed, cost = self._outcome, self._testbed, self._objective.cost
         climber = Climber(testbed, self._checks, self._seconds(2, 0.02), self._is_short_of_time, self._settle)
-        for way in LessWork(testbed, self._evaluator, self._checks, self._goal, outcome, self._sample_seconds).ways:
+        less_work = LessWork(testbed, self._evaluator, self._checks, self._goal, outcome, self._sample_seconds)
+        for way in less_work.ways:
             try:
                 if (base := self._base_to_fit()) and (climb := way(base)):
                     outcome.unfitted = outcome.unfitted if outcome.winner.fit else outcome.winner
                     with closing(climb.ladder):
                         climber.climb(climb, base, 1 - cost(outcome.winner) / cost(base))
-            except (TrialError, EvaluatorError) as error:
+            except (TrialError, np.linalg.LinAlgError, MemoryError) as error:  # the result so far still stands
                 stop_if_disk_full(error)
-                outcome.warnings.append(f"No work could be left out: {error}")
+                outcome.warnings.append(f"Pruning or merging stopped early: {brief(error)}")
+        less_work.explain_unused(outcome.winner)
 
     def _base_to_fit(self) -> Trial | None:
         """The winner, or the next best. A lean recipe spends much of the budget on a little speed."""

@@ -34,8 +34,8 @@ class Outcome:
     speedup: Estimate | None = None
     final: Quality | None = None
     """None if the original is kept, as it is its own reference, or if a plan was replayed without data."""
-    label_free: Quality | None = None
-    """Of a fitted winner that had to keep that loss in budget too."""
+    guarded: bool = False
+    """The winner is fitted, and had to keep the label-free loss in budget too."""
     unfitted: Trial | None = None
     """The best trial that is neither pruned nor merged, if the winner is."""
     layers: Sequence[Layer] = ()

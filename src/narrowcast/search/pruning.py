@@ -80,6 +80,8 @@ class Pruning(Ladder):
     def close(self) -> None:
         if "_fitter" in vars(self):
             self._fitter.discard()
+            for stage in self._fitter.stages:
+                self._testbed.network.discard(stage.file)
 
     @cached_property
     def _fitter(self) -> Fitter:

@@ -32,6 +32,7 @@ class Replay:
     target: Target
     plan: Plan
     layers: Sequence[Layer]
+    guarded: bool = False
 
     @classmethod
     def read(cls, stored: PlanFile, file: Path, quantizer: Quantizer, target: Target) -> Replay:
@@ -49,7 +50,7 @@ class Replay:
             raise InputError(f"{file}: {error}") from error
         except TrialError as error:
             raise InputError(f"The model cannot be prepared for a plan: {error} Check it with onnx.checker.") from error
-        return cls(target, plan, network.layers() if plan.choices else [])
+        return cls(target, plan, network.layers() if plan.choices else [], stored.guarded and plan.is_fitted)
 
     def check_agrees(self, targets: Sequence[Target] | None, families: Collection[str] | None, portable: bool) -> None:
         """With what else the user asked for."""
@@ -82,7 +83,7 @@ class Replay:
 
     def run(self, testbed: Testbed, evaluator: Evaluator | None, baseline: Trial) -> Outcome:
         """Without an evaluator there are no samples, and the file is only built and opened."""
-        outcome = Outcome(baseline, baseline, layers=self.layers, ending="replayed")
+        outcome = Outcome(baseline, baseline, layers=self.layers, ending="replayed", guarded=self.guarded)
         outcome.warnings += testbed.quantizer.warnings
         options = self._options_here(outcome.warnings, measured=evaluator is not None)
         if evaluator:
@@ -136,4 +137,6 @@ def _measure(testbed: Testbed, evaluator: Evaluator, outcome: Outcome, timed: bo
     if trial is not baseline:
         with testbed.candidate(trial) as candidate:
             outcome.final = evaluator.final_check(candidate)
+        if outcome.guarded:
+            outcome.final = evaluator.guarded(outcome.final)
         trial.loss, trial.score = outcome.final.loss, outcome.final.score

@@ -146,6 +146,8 @@ class PlanFile(Stored):
     options: dict[str, str] = Field(default_factory=dict)
     layers: dict[str, dict[str, _Choice]] = Field(default_factory=dict)
     unpadding: _Unpadding | None = None
+    guarded: bool = False
+    """Its merges and cuts had to keep the label-free loss in budget too."""
     merges: dict[str, int] = Field(default_factory=dict)
     cuts: dict[str, _Cut] = Field(default_factory=dict)
     statistics: dict[

@@ -51,7 +51,7 @@ class Fitter:
         self, stages: Sequence[Stage], feeds: Iterable[tuple[Feeds, float]], open_file: OpenFile, folder: Path
     ) -> None:
         """Each feed comes with how much its rows count."""
-        self._stages, self._open_file = stages, open_file
+        self.stages, self._open_file = stages, open_file
         self._files = (folder / f"fit{number}" for number in count())
         self._feeds: Spool[Feeds] = self._spool()
         self._shares = []
@@ -80,12 +80,12 @@ class Fitter:
 
         So it also makes up for what the blocks before it lost.
         """
-        if len(self._targets) < len(self._stages):
+        if len(self._targets) < len(self.stages):
             for _ in self._run_float():
                 pass
         cuts, states = [], self._feeds
-        refitted = {stage.block.name for stage in dropwhile(lambda s: not removed.get(s.block.name), self._stages)}
-        for stage in self._stages:
+        refitted = {stage.block.name for stage in dropwhile(lambda s: not removed.get(s.block.name), self.stages)}
+        for stage in self.stages:
             name, moments, waiting = stage.block.name, Moments(), self._spool()
             gone, targets = removed.get(name, ()), iter(self._targets[name])
             for chunk in self._run(stage, states, stage.block.kept_channels(gone)):
@@ -106,7 +106,7 @@ class Fitter:
 
     def _run_float(self) -> Iterator[tuple[Stage, Moments]]:
         states = self._feeds
-        for stage in self._stages:
+        for stage in self.stages:
             moments, targets, following = Moments(), self._spool(), self._spool()
             for chunk in self._run(stage, states, stage.block.kept_channels(())):
                 if not np.isfinite(chunk.inputs).all():
@@ -115,6 +115,8 @@ class Fitter:
                 for tensors, state in zip(chunk.tensors, _carried(stage, chunk), strict=True):
                     targets.append(_stream(stage, tensors))
                     following.append(state)
+            if not moments.rows:
+                raise TrialError(f"no sample reaches {stage.block.name}.")
             states, self._targets[stage.block.name] = following, targets
             yield stage, moments
         states.discard()
