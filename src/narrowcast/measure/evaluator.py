@@ -110,8 +110,10 @@ class Evaluator:
             results += self._read(candidate, indices[len(results) : stop], stage)
             quality = self._from_results(candidate, results)
             low, high = quality.loss.interval or (quality.loss.value, math.inf)
-            is_clear = low > amount or (high <= amount and len(results) > _QUICK_SAMPLES)
-            if len(results) == len(indices) or (is_clear and not (candidate.fit and stop == _QUICK_SAMPLES)):
+            # A fitted trial's figure steers the next step, so it needs more samples than a yes or a no would.
+            fails = low > amount and (stop > _QUICK_SAMPLES or not candidate.fit)
+            passes = high <= amount and stop > (128 if candidate.fit else _QUICK_SAMPLES)
+            if len(results) == len(indices) or fails or passes:
                 break
         return self._with_risks(candidate, quality, search, results)
 
