@@ -54,8 +54,13 @@ class Evaluator:
         self._higher_is_better, self.metric, self._progress = higher_is_better, metric, progress
         self._samples = comparison.samples
         self.baseline: float | None = None
+        self._forecast_samples = _ESTIMATE_SAMPLES
         self.fed_rows: set[bytes] = set()
         """The digests of those that `evaluate` gave the float model."""
+
+    def limit_forecast(self, affordable: float) -> None:
+        """To about so many samples beside `evaluate`. Fewer widen its interval, so the search gets more careful."""
+        self._forecast_samples = int(np.clip(affordable, 2 * _QUICK_SAMPLES, _ESTIMATE_SAMPLES))
 
     def label_free(self) -> Evaluator:
         """One that holds the distance from the float model to the same budget."""
@@ -102,7 +107,7 @@ class Evaluator:
         """On the search's samples. It stops as soon as the interval lies clearly on one side of the budget."""
         stage, search = f"Measuring {candidate.name}", _unseen(self._samples.search, candidate)
         if self.evaluate:
-            count = _ESTIMATE_SAMPLES if self.comparison.is_answer.any() else _QUICK_SAMPLES
+            count = self._forecast_samples if self.comparison.is_answer.any() else _QUICK_SAMPLES
             results = self._read_in_parts(candidate, search[:count], stage)
             return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=False), search, results)
         indices, results, amount = search[:_MOST_SAMPLES], list[SampleResult](), self.budget.amount
@@ -120,7 +125,7 @@ class Evaluator:
     def final_check(self, candidate: Candidate) -> Quality:
         """On samples that the search did not use, if there are any."""
         indices = _unseen(self._samples.held_out or self._samples.search, candidate)
-        indices = indices[: _ESTIMATE_SAMPLES if self.evaluate else _MOST_SAMPLES]
+        indices = indices[: self._forecast_samples if self.evaluate else _MOST_SAMPLES]
         quality = self.check(candidate, indices, "Final check")
         if candidate.fit is None or quality.expected is None:
             return quality
@@ -150,13 +155,16 @@ class Evaluator:
     def _read_in_parts(self, candidate: Candidate, indices: Sequence[int], description: str) -> list[SampleResult]:
         """Always cut at the same places, so that what was read before is not read again."""
         parts = (indices[start:stop] for start, stop in pairwise((0, *_STOPS, len(indices))))
-        return [result for part in parts if part for result in self._read(candidate, part, description)]
+        return [result for part in parts if part for result in self._read(candidate, part, description, indices)]
 
-    def _read(self, candidate: Candidate, indices: Sequence[int], description: str) -> list[SampleResult]:
+    def _read(
+        self, candidate: Candidate, indices: Sequence[int], description: str, ahead: Sequence[int] = ()
+    ) -> list[SampleResult]:
+        """The float model is slow to load, so it also runs the samples that will be read next, `ahead`."""
         comparison = self.comparison
 
         def measure() -> dict[str, np.ndarray]:
-            comparison.prepare(indices)
+            comparison.prepare(list(dict.fromkeys([*indices, *ahead])))
             batches, results = comparison.batches(indices), []
             with self._progress.stage(description, len(indices)) as advance, candidate.running() as runner:
                 for result in chain.from_iterable(runner._map(partial(comparison.read_batch, runner), batches)):
@@ -204,7 +212,7 @@ class Evaluator:
         if not (self._higher_is_better and self.baseline and 0 < self.baseline <= 100):
             return 1.0
         wrong = 1 - self.baseline / (1 if self.baseline <= 1 else 100)
-        unsure = 1 - self.comparison.confidence(self._samples.search[:_ESTIMATE_SAMPLES])
+        unsure = 1 - self.comparison.confidence(self._samples.search[: self._forecast_samples])
         return float(np.clip((unsure / max(wrong, 1e-3)) ** 3, 0.5, 8))
 
     def evaluated(self, runner: Runner, name: str) -> float:
@@ -323,8 +331,10 @@ class Evaluator:
         if self.metric and unscored.any():
             loss = self._in_budget_terms(_worst(usual, EXPECTED, unscored))
             risks.append(Risk("in the outputs that the metric does not read", loss, indices))
-        for probe in self._probes_for(candidate):
-            probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}")
+        probes = self._probes_for(candidate)
+        for probe in probes:
+            ahead = [index for other in probes for index in other.checks]
+            probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}", ahead)
             margin = probe.margin / (_DRIFT_ALLOWANCE if candidate.fit and probe.drifts else 1)
             loss = self._probed_loss(quality, usual, probed, margin)
             if candidate.fit and probe.drifts and quality.expected and len(probed) < _FEWEST_TO_TELL:
