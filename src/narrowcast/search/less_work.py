@@ -38,8 +38,8 @@ _SCRAMBLED_MARGIN = 2.0
 _FIT_SECONDS, _TRIAL_SECONDS, _DRIFT_SECONDS = 12.0, 35.0, 8.0
 """What the float model would spend on the samples for each."""
 _TRIED_SAMPLES, _DRIFT_SAMPLES = (8, 48), (32, 160)
-_BOLD_SHARE = 0.5
-"""Where a score alone judges, a bold first step shows its trend better than a safe one."""
+_BOLD_SHARE, _BOLDER_SHARE = 0.5, 0.7
+"""First steps where a score alone judges. With no answers to forecast it by, its trend needs a loss far above noise."""
 
 
 class LessWork:
@@ -130,7 +130,8 @@ class LessWork:
         ladder = Pruning(testbed, self._evaluator.comparison, opener, blocks, base, fitted, tried, for_size)
         label_free = self._evaluator.label_free()
         first = ladder.share_at((AIM - excess) * label_free.budget.amount * stands_for)
-        first = max(first, _BOLD_SHARE) if trusted and label_free is not self._evaluator else first
+        if trusted and label_free is not self._evaluator:
+            first = max(first, _BOLD_SHARE if self._evaluator.comparison.is_answer.any() else _BOLDER_SHARE)
         return Climb(ladder, Fit(frozenset(own), trusted, is_fed=self._unfed(own) != own), excess, first)
 
     def _why_score_cannot_judge(self, base: Trial) -> str | None:
