@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import narrowcast
-from narrowcast.progress import OutOfTime
+from narrowcast.measure.estimate import Estimate
+from narrowcast.progress import Clock, OutOfTime
 from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.registry import TARGETS
+from narrowcast.search import testbed
+from narrowcast.search.offers import Offers
 from narrowcast.search.trial import Trial
 
 from faulty import CrashesOnIntegerOps, Hangs, RefusesAll, on_ort
@@ -269,3 +272,38 @@ def test_a_model_with_nothing_to_lower_comes_back_with_the_reason():
 def test_bf16_by_option_alone_counts_as_quantized():
     plans = [Plan("float", options=(("INFERENCE_PRECISION_HINT", hint),)) for hint in ("bf16", "f32")]
     assert [Trial("hinted", "openvino-cpu", plan).quantized for plan in plans] == [True, False]
+
+
+def test_short_of_time_the_likeliest_recipe_is_checked_before_another_is_built(stopwatch, monkeypatch):
+    now, built = [0.0], []
+    add = testbed.Testbed.add
+
+    def slow_add(self, name, target, plan):
+        now[0] += 35 * (plan.form != "original")
+        built.append(name)
+        return add(self, name, target, plan)
+
+    monkeypatch.setattr(Clock, "elapsed", property(lambda self: now[0]))
+    monkeypatch.setattr(testbed.Testbed, "add", slow_add)
+    monkeypatch.setattr("narrowcast.search.loop._TIGHT_CALLS", np.inf)
+    report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="ort-cpu", time_limit=60).report
+    assert report["verdict"].startswith("Chose int8 qoperator on")
+    assert len(built) == 3, "it went on until the time was up"
+
+
+def test_the_best_of_another_runtime_is_scored_as_a_second_choice(stopwatch):
+    stopwatch.milliseconds = lambda trial: (2 if trial.target == "ort-cpu" else 6) if trial.plan.integer_layers else 10
+    report = narrowcast.optimize(mlp(), mlp_feeds(60), recipes="qdq", budget="5%").report
+    others = [trial for trial in report["trials"] if trial["target"] == "openvino-cpu"]
+    assert report["target"] == "ort-cpu"
+    assert report["second_choice"] in others
+    assert report["second_choice"]["loss"]["value"] < 0.05
+
+
+def test_recipes_that_cannot_win_wait_until_the_leader_has_failed():
+    target, [first, second, *_] = TARGETS["ort-cpu"], TARGETS["ort-cpu"].capabilities.recipes(frozenset())
+    offers = Offers([(target, first), (target, second)])
+    assert offers.take_firsts() == [(target, first)]
+    offers.note_built((target, first), Trial("first", target.name, Plan("qdq"), latency=Estimate(10.0)))
+    assert offers.take_hopeful(to_beat=5) == []
+    assert offers.take_hopeful(to_beat=9) == [(target, second)]

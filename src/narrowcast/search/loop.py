@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -38,6 +38,7 @@ from narrowcast.store.journal import stop_if_disk_full
 
 _CONTENDER = 1.12
 _MOST_FALLBACKS = 10
+_TIGHT_CALLS = 10_000
 _AMPLE_TIME = 4
 """With this many times as long to go as has gone, a search need not hurry."""
 _CALIBRATION_SAMPLES, _OVERFLOW_SAMPLES = (16, 256), (16, 64)
@@ -68,13 +69,10 @@ class Search:
     def run(self) -> Outcome:
         outcome = self._outcome
         try:
-            score_float(self._testbed, self._evaluator, outcome, notes_rows=not self._goal.policy.at_face_value)
-            if self._calibrate():
-                self._add_first_recipes()
-                self._work_through_queue()
-                self._decide_again_if_quiet()
-                self._leave_work_out()
-                self._score_second_choices()
+            # Under a tight limit, loading the float model again and again would take a fifth of the time.
+            is_tight = self._clock.limit < _TIGHT_CALLS * self._sample_seconds and not self._goal.policy.at_face_value
+            with self._testbed.keeping_open(self._baseline) if is_tight else nullcontext():
+                self._search()
         except OutOfTime:
             outcome.ending = "out of time"
         except KeyboardInterrupt:
@@ -89,6 +87,15 @@ class Search:
             )
             outcome.sensitivity = self._fallback_planner.sensitivity(fallback)
         return outcome
+
+    def _search(self) -> None:
+        score_float(self._testbed, self._evaluator, self._outcome, notes_rows=not self._goal.policy.at_face_value)
+        if self._calibrate():
+            self._add_first_recipes()
+            self._work_through_queue()
+            self._decide_again_if_quiet()
+            self._leave_work_out()
+            self._score_second_choices()
 
     def _calibrate(self) -> bool:
         """Whether the model could be prepared for quantizing."""

@@ -32,6 +32,7 @@ from narrowcast.store.journal import BUSY, NOTE, Arrays, Journal, Value, fingerp
 # Every model in a group is in memory at once, and a runtime may hold a float model twice over.
 GROUP_SIZE = 4
 _FLOAT_GROUP_SIZE = 2
+_KEPT_BYTES = 2**29
 _LARGE_BYTES = 10**9
 _LARGE_SHARE = 1.1
 """For a large model, the files that are open at once add up to no more than this share of it."""
@@ -57,6 +58,7 @@ class Testbed:
     disturbed: set[Trial] = field(default_factory=set)
     """Those whose latency comes from a timing on a busy machine."""
     _was_busy: bool = False
+    _kept: dict[Trial, Runner] = field(default_factory=dict)
 
     @property
     def network(self) -> Network:
@@ -116,7 +118,16 @@ class Testbed:
             yield _Recorded(self, trial, stack, stays_open=math.isinf(self._room), anywhere=anywhere)
 
     def open(self, trial: Trial) -> Runner:
-        return self.context.open(self.launches[trial])
+        return _Borrowed(self._kept[trial]) if trial in self._kept else self.context.open(self.launches[trial])
+
+    @contextmanager
+    def keeping_open(self, trial: Trial) -> Iterator[None]:
+        """One load serves every use, unless the model is too large to stay in memory beside the others."""
+        with ExitStack() as stack:
+            if (trial.size or 0) <= _KEPT_BYTES:
+                self._kept[trial] = stack.enter_context(self.open(trial))
+                stack.callback(self._kept.pop, trial)
+            yield
 
     def open_anywhere(self, trial: Trial) -> Runner:
         """For its outputs, never for timing."""
@@ -203,6 +214,23 @@ class Testbed:
             {by_key[key]: reason for key, reason in stored["failures"].items()},
             stored["busy"],
         )
+
+
+class _Borrowed(Runner):
+    """Closing it leaves the model open."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
+        return self._runner(feeds)
+
+    @property
+    def model(self) -> Any:
+        return self._runner.model
+
+    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
+        return self._runner._time(calls, seconds)
 
 
 class _Recorded(Candidate):
