@@ -1,6 +1,8 @@
 """Searches that prune, merge and skip padding."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,8 +12,10 @@ import narrowcast
 from narrowcast.data.scrambling import HEAVILY, scramble
 from narrowcast.measure.fed_rows import row_digests
 from narrowcast.measure.quality import Fit
+from narrowcast.quantization.pruning.allocation import Allocation
 from narrowcast.quantization.pruning.fitting import Fitter
-from narrowcast.search import less_work
+from narrowcast.runtimes.workers.remote import profile
+from narrowcast.search import less_work, pruning
 from narrowcast.search.climb import Climb
 from narrowcast.search.ladder import Ladder
 
@@ -33,6 +37,7 @@ def less_is_faster(stopwatch, monkeypatch):
 
     stopwatch.milliseconds = milliseconds
     monkeypatch.setattr(less_work, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(pruning, "profile", lambda *_: [])  # so that blocks are priced by their work, not by the clock
 
 
 def loss_of(folder, model, feeds):
@@ -66,6 +71,26 @@ def test_by_default_what_is_not_needed_is_pruned_and_the_plan_replays(tmp_path):
 def test_pruning_can_be_turned_off_and_spares_pinned_layers(settings):
     report = narrowcast.optimize(Layer().with_twins().model(), layer_feeds(150), **QUICK, **settings).report
     assert report["less_work"] is None
+
+
+def test_blocks_are_priced_by_the_runtimes_own_kernels(monkeypatch):
+    def only_the_closing_layers_take_time(*arguments):
+        times = {"o_node": 3.0, "d_node": 1.0}
+        return [replace(run, milliseconds=times.get(run.nodes[0], 0.0)) for run in profile(*arguments)]
+
+    costs, allocate = {}, Allocation.of
+    monkeypatch.setattr(pruning, "profile", only_the_closing_layers_take_time)
+    monkeypatch.setattr(Allocation, "of", lambda *given: costs.update(given[2]) or allocate(*given))
+    narrowcast.optimize(Layer().model(), layer_feeds(30), methods=ON, **QUICK)
+    assert costs == pytest.approx({"o_node": 0.75 / 4, "d_node": 0.25 / 64})
+
+
+def test_a_stored_plan_with_cuts_builds_a_smaller_model_that_is_as_close(tmp_path):
+    model = Layer().with_twins().model()
+    result = narrowcast.optimize(model, plan=Path(__file__).parents[1] / "stored" / "format-2" / "pruned-plan.json")
+    result.save(tmp_path / "out")
+    assert {block["kind"] for block in result.report["less_work"]["pruned"]} == {"heads", "channels"}
+    assert loss_of(tmp_path / "out", model, layer_feeds(50, seed=1)) < 0.01
 
 
 def test_few_samples_are_not_fitted_to_unasked():
