@@ -87,7 +87,7 @@ def test_blocks_are_priced_by_the_runtimes_own_kernels(monkeypatch):
 
 def test_a_stored_plan_with_cuts_builds_a_smaller_model_that_is_as_close(tmp_path):
     model = Layer().with_twins().model()
-    result = narrowcast.optimize(model, plan=Path(__file__).parents[1] / "stored" / "format-2" / "pruned-plan.json")
+    result = narrowcast.optimize(model, plan=Path(__file__).parents[1] / "stored" / "format-2" / "pruned")
     result.save(tmp_path / "out")
     assert {block["kind"] for block in result.report["less_work"]["pruned"]} == {"heads", "channels"}
     assert loss_of(tmp_path / "out", model, layer_feeds(50, seed=1)) < 0.01
