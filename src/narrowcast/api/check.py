@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -26,7 +25,7 @@ from narrowcast.models.original import find_original, open_original
 from narrowcast.progress import Progress
 from narrowcast.quantization.unpadding import Unpadding
 from narrowcast.report.check import CheckReport, describe_check, show_check
-from narrowcast.report.terminal import Bars, console
+from narrowcast.report.terminal import Bars, as_text
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.runtimes.runner import Runner
@@ -50,9 +49,7 @@ class CheckResult:
         return self._report.in_budget
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        show_check(console(file=text, width=120), self._report)
-        return text.getvalue()
+        return as_text(show_check, self._report)
 
 
 def check(
@@ -128,9 +125,7 @@ def _evaluator(
     outputs, file = original.network.outputs, context.scratch / "outputs"
     comparison = Comparison(samples, outputs, open_float, scoring.output_kinds, metric, file, context.progress)
     comparison.fit_tasks()
-    if unpadding and unpadding.fills:
-        original.network.unpad(unpadding)
-        compare_filled(comparison, original.network)
+    compare_filled(comparison, original.network, unpadding)
     comparison.prepare([*samples.search, *(index for probe in samples.probes for index in probe.checks)])
     evaluator = Evaluator(
         comparison, scoring.budget, scoring.evaluate, scoring.higher_is_better, metric, context.progress

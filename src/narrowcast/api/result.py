@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import os
 import weakref
 from pathlib import Path
 
 from narrowcast.report.page import render_page
-from narrowcast.report.terminal import console, show_report
+from narrowcast.report.terminal import as_text, show_report
 from narrowcast.store.folder import PAGE, PLAN, REPORT, check_destination, write_folder
 from narrowcast.store.plan_file import PlanFile
 from narrowcast.store.report import Report
@@ -35,9 +34,7 @@ class Result:
         write_folder(Path(folder), self._files, texts)
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        show_report(console(file=text, width=120), self._report)
-        return text.getvalue()
+        return as_text(show_report, self._report)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -279,6 +279,10 @@ class Samples:
         """Samples that are not the user's own. Returns their indices."""
         return list(map(self._append, samples))
 
+    def batches(self, stacker: Stacker, indices: Sequence[int]) -> list[list[int]]:
+        """Which of these samples share a call."""
+        return list(stacker.groups(indices, {index: stacker.rows_of(self[index].feeds) for index in indices}))
+
     def for_calibration(self, count: int) -> list[int]:
         return [*self.search[:count], *(index for probe in self.probes for index in probe.calibration)]
 

@@ -41,8 +41,7 @@ def served_calls(samples: Samples, inputs: Sequence[TensorSpec], batch: int | No
 
 def _batches(samples: Samples, stacker: Stacker, count: int) -> list[Feeds]:
     """Of samples that meet by chance, so that each has the padding that a server's would."""
-    indices = samples.search[: _MOST_BATCHES * stacker.rows]
-    groups = list(stacker.groups(indices, {index: stacker.rows_of(samples[index].feeds) for index in indices}))
+    groups = samples.batches(stacker, samples.search[: _MOST_BATCHES * stacker.rows])
     groups = groups[:-1] or groups  # the last may be short
 
     def stacked(place: int) -> Feeds:

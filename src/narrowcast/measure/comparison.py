@@ -162,7 +162,7 @@ class Comparison:
         samples, stacker = self.samples, self.samples.stacker
         if stacker is None or max(indices) >= len(samples):
             return [[index] for index in indices]
-        return list(stacker.groups(indices, {index: stacker.rows_of(samples[index].feeds) for index in indices}))
+        return samples.batches(stacker, indices)
 
     def read_batch(self, run: Run, indices: Sequence[int]) -> list[SampleResult]:
         """Of one of `batches`."""

@@ -332,8 +332,8 @@ class Evaluator:
             loss = self._in_budget_terms(_worst(usual, EXPECTED, unscored))
             risks.append(Risk("in the outputs that the metric does not read", loss, indices))
         probes = self._probes_for(candidate)
+        ahead = [index for probe in probes for index in probe.checks]
         for probe in probes:
-            ahead = [index for other in probes for index in other.checks]
             probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}", ahead)
             margin = probe.margin / (_DRIFT_ALLOWANCE if candidate.fit and probe.drifts else 1)
             loss = self._probed_loss(quality, usual, probed, margin)

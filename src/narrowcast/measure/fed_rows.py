@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
-from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.runner import Runner, Wrapper
 
 
-class FedRows(Runner):
+class FedRows(Wrapper):
     def __init__(self, runner: Runner, inputs: Sequence[str], digests: set[bytes]) -> None:
         """Each row that it is called with is added to `digests`."""
-        self._runner, self._inputs, self._digests = runner, inputs, digests
+        super().__init__(runner)
+        self._inputs, self._digests = inputs, digests
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         outputs = self._runner(feeds)  # first, as it says what is wrong with a bad feed
         self._digests |= row_digests(feeds, self._inputs)
         return outputs
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model
 
 
 def row_digests(feeds: Feeds, inputs: Sequence[str]) -> set[bytes]:

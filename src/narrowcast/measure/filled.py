@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
 from narrowcast.quantization.unpadding import Padding, Unpadding
-from narrowcast.runtimes.runner import Item, Runner, Value
+from narrowcast.runtimes.runner import Item, Runner, Value, Wrapper
 
 
-class Filled(Runner):
+class Filled(Wrapper):
     def __init__(self, runner: Runner, outputs: Sequence[str], padding: Padding, unpadding: Unpadding) -> None:
         """`outputs` names all of the runner's outputs, in their order. Closing this closes `runner`."""
-        self._runner, self._mask = runner, padding.mask
+        super().__init__(runner)
+        self._mask = padding.mask
         self._fills = [(outputs.index(name), padding.outputs[name], fill) for name, fill in unpadding.fills]
         self.saw_padding = False
 
@@ -27,10 +27,6 @@ class Filled(Runner):
                 outputs[place] = np.array(outputs[place])
                 np.moveaxis(outputs[place], axes, (0, 1))[padded] = fill
         return outputs
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model
 
     def close(self) -> None:
         self._runner.close()

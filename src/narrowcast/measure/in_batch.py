@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.stacking import Stacker
-from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.runner import Runner, Wrapper
 
 
-class InBatch(Runner):
+class InBatch(Wrapper):
     def __init__(self, runner: Runner, stacker: Stacker) -> None:
-        self._runner, self._stacker = runner, stacker
+        super().__init__(runner)
+        self._stacker = stacker
         self._turns = itertools.count(step=stacker.rows - 1)
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         return self._stacker.run(self._runner, [feeds], next(self._turns))[0]
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model

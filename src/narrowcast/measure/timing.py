@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from narrowcast.data.feeds import Feeds
 from narrowcast.errors import TrialError
 from narrowcast.measure.contention import Contention
 from narrowcast.measure.estimate import Estimate, bootstrap
-from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.runner import Runner, Wrapper
 
 Key = TypeVar("Key")
 
@@ -43,18 +43,15 @@ class Timings(Generic[Key]):
         return bootstrap(self.rounds[over] / self.rounds[key], middle)
 
 
-class Step(Runner):
+class Step(Wrapper):
     """Lets the timer time some use of a Runner that brings its own inputs."""
 
     def __init__(self, runner: Runner, use: Callable[[], list[np.ndarray]]) -> None:
-        self._runner, self._use = runner, use
+        super().__init__(runner)
+        self._use = use
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         return self._use()
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model
 
 
 def middle(values: np.ndarray) -> float:

@@ -35,15 +35,21 @@ def schedule(points: Sequence[MergePoint], share: float, shape: str = "middle") 
 
     Each merge takes the same part of the tokens that are left.
     """
-    if not points:
+    if not points or most_saved(points, shape) < share:
         return {}
+    chosen = _points_of(points, shape)
+    options = [_merge_part(chosen, _MOST_AT_ONCE * step / 1000) for step in range(1001)]
+    return min(options, key=lambda merges: abs(work_saved(points, merges) - share))
+
+
+def most_saved(points: Sequence[MergePoint], shape: str) -> float:
+    return work_saved(points, _merge_part(_points_of(points, shape), _MOST_AT_ONCE))
+
+
+def _points_of(points: Sequence[MergePoint], shape: str) -> list[MergePoint]:
     most = max(point.work for point in points)
     nearest = {min(points, key=lambda point: abs(1 - point.work / most - depth)) for depth in SHAPES[shape]}
-    chosen = [point for point in points if point in nearest]
-    options = [_merge_part(chosen, _MOST_AT_ONCE * step / 1000) for step in range(1001)]
-    if work_saved(points, options[-1]) < share:
-        return {}
-    return min(options, key=lambda merges: abs(work_saved(points, merges) - share))
+    return [point for point in points if point in nearest]
 
 
 def work_saved(points: Sequence[MergePoint], merges: Mapping[str, int]) -> float:

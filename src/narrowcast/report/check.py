@@ -11,7 +11,7 @@ from narrowcast.measure.evaluator import Evaluator
 from narrowcast.measure.quality import Quality
 from narrowcast.report.slices import describe_slices
 from narrowcast.report.summary import RANDOM_DATA
-from narrowcast.report.terminal import estimate_text, kinds_text, say, show_slices
+from narrowcast.report.terminal import estimate_text, kinds_text, say, show_labelled, show_slices
 from narrowcast.store.report import Figure, finite
 from narrowcast.store.slices import Slices
 
@@ -85,8 +85,7 @@ def show_check(out: Console, report: CheckReport) -> None:
     lines["Compared"] = kinds_text(report.output_kinds)
     if report.model:
         lines["Original"] = report.model
-    for label, text in lines.items():
-        say(out, f"  {label:<13}{text}")
+    show_labelled(out, lines)
     show_slices(out, report.slices, report.budget)
     for note in report.notes:
         say(out, f"Note: {note}", "yellow")

@@ -6,10 +6,10 @@ from narrowcast.quantization.network import Network
 from narrowcast.search.objective import Objective
 from narrowcast.search.outcome import Outcome
 from narrowcast.search.trial import Trial
-from narrowcast.store.report import Figure, LessWork, PrunedBlock
+from narrowcast.store.report import Figure, LessWorkRecord, PrunedBlock
 
 
-def describe_less_work(outcome: Outcome, network: Network, objective: Objective) -> LessWork | None:
+def describe_less_work(outcome: Outcome, network: Network, objective: Objective) -> LessWorkRecord | None:
     winner, plan = outcome.winner, outcome.winner.plan
     if not (plan.unpadding or plan.is_fitted):
         return None
@@ -20,7 +20,7 @@ def describe_less_work(outcome: Outcome, network: Network, objective: Objective)
         if cut.removed and (block := blocks[cut.block])
     ]
     label_free = outcome.final.distance if outcome.guarded and outcome.final else None
-    return LessWork(
+    return LessWorkRecord(
         text=" ".join(filter(None, [_unpadded_text(winner), _fitted_text(outcome, pruned, network, objective)])),
         unpadding=("pack" if plan.unpadding.pack else "trim") if plan.unpadding else None,
         fills=dict(plan.unpadding.fills) if plan.unpadding else {},

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from rich import box, progress
 from rich.console import Console
@@ -14,6 +15,8 @@ from rich.text import Text
 from narrowcast.progress import Progress, stage_kind
 from narrowcast.store.report import Figure, Report
 from narrowcast.store.slices import Slices
+
+Shown = TypeVar("Shown")
 
 _MOST_ROWS = 12
 _FOLDED_SECONDS = 10.0
@@ -30,6 +33,17 @@ def printable(text: object) -> str:
 
 def say(out: Console, text: str, style: str = "") -> None:
     out.print(Text(printable(text), style), soft_wrap=True)
+
+
+def show_labelled(out: Console, lines: Mapping[str, str]) -> None:
+    for label, text in lines.items():
+        say(out, f"  {label:<13}{text}")
+
+
+def as_text(show: Callable[[Console, Shown], None], report: Shown) -> str:
+    text = io.StringIO()
+    show(console(file=text, width=120), report)
+    return text.getvalue()
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = (), bold: int = -1) -> Table:
@@ -167,8 +181,7 @@ def show_report(out: Console, report: Report) -> None:
     lines["Built on" if cross else "CPU"] = report.host.cpu + ("" if cross else f"; {relies}")
     if reused := report.measurements["reused"]:
         lines["Reused"] = f"{reused} of {reused + report.measurements['new']} measurements, from an earlier run"
-    for label, text in lines.items():
-        say(out, f"  {label:<13}{text}")
+    show_labelled(out, lines)
     for warning in report.warnings:
         say(out, f"Warning: {warning}", "yellow")
 

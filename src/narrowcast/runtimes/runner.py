@@ -65,6 +65,20 @@ class Runner(ABC):
         return durations
 
 
+class Wrapper(Runner):
+    """Stands in front of another Runner, which closing this one leaves open."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
+        return self._runner(feeds)
+
+    @property
+    def model(self) -> Any:
+        return self._runner.model
+
+
 def _wait_until_idle() -> None:
     """A runtime's threads spin for a while after a call, and would slow whichever model is timed next."""
     for _ in range(_MOST_IDLE_WAITS):

@@ -102,15 +102,16 @@ class Runtime(ABC):
     def sums_exactly(self, options: Options) -> bool:
         from narrowcast.runtimes.probe import sums_exactly
 
-        with tempfile.TemporaryDirectory() as folder:
-            return sums_exactly(lambda path: self.open(path, options, threads=1), Path(folder))
+        return self._passes(sums_exactly, options)
 
     def _pairs_neighbours(self) -> bool:
         from narrowcast.runtimes.probe import pairs_neighbours
 
+        return self._passes(pairs_neighbours, self.capabilities.float_options)
+
+    def _passes(self, probe: Callable[[Callable[[Path], Runner], Path], bool], options: Options) -> bool:
         with tempfile.TemporaryDirectory() as folder:
-            options = self.capabilities.float_options
-            return pairs_neighbours(lambda path: self.open(path, options, threads=1), Path(folder))
+            return probe(lambda path: self.open(path, options, threads=1), Path(folder))
 
     def _has_bf16(self) -> bool:
         return False

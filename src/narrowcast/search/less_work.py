@@ -101,7 +101,7 @@ class LessWork:
 
     def _pruning(self, base: Trial) -> Climb | None:
         testbed, trusted, samples = self._testbed, bool(self._asked.get(PRUNE)), self._samples
-        if base.plan.merges and not self._asked.get(PRUNE):  # merging has spent the budget, and to better effect
+        if base.plan.merges and not trusted:  # merging has spent the budget, and to better effect
             return None
         if not (blocks := self._blocks()):
             self._decline(PRUNE, "the model has no attention or FFN that can be pruned")

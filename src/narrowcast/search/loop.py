@@ -152,9 +152,8 @@ class Search:
         if is_short and self._waiting():
             return False
         by_speed = self._objective.timed and not self._objective.for_size and not self._is_unopposed()
-        if not (
-            offers := self._offers.take_hopeful(self._fastest_waiting() if by_speed else math.inf, is_short or None)
-        ):
+        to_beat = self._fastest_waiting() if by_speed else math.inf
+        if not (offers := self._offers.take_hopeful(to_beat, most=1 if is_short else None)):
             return False
         self._add(offers, [])
         if self._objective.timed and not self._objective.for_size and not is_short:

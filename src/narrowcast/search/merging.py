@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowcast.quantization.merging import SHAPES, MergePoint, schedule
+from narrowcast.quantization.merging import SHAPES, MergePoint, most_saved, schedule
 from narrowcast.quantization.plan import Plan
 from narrowcast.search.ladder import Ladder
 
@@ -22,12 +22,15 @@ class Merging(Ladder):
     def __init__(self, points: Sequence[MergePoint], base: Plan, error_of: Callable[[Plan, str], float]) -> None:
         """The schedule's shape is the one that moves the outputs least, for the same saving."""
         self._points, self._base = points, base
-        errors = {}
-        for self._shape in [shape for shape in SHAPES if schedule(points, FIRST_SHARE, shape)]:
-            errors[self._shape] = error_of(self.plan(FIRST_SHARE), self._shape)
+        shapes = [shape for shape in SHAPES if schedule(points, FIRST_SHARE, shape)]
+        errors = {shape: error_of(self._plan(FIRST_SHARE, shape), shape) for shape in shapes}
         self._shape = min(errors, key=errors.__getitem__, default=next(iter(SHAPES)))
-        self.shares = np.array([0, *(n / 100 for n in range(1, 70) if schedule(points, n / 100, self._shape))])
+        most = most_saved(points, self._shape)
+        self.shares = np.array([share for percent in range(70) if (share := percent / 100) <= most])
         self.losses = self.shares**_POWER
 
     def plan(self, share: float) -> Plan:
-        return replace(self._base, merges=tuple(schedule(self._points, share, self._shape).items()))
+        return self._plan(share, self._shape)
+
+    def _plan(self, share: float, shape: str) -> Plan:
+        return replace(self._base, merges=tuple(schedule(self._points, share, shape).items()))

@@ -122,13 +122,13 @@ def skip_padding(testbed: Testbed, evaluator: Evaluator, targets: Sequence[Targe
         network.unpad(unpadding)
     except TrialError as error:
         return f"The model still computes its padding: {error}"
-    compare_filled(comparison, network)
+    compare_filled(comparison, network, unpadding)
     return None
 
 
-def compare_filled(comparison: Comparison, network: Network) -> None:
+def compare_filled(comparison: Comparison, network: Network, unpadding: Unpadding | None) -> None:
     """An unpadded model is held against the float model with the same fills."""
-    if (unpadding := network.unpadding) and unpadding.fills and (padding := network.padding()):
+    if unpadding and unpadding.fills and (padding := network.padding()):
         names = [spec.name for spec in network.outputs]
         comparison.overwrite(partial(Filled, outputs=names, padding=padding, unpadding=unpadding))
         comparison.samples.fills = unpadding.fills

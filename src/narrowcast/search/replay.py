@@ -88,7 +88,7 @@ class Replay:
         options = self._options_here(outcome.warnings, measured=evaluator is not None)
         if evaluator:
             score_float(testbed, evaluator, outcome)
-            compare_filled(evaluator.comparison, testbed.network)
+            compare_filled(evaluator.comparison, testbed.network, self.plan.unpadding)
         count = len(testbed.trials)
         trial = testbed.add("the plan", self.target, self.plan)
         if trial is None and len(testbed.trials) > count:

@@ -22,7 +22,7 @@ from narrowcast.quantization.network import Network
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.runtimes.context import Context
-from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.runner import Runner, Wrapper
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.search.cluster_scoring import ClusterScoring
@@ -216,18 +216,8 @@ class Testbed:
         )
 
 
-class _Borrowed(Runner):
-    """Closing it leaves the model open."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-
-    def __call__(self, feeds: Feeds) -> list[np.ndarray]:
-        return self._runner(feeds)
-
-    @property
-    def model(self) -> Any:
-        return self._runner.model
+class _Borrowed(Wrapper):
+    """It is timed where the model runs, without the way to its worker."""
 
     def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
         return self._runner._time(calls, seconds)

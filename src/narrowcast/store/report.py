@@ -82,7 +82,7 @@ class PrunedBlock(BaseModel):
     after: int
 
 
-class LessWork(BaseModel):
+class LessWorkRecord(BaseModel):
     text: str
     unpadding: Literal["trim", "pack"] | None
     fills: dict[str, float]
@@ -217,7 +217,7 @@ class Report(SavedModel):
     repeat: Repeat
     seconds: float
     stages: dict[str, float] = Field(default_factory=dict)
-    less_work: LessWork | None = None
+    less_work: LessWorkRecord | None = None
     second_choice: TrialRecord | None = None
     """The fastest trial that was in budget on another runtime."""
     trace: Json | None = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,6 +60,13 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if tensor is None else tensor.numpy()
 
 
+def required_constant(node: ir.Node, index: int) -> np.ndarray:
+    """An operand that a match has already found to be constant."""
+    array = constant(node.inputs[index])
+    assert array is not None
+    return array
+
+
 def scalar(value: ir.Value | None) -> float | None:
     """A constant that broadcasts to anything without changing its rank."""
     array = constant(value)
@@ -93,6 +100,17 @@ def trace_back(value: ir.Value | None, *ops: str) -> ir.Value | None:
     while node := made_by(value, *ops):
         value = node.inputs[0]
     return value
+
+
+def nodes_between(ends: list[ir.Value], starts: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """Those that `ends` are computed by, as far back as `starts`."""
+    found: set[ir.Node] = set()
+    stops, waiting = set(starts), list(ends)
+    while waiting:
+        if (value := waiting.pop()) not in stops and (node := value.producer()) and node not in found:
+            found.add(node)
+            waiting += filter(None, node.inputs)
+    return found
 
 
 def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:

@@ -212,7 +212,7 @@ class OnnxNetwork(Network):
                     kept = blocks[cut.block].block.kept_channels(cut.removed)
                     statistics[tensor] = statistics[tensor].of_channels(kept)
         if plan.merges:
-            first += [Pass("merge_tokens", partial(merge_tokens, merges=dict(plan.merges))), _INFER_SHAPES]
+            first.append(Pass("merge_tokens", partial(merge_tokens, merges=dict(plan.merges))))  # it infers shapes
         return [*first, *replace(calibrated, statistics=statistics).bind(passes)]
 
     def padding(self) -> Padding | None:

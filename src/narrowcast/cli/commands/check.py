@@ -26,7 +26,7 @@ def check(
     """Measure a saved result on new data. Exits with 1 if it is over budget."""
     from narrowcast.api.check import check
     from narrowcast.cli.views import output_console
-    from narrowcast.report.check import CheckReport, show_check
+    from narrowcast.report.check import show_check
 
     result = check(
         folder,
@@ -42,6 +42,6 @@ def check(
     if as_json:
         print(json.dumps(result.report, indent=1))
     elif not quiet:
-        show_check(output_console(), CheckReport.model_validate(result.report))
+        show_check(output_console(), result._report)
     if not result:
         raise Exit(1)

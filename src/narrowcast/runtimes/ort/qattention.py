@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from narrowcast.backends.onnx.analysis.masks import SHUTS_OUT
 from narrowcast.backends.onnx.editing import (
     MICROSOFT,
     Editor,
@@ -21,8 +22,6 @@ from narrowcast.backends.onnx.editing import (
 from narrowcast.backends.onnx.passes.attention import Attention, find_attention
 from narrowcast.backends.onnx.weights import Weight, matmul_bias, private_projection
 from narrowcast.runtimes.ort.qoperator import quantized_activation, weight_zero_point
-
-_SHUTS_OUT = -1e4  # what the oldest BERT exports add to a masked score
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def fuse_integer_attention(model: ir.Model) -> None:
         parts = [part for value in (found.query, found.key, found.value) if (part := _projection(value))]
         same_input = len(parts) == 3 and len({part.node.inputs[0] for part in parts}) == 1
         quantized = quantized_activation(parts[0].node.inputs[0]) if same_input else None
-        masked_score = _SHUTS_OUT if found.mask is None else _masked_score(found.mask)
+        masked_score = SHUTS_OUT if found.mask is None else _masked_score(found.mask)
         zero_point = constant(quantized[2]) if quantized else None
         signed = zero_point is not None and zero_point.dtype == np.int8  # which the kernel does not take
         if quantized is None or masked_score is None or signed:
@@ -102,7 +101,7 @@ def _masked_score(mask: ir.Value) -> float | None:
         cast = made_by(invert.inputs[1], "Cast") if invert and scalar(invert.inputs[0]) == 1 else None
         source = required(cast, 0).dtype if cast else None
         score = parts[1].item() if source is not None and not source.is_floating_point() else None
-    return score if score is not None and -np.inf < score <= _SHUTS_OUT else None
+    return score if score is not None and -np.inf < score <= SHUTS_OUT else None
 
 
 def _write_key_flags(editor: Editor, name: str, mask: ir.Value, rows: ir.Value | None) -> ir.Value:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import math
 import numbers
@@ -27,7 +26,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import BF16, F16
 from narrowcast.models.model import ModelSource, sample_reader
-from narrowcast.report.terminal import console
+from narrowcast.report.terminal import as_text
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.store.folder import staged
@@ -55,9 +54,7 @@ class Verification:
         return self.passed
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        show_verification(console(file=text, width=120), self.report)
-        return text.getvalue()
+        return as_text(show_verification, self.report)
 
 
 def verify(

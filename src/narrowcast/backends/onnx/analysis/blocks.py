@@ -21,9 +21,10 @@ from narrowcast.backends.onnx.editing import (
     operand,
     rank,
     required,
+    required_constant,
 )
 from narrowcast.backends.onnx.layers.graph_layer import float_weight
-from narrowcast.backends.onnx.passes.attention import Attention, find_attention
+from narrowcast.backends.onnx.passes.attention import Attention, attention_nodes, find_attention
 from narrowcast.backends.onnx.weights import matmul_bias
 from narrowcast.quantization.pruning.block import Block
 
@@ -44,9 +45,7 @@ class GraphBlock:
 
     @property
     def weights(self) -> np.ndarray:
-        array = constant(self.closing.inputs[1])
-        assert array is not None
-        return array
+        return required_constant(self.closing, 1)
 
     @property
     def result(self) -> ir.Value:
@@ -140,13 +139,8 @@ def _moves_rows(node: ir.Node) -> bool:
 
 def _follow_attention(block: GraphBlock, found: Attention) -> bool:
     block.attention, operands = found, (found.query, found.key, found.value)
-    waiting = [found.result]
-    while waiting:
-        if (value := waiting.pop()) not in (*operands, found.mask) and (node := value.producer()):
-            block.nodes.add(node)
-            waiting += filter(None, node.inputs)
-            if is_op(node, "Reshape"):
-                block.reshapes[node] = 2
+    block.nodes |= (nodes := attention_nodes(found))
+    block.reshapes |= {node: 2 for node in sorted(nodes, key=lambda node: str(node.name)) if is_op(node, "Reshape")}
     if found.mask is not None and axis_size(found.mask, 1) not in (1, found.heads):
         return False
     return all(_follow(block, value, 0, {}) for value in operands)

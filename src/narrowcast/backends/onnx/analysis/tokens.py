@@ -11,8 +11,18 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.analysis.operands import is_f32
 from narrowcast.backends.onnx.analysis.rows import row_operands
 from narrowcast.backends.onnx.analysis.shapes import ShapeFacts, infer_shapes
-from narrowcast.backends.onnx.editing import attribute, axis_size, constant, is_op, only_reader, operand, rank, required
-from narrowcast.backends.onnx.passes.attention import Attention, find_attention
+from narrowcast.backends.onnx.editing import (
+    attribute,
+    axis_size,
+    constant,
+    is_op,
+    nodes_between,
+    only_reader,
+    operand,
+    rank,
+    required,
+)
+from narrowcast.backends.onnx.passes.attention import Attention, attention_nodes, find_attention
 from narrowcast.quantization.merging import MergePoint
 
 TOKENS = -2
@@ -24,7 +34,7 @@ class CannotMerge(ValueError):
 
 
 @dataclass
-class TokenFlow:
+class MergeFlow:
     """What becomes of the tokens in `stream`, which is the residual stream just after `attention`."""
 
     attention: Attention
@@ -57,16 +67,16 @@ def find_merge_points(model: ir.Model) -> list[MergePoint]:
     return points
 
 
-def follow_tokens(graph: ir.Graph, attention: Attention, facts: ShapeFacts) -> TokenFlow:
+def follow_tokens(graph: ir.Graph, attention: Attention, facts: ShapeFacts) -> MergeFlow:
     """Raises CannotMerge with the reason."""
     stream = _residual_after(attention, facts)
-    tokens, earlier = axis_size(stream, TOKENS), _nodes_between([stream], ())
+    tokens, earlier = axis_size(stream, TOKENS), nodes_between([stream], ())
     if not tokens or axis_size(attention.key, TOKENS) != tokens:
         raise CannotMerge("its number of tokens is not fixed")
     inputs = [value for node in earlier for value in node.inputs if value and value.is_graph_input()]
     if any((rank(value) or 0) < 4 for value in inputs if not value.is_initializer()):
         raise CannotMerge("its tokens do not come from images alone")
-    flow = TokenFlow(attention, stream, tokens, _special_tokens(earlier, tokens), {stream: 0})
+    flow = MergeFlow(attention, stream, tokens, _special_tokens(earlier, tokens), {stream: 0})
     insides = {node: found for found in find_attention(graph) for node in attention_nodes(found)}
     for node in graph:
         if found := insides.get(node):
@@ -83,21 +93,6 @@ def follow_tokens(graph: ir.Graph, attention: Attention, facts: ShapeFacts) -> T
         if value.is_graph_output() or any(reader.graph is not graph for reader in value.consumers()):
             raise CannotMerge(f"every token of {value.name!r} is needed")
     return flow
-
-
-def attention_nodes(attention: Attention) -> set[ir.Node]:
-    """From the Reshapes that cut out the heads to the one that joins them."""
-    return _nodes_between([attention.result], (attention.query, attention.key, attention.value, attention.mask))
-
-
-def _nodes_between(ends: list[ir.Value], starts: Iterable[ir.Value | None]) -> set[ir.Node]:
-    found: set[ir.Node] = set()
-    stops, waiting = set(starts), list(ends)
-    while waiting:
-        if (value := waiting.pop()) not in stops and (node := value.producer()) and node not in found:
-            found.add(node)
-            waiting += filter(None, node.inputs)
-    return found
 
 
 def _residual_after(attention: Attention, facts: ShapeFacts) -> ir.Value:
@@ -117,7 +112,7 @@ def _special_tokens(nodes: Iterable[ir.Node], tokens: int) -> int:
     return max((tokens - count for count in patches if count and 2 * count > tokens), default=0)
 
 
-def _follow_attention(flow: TokenFlow, found: Attention) -> None:
+def _follow_attention(flow: MergeFlow, found: Attention) -> None:
     nodes = attention_nodes(found)
     inner = [value for node in nodes for value in node.outputs if value is not found.result]
     if found.mask is not None:
@@ -132,7 +127,7 @@ def _follow_attention(flow: TokenFlow, found: Attention) -> None:
     flow.nodes |= nodes
 
 
-def _follow_node(flow: TokenFlow, node: ir.Node, facts: ShapeFacts) -> bool:
+def _follow_node(flow: MergeFlow, node: ir.Node, facts: ShapeFacts) -> bool:
     carried = [index for index, value in enumerate(node.inputs) if value in flow.carriers]
     skipped = {flow.carriers[required(node, index)] for index in carried}
     first, axes = min(skipped), _axes(node) if carried == [0] else None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import constant, is_op, operand, required, scalar
+from narrowcast.backends.onnx.editing import constant, is_op, operand, required, required_constant, scalar
 from narrowcast.quantization.layer import INPUT, OUTPUT, Layer
 from narrowcast.quantization.layer_types.layer_type import LayerType
 from narrowcast.quantization.weights import WeightTensor
@@ -64,9 +64,7 @@ class GraphLayer:
 
     @property
     def weight(self) -> np.ndarray:
-        array = constant(self.node.inputs[1])
-        assert array is not None
-        return array
+        return required_constant(self.node, 1)
 
     @property
     def weight_tensor(self) -> WeightTensor:

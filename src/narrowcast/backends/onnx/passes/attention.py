@@ -14,6 +14,7 @@ from narrowcast.backends.onnx.editing import (
     constant,
     is_op,
     made_by,
+    nodes_between,
     only_reader,
     operand,
     permutation,
@@ -25,7 +26,7 @@ from narrowcast.backends.onnx.editing import (
 )
 from narrowcast.backends.onnx.weights import private_projection
 
-_HEADS_FIRST, _KEYS_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
+HEADS_FIRST, KEYS_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Attention:
     scale: float
     mask: ir.Value | None
     result: ir.Value
+
+
+def attention_nodes(attention: Attention) -> set[ir.Node]:
+    """From the Reshapes that cut out the heads to the one that joins them."""
+    return nodes_between([attention.result], (attention.query, attention.key, attention.value, attention.mask))
 
 
 def find_attention(nodes: Iterable[ir.Node]) -> Iterator[Attention]:
@@ -62,12 +68,12 @@ def match_attention(softmax: ir.Node, probabilities: ir.Value) -> Attention | No
     if not (qk_matmul := private_producer(scores, "MatMul")):
         return None
     (query, query_scale), (key, key_scale) = _strip_scale(required(qk_matmul, 0)), _strip_scale(required(qk_matmul, 1))
-    queries, keys = _match_heads(query, _HEADS_FIRST), _match_heads(key, _KEYS_TRANSPOSED)
-    values = _match_heads(required(pv_matmul, 1), _HEADS_FIRST)
+    queries, keys = _match_heads(query, HEADS_FIRST), _match_heads(key, KEYS_TRANSPOSED)
+    values = _match_heads(required(pv_matmul, 1), HEADS_FIRST)
     if not (queries and keys and values and queries[1:] == keys[1:] == values[1:]):
         return None
     query, heads, width = queries
-    if permutation(back) != _HEADS_FIRST or _last_axes(join) != (heads * width,):
+    if permutation(back) != HEADS_FIRST or _last_axes(join) != (heads * width,):
         return None
     if mask is not None and rank(mask) != 4:
         return None
@@ -131,10 +137,10 @@ def transpose_keys_late(model: ir.Model) -> None:
         dequantize = private_producer(node.inputs[1], "DequantizeLinear") if is_op(node, "MatMul") else None
         quantize = private_producer(operand(dequantize, 0), "QuantizeLinear")
         transpose = private_producer(operand(quantize, 0), "Transpose")
-        if not (dequantize and quantize and transpose) or permutation(transpose) != _KEYS_TRANSPOSED:
+        if not (dequantize and quantize and transpose) or permutation(transpose) != KEYS_TRANSPOSED:
             continue
         if scalar(quantize.inputs[1]) is not None and scalar(dequantize.inputs[1]) is not None:
-            keys = editor.op("Transpose", f"{transpose.name}_heads", transpose.inputs[0], perm=_HEADS_FIRST)
+            keys = editor.op("Transpose", f"{transpose.name}_heads", transpose.inputs[0], perm=HEADS_FIRST)
             for step in (quantize, dequantize):
                 keys = editor.succeed(step, step.op_type, keys, *step.inputs[1:])
             node.replace_input_with(1, editor.op("Transpose", f"{transpose.name}_late", keys, perm=[0, 1, 3, 2]))

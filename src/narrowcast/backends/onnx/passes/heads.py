@@ -28,7 +28,7 @@ from narrowcast.backends.onnx.editing import (
     scalar,
     trace_back,
 )
-from narrowcast.backends.onnx.passes.attention import match_attention
+from narrowcast.backends.onnx.passes.attention import HEADS_FIRST, KEYS_TRANSPOSED, match_attention
 from narrowcast.backends.onnx.passes.sdpa import drop_nan_guards
 from narrowcast.backends.onnx.pipeline import tidy
 
@@ -73,7 +73,7 @@ def _respell(editor: Editor, softmax: ir.Node) -> bool:
         or _sizes(back.outputs[0])[1:] != [tokens, heads, width]
     ):
         return False
-    orders = ((0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3))  # the keys are transposed
+    orders = (HEADS_FIRST, KEYS_TRANSPOSED, HEADS_FIRST)
     origins = [_origin(cut, (tokens, heads, width), order) for cut, order in zip(cuts, orders, strict=True)]
     if None in origins:
         return False

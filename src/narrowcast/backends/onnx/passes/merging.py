@@ -14,9 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
-from narrowcast.backends.onnx.analysis.tokens import TOKENS, CannotMerge, TokenFlow, attention_nodes, follow_tokens
+from narrowcast.backends.onnx.analysis.tokens import TOKENS, CannotMerge, MergeFlow, follow_tokens
 from narrowcast.backends.onnx.editing import Editor, axis_size, constant, is_op, required
-from narrowcast.backends.onnx.passes.attention import Attention, find_attention
+from narrowcast.backends.onnx.passes.attention import Attention, attention_nodes, find_attention
 from narrowcast.backends.onnx.pipeline import tidy
 
 _LEAST_NORM = 1e-4  # which f16 can hold
@@ -52,7 +52,7 @@ def merge_tokens(model: ir.Model, merges: Mapping[str, int]) -> None:
     infer_shapes(model)
 
 
-def _follow_all(model: ir.Model, merges: Mapping[str, int]) -> list[TokenFlow]:
+def _follow_all(model: ir.Model, merges: Mapping[str, int]) -> list[MergeFlow]:
     """In the order of depth."""
     facts = infer_shapes(model)
     attentions = {found.name: found for found in find_attention(model.graph)}
@@ -73,7 +73,7 @@ def _follow_all(model: ir.Model, merges: Mapping[str, int]) -> list[TokenFlow]:
 class _Merge:
     """Writes one merge. No MatMul here has a weight or leads to a Softmax, so none is taken for a layer."""
 
-    def __init__(self, editor: Editor, flow: TokenFlow, before: _Sizes | None) -> None:
+    def __init__(self, editor: Editor, flow: MergeFlow, before: _Sizes | None) -> None:
         self._editor, self._flow, self._before = editor, flow, before
         self._name = f"{flow.attention.name}_merge"
         self._count = before.count if before else flow.tokens

@@ -8,7 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.blocks import GraphBlock, find_blocks
-from narrowcast.backends.onnx.editing import Editor, axis_size, constant, is_op, operand, split_constant
+from narrowcast.backends.onnx.editing import (
+    Editor,
+    axis_size,
+    is_op,
+    operand,
+    required_constant,
+    split_constant,
+)
 from narrowcast.quantization.pruning.block import Cut
 
 
@@ -58,9 +65,9 @@ def _narrow(editor: Editor, found: GraphBlock, kept: np.ndarray, removed: Sequen
     gone = np.delete(np.arange(block.shape[0]), kept)
     for (node, index), starts in found.columns.items():
         columns = np.concatenate([start + gone for start in starts])
-        _set_constant(editor, node, index, np.delete(_constant(node, index), columns, axis=-1))
+        _set_constant(editor, node, index, np.delete(required_constant(node, index), columns, axis=-1))
     for node, axis in found.reshapes.items():
-        shape = _constant(node, 1).copy()
+        shape = required_constant(node, 1).copy()
         if shape[axis] > 0:
             shape[axis] = shape[axis] * len(kept) // block.shape[0]
         _set_constant(editor, node, 1, shape)
@@ -87,12 +94,6 @@ def _add_to_bias(editor: Editor, found: GraphBlock, change: np.ndarray) -> None:
     editor.replace(result, biased, keep=[node for node in [biased.producer()] if node])
     if not is_output:
         biased.name, result.name = result.name, biased.name
-
-
-def _constant(node: ir.Node, index: int) -> np.ndarray:
-    array = constant(node.inputs[index])
-    assert array is not None
-    return array
 
 
 def _set_constant(editor: Editor, node: ir.Node, index: int, array: np.ndarray) -> None:
