@@ -273,6 +273,8 @@ def test_check_and_replay_see_drift_that_the_score_does_not(tmp_path):
     assert not narrowcast.check(folder, drifted, evaluate)
     replayed = narrowcast.optimize(model, drifted, evaluate, plan=folder).report["quality"]
     assert replayed["conclusion"] == "The loss is over the budget by the label-free loss."
+    narrowcast.optimize(model, plan=folder).save(tmp_path / "rebuilt")
+    assert not narrowcast.check(tmp_path / "rebuilt", drifted, evaluate)
 
 
 def test_a_step_whose_score_fails_is_followed_by_a_safer_one():

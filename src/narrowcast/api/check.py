@@ -102,7 +102,8 @@ def check(
             runner = stack.enter_context(context.open(launch))
             candidate = _Saved(runner, plan is None or plan.plan.mixes_rows)
             quality = evaluator.check(candidate, samples.search, "Running the result")
-            if report.less_work and report.less_work.label_free_loss:
+            # A plan that was built without data has no measured loss in its report.
+            if (plan and plan.guarded) or (report.less_work and report.less_work.label_free_loss):
                 quality = evaluator.guarded(quality)
         except TrialError as error:
             raise InputError(
