@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 
 from narrowcast.progress import NO_LIMIT, Clock
-from narrowcast.quantization.encoding import Encoding
+from narrowcast.quantization.encoding import Encoding, input_divisor
 from narrowcast.quantization.layer import INPUT, WEIGHT, Layer
+from narrowcast.quantization.methods.tying import Tying
 from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.statistics import Statistics
@@ -68,6 +69,25 @@ class CalibratedPlan:
     def table(self, layer: Layer, rows: np.ndarray) -> QuantizedWeights:
         """With a scale for each row, or for each group in a row."""
         return self.cached(layer, lambda: quantize_table(rows, self.plan.at(layer.name, WEIGHT)))
+
+    def reads_head(self, table: Layer, head: Layer) -> bool:
+        """Whether a table is looked up in the quantized weights of a MatMul that shares it."""
+        choice, offered = self.plan.at(table.name, WEIGHT), self.plan.at(head.name, WEIGHT).format
+        own = choice.format
+        if not offered.is_integer or not any(isinstance(method, Tying) for method, _ in choice.methods):
+            return False
+        if not offered.in_groups and self.encoding(head).is_divided:
+            return False  # with one scale for a row, smoothing leaves few steps to the columns that it shrinks
+        if offered.bits != own.bits:
+            return offered.bits > own.bits
+        if own.in_groups:
+            return offered == own
+        return offered.in_groups or offered.granularity in ("channel", own.granularity)
+
+    def divisor_for_groups(self, layer: Layer) -> np.ndarray | None:
+        """What the input of a layer with weights in groups is divided by, and the weights multiplied."""
+        seen = self.statistics.get(layer.activations[INPUT])
+        return None if seen is None else input_divisor(self.plan.at(layer.name, WEIGHT), seen)
 
     def cached(self, layer: Layer, quantize: Quantize) -> QuantizedWeights:
         if self.plan.cuts and layer.type.linear:  # no two pruned plans share their weights

@@ -50,6 +50,10 @@ class Layer:
     """Which of the descriptions above fit it."""
     bounds: tuple[float, float] = UNBOUNDED
     """Of its result, where a Clip follows it."""
+    is_tied: bool = False
+    """It is a table whose transpose a MatMul reads, as a language model's head does."""
+    twin: str | None = None
+    """An earlier layer with the same weights, in another branch or body."""
 
     @property
     def input_roles(self) -> list[str]:

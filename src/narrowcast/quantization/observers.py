@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -58,7 +58,27 @@ def observe_layers(
             absmax[name] = np.max([found.weight_tensor.absmax() for found in own], axis=0)
             tensors[name] = ObservedChannels(len(absmax[name]), own[0].spatial_axes)
     observers = read(tensors) if tensors else {}
-    return {name: seen for name in tensors if (seen := observers.pop(name).finish(absmax.get(name)))}
+    pooled: dict[str, Observation | None] = {}
+    for names in _twin_inputs([found.layer for own in readers.values() for found in own]):
+        # A branch that no sample reached gets no ranges from its twin.
+        names = [name for name in names if name in observers and observers[name].is_usable]
+        if len(names) > 1 and (pool := Observer.pooled([observers[name] for name in names])):
+            pooled |= dict.fromkeys(names, pool.finish(np.max([absmax[name] for name in names], axis=0)))
+    return {
+        name: seen for name in tensors if (seen := pooled.get(name) or observers.pop(name).finish(absmax.get(name)))
+    }
+
+
+def _twin_inputs(layers: Sequence[Layer]) -> list[list[str]]:
+    """The tensors to observe as one, so that layers with the same weights quantize them alike."""
+    inputs = {layer.name: layer.activations[INPUT] for layer in layers}
+    groups: dict[str, frozenset[str]] = {}
+    for layer in layers:
+        if layer.twin in inputs:
+            pair = inputs[layer.name], inputs[layer.twin]
+            group = frozenset(pair).union(*(groups.get(name, ()) for name in pair))
+            groups |= dict.fromkeys(group, group)
+    return [sorted(group) for group in set(groups.values())]
 
 
 def read_observers(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ _COMPONENTS = 64
 _BLOCKS = 32
 # The sampled rows can miss a rare one that matters, such as a first token's. So a channel's extreme counts this often.
 _EXTREME_SHARE = 1 / 1024
+# How many times wider than its own a range may be that a tensor shares with others: two bits.
+_MOST_WIDENING = 4
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,31 @@ class Observer:
         self._count += count
         self._calls += 1
 
+    @property
+    def is_usable(self) -> bool:
+        return self._usable and bool(self._rows[0])
+
+    @classmethod
+    def pooled(cls, observers: Sequence[Observer]) -> Observer | None:
+        """As if they had watched one tensor. None if one range would be too coarse for any of them."""
+        ranges = [np.array(observer._ranges) for observer in observers]
+        ends = np.array([(min(blocks.min(), 0), max(blocks.max(), 0)) for blocks in ranges])
+        if len({blocks.shape[2:] for blocks in ranges}) > 1 or np.ptp(ends) > _MOST_WIDENING * np.diff(ends).min():
+            return None
+        pool = cls()
+        for block in range(max(map(len, ranges))):
+            lows, highs = np.stack([blocks[block] for blocks in ranges if block < len(blocks)], axis=1)
+            pool._ranges.append((lows.min(axis=0), highs.max(axis=0)))
+        for observer in observers:
+            pool._rows = (pool._rows[0] + observer._rows[0], pool._rows[1] + observer._rows[1])
+            pool._total = pool._total + observer._total
+            pool._count += observer._count
+            pool._calls += observer._calls
+        return pool
+
     def finish(self, weight_reach: np.ndarray | None) -> Observation | None:
         """None if the tensor held inf or NaN, or nothing at all: no scale would be right for it."""
-        if not self._usable or not self._rows[0]:
+        if not self.is_usable:
             return None
         mean = np.asarray(self._total / self._count, np.float32)
         centred = np.concatenate([*self._rows[0], *self._rows[1]]) - mean

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +23,8 @@ from narrowcast.backends.onnx.editing import (
     split_constant,
 )
 from narrowcast.quantization.weights import QuantizedWeights
+
+_ROWS_COMPARED = 256
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,19 @@ class Weight:
         zero_point = editor.constant(f"{name}_zero_point", np.zeros(self.scale.shape, self.values.dtype))
         along = {} if self.has_one_scale else {"axis": self.axis}
         return editor.op("DequantizeLinear", f"{name}_dequantize", values, scale, zero_point, **along)
+
+
+def fingerprint(array: np.ndarray) -> Hashable:
+    """Cheap, and the same for an array's copies, whether reshaped or transposed."""
+    return array.dtype, array.size, array.flat[[0, -1]].tobytes()
+
+
+def same_bits(one: np.ndarray | None, other: np.ndarray | None) -> bool:
+    """A few rows at a time, so that no large weight is copied, and two that differ are soon told apart."""
+    if one is None or other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    slabs = (slice(start, start + _ROWS_COMPARED) for start in range(0, len(one), _ROWS_COMPARED))
+    return all(one[rows].tobytes() == other[rows].tobytes() for rows in slabs)
 
 
 def matmul_bias(matmul: ir.Node, channels: int) -> tuple[ir.Node, np.ndarray] | None:

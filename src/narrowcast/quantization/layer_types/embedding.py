@@ -29,4 +29,4 @@ class Embedding(LayerType):
             return site.with_methods(site.weight_format)
         format = next((format for format in reversed(site.pinned) if format.used_bits), INT8_WEIGHTS)
         format = replace(format, granularity="tensor" if site.recipe.one_weight_scale else "channel")
-        return Choice(format, reason="a table is only looked up, so it cannot saturate")
+        return replace(site.with_methods(format), reason="a table is only looked up, so it cannot saturate")

@@ -18,6 +18,7 @@ _CLASSES = (
     "hqq:Hqq",
     "gptq:Gptq",
     "bias_correction:BiasCorrection",
+    "tying:Tying",
 )
 _ALL: list[Method] = [resolve_name(f"{__package__}.{name}")() for name in _CLASSES]
 METHODS = {method.name: method for method in _ALL}

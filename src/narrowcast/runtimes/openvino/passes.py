@@ -9,7 +9,7 @@ from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op,
 from narrowcast.backends.onnx.passes.attention import transpose_keys_late
 from narrowcast.backends.onnx.passes.pools import shield_padded_pools
 from narrowcast.backends.onnx.writers.groups import first_columns
-from narrowcast.backends.onnx.writers.standard import MERGE_PROJECTIONS, QDQ_PASSES, SLICE_QUERIES
+from narrowcast.backends.onnx.writers.standard import MERGE_PROJECTIONS, QDQ_PASSES, SHARE_WEIGHTS, SLICE_QUERIES
 from narrowcast.quantization.passes import Pass, has_groups
 
 
@@ -46,4 +46,5 @@ PASSES = (
     Pass("transpose_keys_late", transpose_keys_late, optional=True),
     MERGE_PROJECTIONS,
     Pass("fill_last_groups", fill_last_groups).when(has_groups),
+    SHARE_WEIGHTS,
 )

@@ -89,8 +89,10 @@ def _lookups(editor: Editor, dequantize: ir.Node, table: Weight) -> None:
     if not all(is_op(node, "Gather") and attribute(node, "axis", 0) == 0 for node in lookups):
         return
     name, width, bits = str(dequantize.name), table.values.shape[1], _BITS[table.values.dtype.type]
-    quantized, qparams = editor.constant(name, _pack(table.values, 8 // bits)), _qparams(editor, name, table)
-    settings = {"bits": bits, "block_size": _kernel_group(table), "gather_axis": 0, "quantize_axis": 1}
+    size = _kernel_group(table)
+    # In whole groups, as MatMulNBits has them, so that a table which is also a head can be stored once.
+    quantized, qparams = editor.constant(name, _pack(table.values, size)), _qparams(editor, name, table)
+    settings = {"bits": bits, "block_size": size, "gather_axis": 0, "quantize_axis": 1}
     bounds = (editor.integers(f"{name}_rows", bound) for bound in (0, len(table.values), 1))
     row_numbers = editor.op("Range", f"{name}_rows", *bounds)
     for node in lookups:
@@ -99,4 +101,4 @@ def _lookups(editor: Editor, dequantize: ir.Node, table: Weight) -> None:
             indices = editor.op("Gather", f"{name}_checked", row_numbers, node.inputs[1])
             operands = quantized, indices, *qparams
             rows = editor.succeed(node, "GatherBlockQuantized", *operands, domain=MICROSOFT, **settings)
-            editor.replace(node.outputs[0], first_columns(editor, rows, width) if width * bits % 8 else rows)
+            editor.replace(node.outputs[0], first_columns(editor, rows, width) if width % size else rows)

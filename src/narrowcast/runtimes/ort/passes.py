@@ -11,6 +11,7 @@ from narrowcast.backends.onnx.writers.kernel_shapes import round_before_clips, w
 from narrowcast.backends.onnx.writers.standard import (
     FOLDING_PASSES,
     MERGE_PROJECTIONS,
+    SHARE_WEIGHTS,
     SLICE_QUERIES,
     WRITE_QDQ,
     standard_passes,
@@ -52,6 +53,7 @@ CPU_PASSES = (
     Pass("round_before_clips", round_before_clips).when(_has_signed_activations),
     Pass("fuse_integer_ops", fuse_integer_ops).when(_is_qoperator),
     Pass("standardize_attention", standardize_attention, optional=True),
+    SHARE_WEIGHTS,
 )
 
 

@@ -10,6 +10,7 @@ from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, Surroundings
 from narrowcast.backends.onnx.weights import Weight, matmul_bias
 from narrowcast.backends.onnx.writers.qdq import QdqWriter
 from narrowcast.formats.format import WIDE_INPUTS
+from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.layer import INPUT, VECTOR_MATMUL, WEIGHT
 from narrowcast.quantization.layer_types.linear import MatMul
 from narrowcast.quantization.weights import WeightTensor
@@ -40,12 +41,17 @@ class MatMulLayer(GraphLayer):
         else:
             super().write_inputs(writer)
 
-    def write_weights(self, writer: QdqWriter) -> ir.Value:
-        editor, node, name = writer.editor, self.node, self.layer.name
+    def quantize(self, calibrated: CalibratedPlan) -> tuple[Weight, np.ndarray]:
+        """Its weights, and the bias that goes with them."""
         old_bias = split_constant(self.nodes[1]) if len(self.nodes) > 1 else None
         bias = np.broadcast_to(old_bias[1].ravel(), self.weight.shape[1]) if old_bias else None
-        quantized = writer.calibrated.linear_weights(self.layer, self.weight_tensor, bias)
+        quantized = calibrated.linear_weights(self.layer, self.weight_tensor, bias)
         weight = Weight.of(quantized, 1) if quantized.group_size else Weight(quantized.values[:, 0], 1, quantized.scale)
+        return weight, quantized.bias
+
+    def write_weights(self, writer: QdqWriter) -> ir.Value:
+        editor, node, name = writer.editor, self.node, self.layer.name
+        weight, bias = self.quantize(writer.calibrated)
         if writer.plan.at(name, INPUT).format in WIDE_INPUTS:
             # Behind a Transpose, or ONNX Runtime would pick a kernel that rounds the input again, to eight bits.
             matrix = editor.op("Transpose", f"{name}_weight", weight.transposed().emit(editor, f"{name}_weight"))
@@ -56,7 +62,7 @@ class MatMulLayer(GraphLayer):
         if scales := writer.row_scales.get(node.inputs[0]):
             result = editor.op("Mul", f"{name}_row_scale", result, scales)
             result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
-        if quantized.bias.any():
-            result = editor.op("Add", f"{name}_add", result, editor.constant(f"{name}_bias", quantized.bias))
+        if bias.any():
+            result = editor.op("Add", f"{name}_add", result, editor.constant(f"{name}_bias", bias))
         editor.replace(self.result, result)
         return result

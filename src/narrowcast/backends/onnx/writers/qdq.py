@@ -13,7 +13,7 @@ from narrowcast.backends.onnx.writers.groups import simulate_mx
 from narrowcast.formats.format import F32
 from narrowcast.formats.integer import QParams
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
-from narrowcast.quantization.encoding import LEAST_ROW_SCALE, input_divisor
+from narrowcast.quantization.encoding import LEAST_ROW_SCALE
 from narrowcast.quantization.layer import INPUT, OUTPUT, WEIGHT, Layer
 
 
@@ -85,8 +85,7 @@ class QdqWriter:
     def scale_for_groups(self, value: ir.Value, layer: Layer, width: int) -> ir.Value:
         """The input of a layer whose weights are in groups."""
         editor, tensor, format = self.editor, layer.activations[INPUT], self.plan.at(layer.name, INPUT).format
-        seen = self.calibrated.statistics.get(tensor)
-        divisor = None if seen is None else input_divisor(self.plan.at(layer.name, WEIGHT), seen)
+        divisor = self.calibrated.divisor_for_groups(layer)
         key = (value, (format if format.is_mx else F32, None if divisor is None else divisor.tobytes()), editor.graph)
         if key not in self._encoded:
             if divisor is not None:

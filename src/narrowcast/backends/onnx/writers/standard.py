@@ -12,6 +12,7 @@ from narrowcast.backends.onnx.passes.gains import fold_gains
 from narrowcast.backends.onnx.passes.opset import require_opset
 from narrowcast.backends.onnx.passes.projections import merge_projections
 from narrowcast.backends.onnx.passes.scales import fold_scales
+from narrowcast.backends.onnx.passes.sharing import share_weights
 from narrowcast.backends.onnx.passes.slices import slice_queries
 from narrowcast.backends.onnx.writers.floats import write_floats
 from narrowcast.backends.onnx.writers.groups import opset_for
@@ -44,12 +45,14 @@ FOLDING_PASSES = (
 QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES)
 MERGE_PROJECTIONS = Pass("merge_projections", merge_projections, optional=True)
 SLICE_QUERIES = Pass("slice_queries", slice_queries, optional=True)
+SHARE_WEIGHTS = Pass("share_weights", share_weights)
 
 
 def standard_passes(*then: Pass) -> list[Pass]:
-    """Floats come last, since the integer passes, and `then`, read f32 weights."""
+    """Floats come after the integer passes and `then`, which read f32 weights."""
     integers = [step.when(lambda plan: plan.integer_layers) for step in (*QDQ_PASSES, *then)]
-    return [*integers, Pass("lower_floats", write_floats, reads_plan=True).when(lambda plan: plan.narrow_floats)]
+    floats = Pass("lower_floats", write_floats, reads_plan=True).when(lambda plan: plan.narrow_floats)
+    return [*integers, floats, SHARE_WEIGHTS]
 
 
 class StandardOnnx(Capabilities):
