@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from narrowcast.data.samples import SampleReader, Samples
+from narrowcast.data.samples import Labels, SampleReader, Samples
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.evaluator import Evaluate
@@ -54,6 +54,10 @@ class Scoring:
     @property
     def method(self) -> str:
         return "evaluate" if self.evaluate else self.metric or "distance"
+
+    @property
+    def labels(self) -> Labels:
+        return METRICS[self.metric].labels if self.metric else "given"
 
     def check_samples(self, samples: Samples, reader: SampleReader, labels: str | None) -> None:
         if self.metric and reader.label_problem:
@@ -128,6 +132,10 @@ def _read_plan(path: StrPath, rules: Rules, op_libraries: OpLibraries, cross: bo
         return stored, file, find_target(stored.target, op_libraries, cross)
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
+
+
+def parse_outputs(given: str | Iterable[str] | None) -> list[str]:
+    return [name.strip() for name in (given.split(",") if isinstance(given, str) else given or ())]
 
 
 def check_numbers(threads: object, batch: object, time_limit: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from narrowcast.api.arguments import Scoring, StrPath, check_numbers
+from narrowcast.api.arguments import Scoring, StrPath, check_numbers, parse_outputs
 from narrowcast.api.saved_settings import add_saved_probes, read_new_data, saved_options, saved_scoring
 from narrowcast.data.options import DataOptions, check_keywords
 from narrowcast.data.samples import Data, Samples
@@ -88,15 +88,24 @@ def check(
         stack.callback(work.scratch.remove)
         context = Context(work.scratch.path, op_libraries, launch.threads, Bars() if progress else Progress())
         examples = Examples(data, example_inputs, saved_options(report, data, data_options))
-        original = open_original(source, artifact, sha256, context, examples)
+        original = open_original(
+            source, artifact, sha256, context, examples, parse_outputs(report.repeat.settings.get("outputs"))
+        )
         assert examples.data is not None
+        likely = None if evaluate else METRICS.get(metric or report.quality.method or "")
         reader, samples, notes = read_new_data(
-            original, examples.data, examples.options, data_options, artifact.preparation
+            original,
+            examples.data,
+            examples.options,
+            data_options,
+            artifact.preparation,
+            likely.labels if likely else "given",
         )
         scoring, fallbacks = saved_scoring(report, samples, reader, budget, metric, evaluate, higher_is_better)
         scoring.check_samples(samples, reader, data_options.get("labels"))
         open_float = partial(original.open_file, original.network.runnable)
-        add_saved_probes(report, samples, replace(original.in_float, running=open_float))
+        if not report.generation:
+            add_saved_probes(report, samples, replace(original.in_float, running=open_float))
         evaluator = _evaluator(original, open_float, samples, scoring, plan.unpadded if plan else None)
         try:
             runner = stack.enter_context(context.open(launch))

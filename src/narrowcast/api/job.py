@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any, ClassVar
 
 from narrowcast.api.arguments import Candidates, Scoring, Serving
 from narrowcast.api.identity import job_identity, samples_digest
@@ -23,10 +25,10 @@ from narrowcast.measure.evaluator import Evaluator
 from narrowcast.models.model import Model
 from narrowcast.progress import Clock
 from narrowcast.quantization.fixed_shapes import fit_shapes
-from narrowcast.quantization.network import Network
 from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.report.evidence import RankLayers
 from narrowcast.report.sensitivity import rank_layers
+from narrowcast.runtimes.target import Target
 from narrowcast.search.candidates import add_original, analysis_target, open_baseline
 from narrowcast.search.cluster_scoring import ClusterScoring
 from narrowcast.search.loop import Search
@@ -36,18 +38,21 @@ from narrowcast.search.replay import Replay
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial
 from narrowcast.store.journal import Journal
+from narrowcast.store.report import GenerationRecord
 from narrowcast.store.workdir import Workdir
 from narrowcast.tasks.registry import METRICS
 
 
 class Job:
+    model: Model[Any]
     testbed: Testbed
     _baseline: Trial
+    quantizer_class: ClassVar[type[Quantizer]] = Quantizer
 
-    def __init__(self, model: Model[Network], candidates: Candidates, scoring: Scoring, work: Workdir) -> None:
+    def __init__(self, model: Model[Any], candidates: Candidates, scoring: Scoring, work: Workdir) -> None:
         self.model, self.candidates, self.scoring, self._work = model, candidates, scoring, work
         self.targets, self.notes = candidates.targets, list(model.notes)
-        self.quantizer = Quantizer(model.network, candidates.rules, candidates.objective.for_size)
+        self.quantizer = self.quantizer_class(model.network, candidates.rules, candidates.objective.for_size)
         self.evaluator: Evaluator | None = None
         self.reader: SampleReader | None = None
         self.data_sha256: str | None = None
@@ -72,11 +77,9 @@ class Job:
     def prepare(self, data: Data, options: DataOptions, serving: Serving, cluster: ClusterScoring | None) -> None:
         """Read the samples, open the float model, and make the samples that stand for other lengths and batches."""
         model, network, scoring, policy = self.model, self.model.network, self.scoring, self.candidates.policy
-        self.reader = reader = model.reader(data, options, shapes=serving.input_dims)
+        self.reader = reader = model.reader(data, options, shapes=serving.input_dims, labels=scoring.labels)
         samples = self._read_samples(reader, options)
-        timed = serving_feed(
-            samples.typical(), network.inputs, self._batch(serving), serving.input_dims, network.outputs
-        )
+        timed = self._typical_call(samples, serving)
         fit_shapes(network, [target.capabilities for target in self.targets], samples, timed)
         offers = (
             []
@@ -89,16 +92,12 @@ class Job:
         self.testbed = testbed = Testbed(self.quantizer, timed, model.context, self._journal(samples, timed), cluster)
         progress = model.context.progress
         with progress.stage("Loading the float model"):
-            self._baseline, self._sample_seconds = open_baseline(testbed, self.targets, samples)
+            self._baseline, self._sample_seconds = open_baseline(testbed, self._float_targets, samples)
             analyst = analysis_target(testbed, model.cpu_targets[0], self._baseline)
         open_float = partial(testbed.open, self._baseline)
         if not policy.at_face_value:
-            with progress.stage("Making the longer inputs, batches and streams"), ExitStack() as runners:
-                graph = RunnableGraph(network.inputs, network.outputs, open_float)
-                prober = Prober(samples, graph, self._sample_seconds, runners)
-                prober.add_state(serving.state)
-                prober.add_lengths(reader)
-                prober.add_serving_shape(timed)
+            with progress.stage("Making the longer inputs, batches and streams"):
+                self._add_probes(samples, reader, serving)
         self._spread_calls(samples, serving)
         self.notes += reader.notes
         if samples.labelled and not (scoring.metric or scoring.evaluate):
@@ -124,13 +123,38 @@ class Job:
             with stage("Replaying the plan"):
                 outcome = self._replay.run(self.testbed, self.evaluator, self._baseline)
         else:
-            assert self.evaluator is not None
             self.testbed.context = replace(self.testbed.context, clock=clock)
             with stage("Searching"):
-                outcome = Search(self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds).run()
+                outcome = self._search().run()
         cluster = self.testbed.cluster
         outcome.warnings = [*self.notes, *outcome.warnings, *(cluster.warnings if cluster else ())]
         return outcome
+
+    def describe_generation(self, outcome: Outcome) -> GenerationRecord | None:
+        return None
+
+    @property
+    def _float_targets(self) -> Sequence[Target]:
+        return self.targets
+
+    def _search(self) -> Search:
+        assert self.evaluator is not None
+        return Search(self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds)
+
+    def _typical_call(self, samples: Samples, serving: Serving) -> Feeds:
+        network = self.model.network
+        return serving_feed(
+            samples.typical(), network.inputs, self._batch(serving), serving.input_dims, network.outputs
+        )
+
+    def _add_probes(self, samples: Samples, reader: SampleReader, serving: Serving) -> None:
+        network = self.model.network
+        graph = RunnableGraph(network.inputs, network.outputs, partial(self.testbed.open, self._baseline))
+        with ExitStack() as runners:
+            prober = Prober(samples, graph, self._sample_seconds, runners)
+            prober.add_state(serving.state)
+            prober.add_lengths(reader)
+            prober.add_serving_shape(self.testbed.feeds)
 
     def _read_samples(self, reader: SampleReader, options: DataOptions) -> Samples:
         context, metric = self.model.context, self.scoring.metric

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Unpack
 
-from narrowcast.api.arguments import Candidates, Scoring, Serving, StrPath, check_numbers, check_sources
+from narrowcast.api.arguments import Candidates, Scoring, Serving, StrPath, check_numbers, check_sources, parse_outputs
+from narrowcast.api.generation_job import GenerationJob, open_if_generating
 from narrowcast.api.job import Job
 from narrowcast.api.reporting import make_result
 from narrowcast.api.result import Interrupted, Result
@@ -47,6 +48,7 @@ def optimize(
     example_inputs: object = None,
     plan: StrPath | None = None,
     metric: str | None = None,
+    outputs: str | Iterable[str] | None = None,
     output_kinds: Mapping[str, str] | None = None,
     op_libraries: OpLibraries = (),
     batch: int | None = None,
@@ -92,7 +94,14 @@ def optimize(
                 workers = ClusterScoring(stack.enter_context(Cluster(cluster)), candidates.targets)
         examples, first = Examples(data, example_inputs, data_options), candidates.targets[0].capabilities
         with context.progress.stage("Opening the model"):
-            job = Job(open_model(model, context, first.reads, examples), candidates, scoring, work)
+            generator, notes = open_if_generating(model, context, examples, candidates, scoring, _for_one_graph(given))
+            if generator:
+                job: Job = GenerationJob(generator, candidates, scoring, work)
+            else:
+                job = Job(
+                    open_model(model, context, first.reads, examples, parse_outputs(outputs)), candidates, scoring, work
+                )
+            job.notes += notes
         traces = _trace_folder(trace, first, job.model.network.source)
         if examples.data is None:
             job.prepare_without_data()
@@ -104,6 +113,15 @@ def optimize(
     if outcome.ending == "interrupted":
         raise Interrupted(result)
     return result
+
+
+def _for_one_graph(given: Mapping[str, object]) -> list[str]:
+    """The arguments that describe the calls of a single graph, as the user spells them."""
+    flags = {"batch": "--batch", "input_dims": "--input-dim", "state": "--state", "cluster": "--cluster"}
+    flags |= {"outputs": "--outputs", "output_kinds": "--output-kind"}
+    asked = [flag for name, flag in flags.items() if given[name]]
+    asked += ["example_inputs"] if given["example_inputs"] is not None else []
+    return [*asked, *(["--objective throughput"] if given["objective"] == "throughput" else [])]
 
 
 def _trace_folder(trace: bool | StrPath, target: Capabilities, source: Path) -> Path | None:

@@ -9,6 +9,7 @@ from statistics import fmean
 from narrowcast.api.job import Job
 from narrowcast.api.result import Result
 from narrowcast.data import hub
+from narrowcast.data.drivers.script import KEPT, SCORED
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import real_tokens
 from narrowcast.data.serving import rows_in
@@ -40,6 +41,7 @@ def make_result(
     stand_in = target.runtime.executor.name if target.runtime.stands_in else None
     timed, calls = ({}, ()) if stand_in or not testbed.feeds else (testbed.feeds, testbed.calls)
     evidence = Evidence.gather(outcome, testbed, evaluator, job.rank_layers)
+    generation = job.describe_generation(outcome)
     quality = describe_quality(outcome, evaluator, job.scoring.method, synthetic)
     coverage = (
         describe_coverage(evaluator.comparison.samples, outcome.final, calls, winner.plan.is_fitted)
@@ -51,6 +53,9 @@ def make_result(
     less_work, second = describe_less_work(outcome, network, objective), second_choice(testbed.trials, winner)
     remarks = [
         less_work.text if less_work else "",
+        f"It is in the plain form, which is slower, as {reason}."
+        if (reason := generation and generation.plain_reason)
+        else "",
         coverage.text if coverage and outcome.final else "",
         BUSY_MACHINE if busy else "",
     ]
@@ -97,11 +102,14 @@ def make_result(
         warnings=[*outcome.warnings, *list_warnings(outcome, testbed, evidence, objective)],
         trials=[trial.record() for trial in testbed.trials],
         host=describe_host(job.targets),
-        code=target.runtime.plain_code(files[0].name, launch.options, launch.threads),
+        code=[]
+        if generation and not generation.loads_in_genai
+        else target.runtime.plain_code(files[0].name, launch.options, launch.threads),
         repeat=repeat,
         seconds=round(clock.elapsed, 1),
         stages={kind: round(seconds, 2) for kind, seconds in testbed.context.progress.seconds.items()},
         less_work=less_work,
+        generation=generation,
         second_choice=second.record() if second else None,
         trace=passes,
     )
@@ -110,12 +118,12 @@ def make_result(
     scratch.keep_only(files[0].parent)
     plan = with_shapes(winner.plan, network, target.capabilities)
     stored = PlanFile.of(target.name, plan, job.quantizer.statistics, network.sha256)
-    stored.guarded = outcome.guarded
+    stored.guarded, stored.generates = outcome.guarded, generation is not None
     return Result(report, stored, files, network.source_files, scratch)
 
 
 def _shapes(feeds: Feeds) -> dict[str, Shape]:
-    return {name: list(array.shape) for name, array in feeds.items()}
+    return {name: list(array.shape) for name, array in feeds.items() if name not in (SCORED, KEPT)}
 
 
 def _trace(testbed: Testbed, outcome: Outcome, folder: Path | None) -> Json | None:

@@ -29,7 +29,7 @@ class Result:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model, plan.json and the reports. An earlier result there is replaced, and nothing else is."""
-        check_destination(Path(folder), self._sources)
+        check_destination(Path(folder), self._sources, [file.name for file in self._files])
         texts = {PLAN: self._plan.to_text(), REPORT: json_text(self.report), PAGE: render_page(self._report)}
         write_folder(Path(folder), self._files, texts)
 

@@ -13,7 +13,7 @@ from narrowcast.api.arguments import Scoring
 from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.probes import Prober
-from narrowcast.data.samples import Data, SampleReader, Samples
+from narrowcast.data.samples import Data, Labels, SampleReader, Samples
 from narrowcast.data.serving import rows_in, serving_feed
 from narrowcast.errors import InputError
 from narrowcast.measure.budget import Budget
@@ -35,7 +35,12 @@ def saved_options(report: Report, data: Data, given: DataOptions) -> DataOptions
 
 
 def read_new_data(
-    original: Model[Any], data: Data, options: DataOptions, given: DataOptions, earlier: Preparation | None
+    original: Model[Any],
+    data: Data,
+    options: DataOptions,
+    given: DataOptions,
+    earlier: Preparation | None,
+    labels: Labels,
 ) -> tuple[SampleReader, Samples, list[str]]:
     """With notes. A new file need not have the old one's columns, so those that were not `given` may be dropped."""
     is_path = isinstance(data, str | os.PathLike)
@@ -44,7 +49,7 @@ def read_new_data(
     for count in range(len(inherited) + 1):
         kept = cast(DataOptions, {name: value for name, value in options.items() if name not in inherited[:count]})
         context = original.context.inside(f"reading{count}")
-        reader = replace(original, context=context).reader(data, kept, capped=False, earlier=earlier)
+        reader = replace(original, context=context).reader(data, kept, capped=False, earlier=earlier, labels=labels)
         try:
             with context.progress.stage("Reading the samples"):
                 samples = Samples(reader, context.scratch / "samples", holds_out=False)

@@ -15,6 +15,7 @@ from narrowcast.cli.commands.check import check
 from narrowcast.cli.commands.compare import compare
 from narrowcast.cli.commands.compile import compile
 from narrowcast.cli.commands.convert import convert
+from narrowcast.cli.commands.generate import generate
 from narrowcast.cli.commands.graph import graph
 from narrowcast.cli.commands.inspect import inspect
 from narrowcast.cli.commands.optimize import optimize
@@ -50,7 +51,7 @@ def _options(
     pass
 
 
-for _command in (optimize, check, convert, verify, bench, compare, compile, run, inspect, targets):
+for _command in (optimize, generate, check, convert, verify, bench, compare, compile, run, inspect, targets):
     app.command()(_command)
 # Its flags apply from left to right, so it reads them itself.
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(graph)

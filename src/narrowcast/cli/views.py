@@ -8,7 +8,8 @@ from typing import Any
 
 from rich.console import Console
 
-from narrowcast.report.terminal import console, say, show_passes, show_report, size_text, table
+from narrowcast.report.terminal import console, loading_code, say, show_passes, show_report, size_text, table
+from narrowcast.runtimes.generation.runtime import generating
 from narrowcast.runtimes.registry import find_target
 from narrowcast.store.folder import PAGE
 from narrowcast.store.report import Report
@@ -25,15 +26,17 @@ def show_result(report: Report, folder: Path, op_libraries: Sequence[Path]) -> N
         say(out, f"The passes of {trace['trial']} on {trace['target']}:", "bold")
         show_passes(out, trace["passes"])
     show_report(out, report)
-    plain = find_target(report.target, op_libraries, cross := bool(report.cross)).runtime.plain_code(
-        str(folder / report.file), report.runtime_options, report.threads
-    )
+    target = find_target(report.target, op_libraries, cross := bool(report.cross))
+    runtime = (generating(target) if report.generation else target).runtime
+    plain = runtime.plain_code(str(folder / report.file), report.runtime_options, report.threads) if report.code else []
     libraries = f", op_libraries={list(map(str, op_libraries))!r}" if op_libraries else ""
-    ours = ["import narrowcast", f"run = narrowcast.load({str(folder)!r}{libraries})", "outputs = run(feeds)"]
-    for title, lines in (
-        (f"Saved in {folder}. To run it{' on the device' if cross else ''}:", ours),
-        ("Or, without narrowcast" + (":" if cross else " and its check of the CPU:"), plain),
-    ):
+    listings = {
+        f"Saved in {folder}. To run it{' on the device' if cross else ''}:": loading_code(
+            report, f"{str(folder)!r}{libraries}"
+        ),
+        "Or, without narrowcast" + (":" if cross else " and its check of the CPU:"): plain,
+    }
+    for title, lines in ((title, lines) for title, lines in listings.items() if lines):
         out.print()
         say(out, title, "bold")
         for line in lines:

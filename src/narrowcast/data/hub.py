@@ -89,6 +89,15 @@ def sibling(name: str, file: str) -> str | None:
     return str(beside) if _download(beside, [beside.path]) else None
 
 
+def file_inside(name: str, file: str) -> str | None:
+    """The name of `file` in a folder or a repository, or in its folder `onnx`."""
+    if not name.startswith(SCHEME):
+        return next((str(path) for path in (Path(name, file), Path(name, "onnx", file)) if path.is_file()), None)
+    place = HubName.parse(name)
+    found = _download(place, [str(PurePosixPath(place.path, folder, file)) for folder in ("", "onnx")])
+    return str(replace(place, path=found[0])) if found else None
+
+
 def companion_file(name: str | None, file: str, beside_model: bool) -> Path | None:
     """`name` is the user's own choice of file, folder or repository or, with `beside_model`, a file's neighbour."""
     if not name:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -41,6 +41,9 @@ class Dataset(Protocol):
 
 
 Data = str | os.PathLike[str] | Iterable[Any] | Dataset | CalibrationDataReader
+Labels = Literal["given", "next tokens", "transcripts"]
+"""What a metric compares outputs with."""
+IGNORED = -100  # Hugging Face's label for a position that does not count
 _RANDOM_SAMPLES = 24
 _TEXTS_FOR_A_DECODE_STEP = 4
 
@@ -93,16 +96,26 @@ class SampleReader:
         shapes: Mapping[str, Sequence[int]] | None = None,
         decoding: Decoding | None = None,
         earlier: Preparation | None = None,
+        labels: Labels = "given",
+        is_causal: bool = False,
     ) -> None:
         """`model` is the user's name for it, beside which its own files may lie. `shapes` are for random data."""
-        self._inputs, self._decoding = inputs, decoding
-        self._reading = Reading(decoding.inputs_for if decoding else lambda _: inputs, options, model, earlier)
+        self._inputs, self._decoding, self._labels = inputs, decoding, labels
+        self._reading = Reading(self._inputs_for, options, model, earlier)
+        self._reading.is_causal = is_causal or labels == "next tokens"
         if isinstance(data, str) and data == "random" and not Path(data).exists():
             # The rest of a decoder's shapes follow from its tokens.
             own = {name: shape for name, shape in (shapes or {}).items() if not decoding or name in (TOKENS, ENCODED)}
             data = Generated(_RANDOM_SAMPLES, shapes=own)
         self._data, self.synthetic = data, isinstance(data, Generated)
         """The samples are generated, so no quality measured on them means anything."""
+
+    def _inputs_for(self, names: Collection[object]) -> Sequence[TensorSpec]:
+        return self._decoding.inputs_for(names) if self._decoding else self._inputs
+
+    @property
+    def _source(self) -> str:
+        return str(self._data) if isinstance(self._data, str | os.PathLike) else SOURCE
 
     @property
     def label_problem(self) -> str | None:
@@ -126,8 +139,8 @@ class SampleReader:
         return notes
 
     def __iter__(self) -> Generator[Sample, None, None]:
-        source = str(self._data) if isinstance(self._data, str | os.PathLike) else SOURCE
-        samples, reading = self._read_checked(source), self._reading
+        source, reading = self._source, self._reading
+        samples = self._read_checked(source)
         first = next(samples)  # which shows whether the data holds a decoder's cache
         if self._decoding is None or reading.inputs == self._inputs:
             yield from chain([first], samples)
@@ -183,8 +196,18 @@ class SampleReader:
         check_collated(self._data, item, reading.inputs, where)
         reading.wanted(item)
         feeds = {spec.name: spec.conform(item[spec.name], where) for spec in reading.inputs}
+        if self._labels == "next tokens":
+            return Sample(feeds, _next_tokens(feeds))
         label = next((item[name] for name in reading.label_names if name in item), None)
         return Sample(feeds, None if label is None else _label(label))
+
+
+def _next_tokens(feeds: Feeds) -> np.ndarray:
+    if TOKENS not in feeds or feeds[TOKENS].ndim != 2:
+        raise InputError(f"perplexity is for a model that continues {TOKENS} [batch, tokens], and this one does not.")
+    real = np.asarray(feeds.get(MASK, np.ones_like(feeds[TOKENS])), bool)[:, -feeds[TOKENS].shape[1] :]
+    labels = np.where(real[:, :-1] & real[:, 1:], feeds[TOKENS][:, 1:], IGNORED)
+    return np.pad(labels, ((0, 0), (0, 1)), constant_values=IGNORED)
 
 
 def _label(given: object) -> np.ndarray | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from narrowcast.data.drivers.script import SCORED, WITH_TEXT
 from narrowcast.data.feeds import Run
 from narrowcast.data.samples import Sample, Samples
 from narrowcast.data.signature import TensorSpec, kind_of
@@ -194,7 +195,8 @@ class Comparison:
             return SampleResult(terms, None, None, traits)
         label = np.asarray(sample.label)
         own, other = references[0][0], steps[0][0]
-        if own.shape != other.shape or (own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1])):
+        is_thinned = own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1])
+        if own.shape != other.shape or (is_thinned and self._metric.labels == "given"):  # the others' need no labels
             own, other, label = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)  # it was thinned, or is unsound
         evidence = self._metric.forecast.evidence(own, other, label)
         return SampleResult(terms, np.stack([float_tally, tally]), evidence, traits)
@@ -232,16 +234,17 @@ class Comparison:
         self, calls: Iterable[list[np.ndarray]], index: int
     ) -> tuple[list[list[np.ndarray]], np.ndarray | None]:
         """What is compared of each step's outputs, and the metric's counts."""
-        steps = []
+        steps, fed = [], self.samples.shapes
         for answer in calls:
+            text = answer.pop() if WITH_TEXT in fed and index < len(self.samples) else None
             outputs = [
                 TASKS.get(self._kinds.get(spec.name, ""), Task).keep(output)
                 for spec, output in zip(self.outputs, answer, strict=True)
             ]
-            steps.append(_thinned(outputs, index))
+            steps.append(outputs if SCORED in fed else _thinned(outputs, index))  # a script scores few positions
         if self._metric is None or (label := self.samples[index].label) is None:
             return steps, None
-        return steps, self._metric.tally(outputs[0], label)
+        return steps, self._metric.tally(outputs[0] if text is None else text, label)
 
 
 def _thinned(outputs: list[np.ndarray], index: int) -> list[np.ndarray]:

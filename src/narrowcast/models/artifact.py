@@ -14,6 +14,8 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.formats.format import Format
 from narrowcast.runtimes.engine_cache import EngineCache
+from narrowcast.runtimes.generation.manifest import MANIFEST, Manifest
+from narrowcast.runtimes.generation.runtime import generating
 from narrowcast.runtimes.registry import OpLibraries, find_target
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.workers.remote import Launch
@@ -23,6 +25,7 @@ from narrowcast.store.report import SavedModel
 # By the name of the report's `file`. A kind is imported only for a folder of its own, so the core needs no tool.
 _KINDS = {
     "model.pt2": "narrowcast.models.artifact:TorchArtifact",
+    MANIFEST: "narrowcast.models.artifact:GeneratingArtifact",
     DEPLOYMENT: "narrowcast.tools.deploy.artifact:CompiledArtifact",
 }
 Signature = tuple[list[TensorSpec], list[TensorSpec]]
@@ -96,3 +99,15 @@ class TorchArtifact(Artifact):
     def signature(self) -> Signature:
         calls = Calls.read(self.file)
         return [port.spec for port in calls.inputs], [port.spec for port in calls.outputs]
+
+
+class GeneratingArtifact(Artifact):
+    holds = "a model that generates"
+
+    def signature(self) -> Signature:
+        return Manifest.read(self.file).signature
+
+    def launch(self, threads: int | None = None, op_libraries: OpLibraries = ()) -> Launch:
+        """Each graph's CPU features are checked as it is opened."""
+        target = generating(find_target(self.saved.target, op_libraries))
+        return Launch(target, self.file, self.saved.runtime_options, threads or self.saved.threads)

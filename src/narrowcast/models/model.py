@@ -17,16 +17,18 @@ import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from narrowcast.backends.onnx.io.external import external_locations, gather_files
-from narrowcast.backends.onnx.io.files import write_model
+from narrowcast.backends.onnx.io.files import read_model, write_model
 from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.backends.onnx.passes.outputs import keep_outputs
 from narrowcast.backends.torch.loading import as_network, capture_module, export_onnx, is_module
 from narrowcast.data import hub
 from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.drivers.decoding import Decoding, RunnableGraph
 from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.probes import Prober
-from narrowcast.data.samples import Data, Generated, SampleReader, Samples
-from narrowcast.errors import InputError
+from narrowcast.data.readers.reading import read_json
+from narrowcast.data.samples import Data, Generated, Labels, SampleReader, Samples
+from narrowcast.errors import InputError, require_one_of
 from narrowcast.quantization.calibration import Calibration
 from narrowcast.quantization.network import Network
 from narrowcast.runtimes.context import Context
@@ -35,6 +37,8 @@ from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.target import Target
 
 _MOST_SAMPLES = 256
+CAUSAL = ("ForCausalLM", "LMHeadModel")
+"""How the names of such architectures end."""
 
 Graph = TypeVar("Graph", bound=Network)
 
@@ -94,9 +98,16 @@ def model_name(source: ModelSource) -> str | None:
 
 
 def open_model(
-    source: ModelSource, context: Context, reads: str = "onnx", examples: Examples | None = None
+    source: ModelSource,
+    context: Context,
+    reads: str = "onnx",
+    examples: Examples | None = None,
+    outputs: Sequence[str] = (),
 ) -> Model[Any]:
-    """As a Network of the backend that a target `reads`. A module is taken only with `examples`."""
+    """As a Network of the backend that a target `reads`, and with only these `outputs` if any are named.
+
+    A module is taken only with `examples`.
+    """
     name, in_torch, notes = model_name(source), reads == "torch", list[str]()
     network: Network
     if (examples and is_module(source)) or (name is not None and hub.is_pretrained(name, or_beside_onnx=in_torch)):
@@ -117,11 +128,26 @@ def open_model(
     elif examples and examples.inputs is not None:
         raise InputError("example_inputs is for an nn.Module, and this model is not one. Leave it out.")
     else:
-        network = _open_onnx(source, context.scratch)
+        network = open_onnx(source, context.scratch)
+    if outputs:
+        network = _with_outputs(network, outputs, context.scratch)
     return Model(network, name, context, cpu_targets(reads, context.op_libraries), notes)
 
 
-def _open_onnx(model: ModelSource, scratch: Path) -> OnnxNetwork:
+def _with_outputs(network: Network, names: Sequence[str], scratch: Path) -> OnnxNetwork:
+    if not isinstance(network, OnnxNetwork):
+        raise InputError("--outputs is for ONNX targets. For a torch target, have the module return only those.")
+    for name in names:
+        require_one_of("output", name, [spec.name for spec in network.outputs])
+    keep_outputs(model := read_model(network.source), names)
+    write_model(model, file := Path(tempfile.mkdtemp(dir=scratch)) / network.source.name)
+    fewer = OnnxNetwork(file, scratch)
+    fewer.sha256 = fewer.sha256  # before the user's own files join those that no output may replace
+    fewer.source_files += network.source_files
+    return fewer
+
+
+def open_onnx(model: ModelSource, scratch: Path) -> OnnxNetwork:
     if (name := model_name(model)) is not None:
         file = hub.model_file(name)
         network = OnnxNetwork(file, scratch, partial(hub.fetch_beside, name) if name.startswith(hub.SCHEME) else None)
@@ -155,6 +181,7 @@ def sample_reader(
     shapes: Mapping[str, Sequence[int]] | None = None,
     capped: bool = True,
     earlier: Preparation | None = None,
+    labels: Labels = "given",
 ) -> SampleReader:
     """The one way in which a command reads its data. A decoder's steps need its graphs to be run as well."""
 
@@ -164,4 +191,25 @@ def sample_reader(
 
     decoder = Decoder.of(graph.inputs, graph.outputs)
     decoding = Decoding(decoder, graph, other_graph, capped) if decoder else None
-    return SampleReader(data, graph.inputs, options, name, shapes=shapes, decoding=decoding, earlier=earlier)
+    if labels == "transcripts":
+        raise InputError(
+            "wer is for a speech model with an encoder and a decoder, such as Whisper. Give its name or folder."
+        )
+    is_causal = not decoder.follows_encoder if decoder else _is_text_file(data) and _continues_text(graph, name)
+    settings: dict[str, Any] = {"shapes": shapes, "earlier": earlier, "labels": labels, "is_causal": is_causal}
+    return SampleReader(data, graph.inputs, options, name, decoding=decoding, **settings)
+
+
+def _is_text_file(data: Data | Generated) -> bool:
+    return isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".txt"
+
+
+def _continues_text(graph: RunnableGraph, name: str | None) -> bool:
+    """Without a cache, only its config tells a causal model from a masked one."""
+    gives_logits = any("logit" in spec.name and len(spec.shape or ()) == 3 for spec in graph.outputs)
+    config = hub.companion_file(name, "config.json", beside_model=True) if gives_logits else None
+    return config is not None and architecture(read_json(config)).endswith(CAUSAL)
+
+
+def architecture(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])

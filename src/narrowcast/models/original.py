@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from narrowcast.data import hub
 from narrowcast.errors import InputError
-from narrowcast.models.artifact import Artifact
+from narrowcast.models.artifact import Artifact, GeneratingArtifact, TorchArtifact
+from narrowcast.models.generation.opening import open_generating
 from narrowcast.models.model import Examples, Model, ModelSource, model_name, open_model
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import TARGETS
@@ -31,13 +33,24 @@ def find_original(folder: Path, report: Report) -> str:
 
 
 def open_original(
-    source: ModelSource, artifact: Artifact, sha256: str | None, context: Context, examples: Examples
+    source: ModelSource,
+    artifact: Artifact,
+    sha256: str | None,
+    context: Context,
+    examples: Examples,
+    outputs: Sequence[str],
 ) -> Model[Any]:
     """It must have this `sha256`, which the earliest releases did not store."""
-    model = open_model(source, context, TARGETS[artifact.saved.target].capabilities.reads, examples)
+    model: Model[Any] | None
+    if isinstance(artifact, GeneratingArtifact):
+        name = model_name(source)
+        if (model := open_generating(name, context, examples.options) if name else None) is None:
+            raise InputError(f"{artifact.folder} generates, and {name or 'that model'} does not. {_GIVE_IT}")
+    else:
+        model = open_model(source, context, TARGETS[artifact.saved.target].capabilities.reads, examples, outputs)
     network, name, folder = model.network, model_name(source) or "The model", artifact.folder
     if sha256 and network.sha256 != sha256:
-        is_file = network.source.parent != context.scratch and not artifact.holds
+        is_file = network.source.parent != context.scratch and not isinstance(artifact, TorchArtifact)
         export = "" if is_file else " A module also needs the same example_inputs and version of torch."
         raise InputError(
             f"{name} is not the model that {folder} was made from: its sha256 starts {network.sha256[:12]}, not "

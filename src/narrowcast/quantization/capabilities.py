@@ -33,6 +33,8 @@ class Capabilities(ABC):
     """One option sets the precision of every float op, and the types in a file only say how it is stored."""
     takes_row_scales = False
     """A device that takes static int8 alone would run the ops for them elsewhere, or not at all."""
+    cache_bits: tuple[int, ...] = ()
+    """The widths to which its fused attention can quantize a KV cache."""
     exact_integers: int | None = None
     """The largest integer that it computes exactly, if that is less than the type holds."""
     integer_options = NO_OPTIONS

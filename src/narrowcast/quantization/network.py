@@ -73,6 +73,9 @@ class Network(ABC):
     def build_switched(self, calibrated: CalibratedPlan, groups: Sequence[Collection[str]]) -> Path:
         """A file with one more input, SWITCH: the index of the one group of layers that runs quantized."""
 
+    def build_for(self, calibrated: CalibratedPlan, target: Capabilities) -> Path:
+        return self.build(calibrated, target.passes())
+
     def new_cache(self) -> WeightCache:
         return WeightCache()
 

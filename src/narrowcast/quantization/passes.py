@@ -22,6 +22,8 @@ class Pass:
     """It runs only for a plan that names it among its rewrites."""
     reads_plan: bool = False
     """`run` takes the CalibratedPlan after the model."""
+    changes_signature: bool = False
+    """The shapes that it leaves on the model's inputs and outputs stand."""
 
     def when(self, condition: Condition) -> Pass:
         return replace(self, conditions=(*self.conditions, condition))

@@ -35,6 +35,16 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class GraphPlan:
+    """What is decided for a model's second graph, whose layers are among the plan's own."""
+
+    target: str
+    form: Form
+    rewrites: tuple[str, ...]
+    options: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     form: Form
     rewrites: tuple[str, ...] = ()
@@ -45,6 +55,7 @@ class Plan:
     cuts: tuple[Cut, ...] = ()
     merges: tuple[tuple[str, int], ...] = ()
     """How many tokens are merged at each point."""
+    encoder: GraphPlan | None = None
 
     @property
     def is_fitted(self) -> bool:

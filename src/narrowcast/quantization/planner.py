@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
 
@@ -44,14 +44,16 @@ class Planner:
         self._errors: dict[tuple[str, Choice, Format], Errors] = {}
         self.error_model = lru_cache(maxsize=1)(self._error_model)  # each is as large as its layers' weights
 
-    def plan(self, recipe: Recipe, weight_format: Format, clock: Clock = NO_LIMIT) -> Plan:
+    def plan(
+        self, recipe: Recipe, weight_format: Format, clock: Clock = NO_LIMIT, only: Collection[str] | None = None
+    ) -> Plan:
         """No rule may conflict with `recipe`."""
         choices, rules = dict[Site, Choice](), self.rules.for_layers(self.layers, recipe)
         recipes = {name: rule.recipe for name, rule in rules.items() if rule.recipe}
         self.unscalable = {
             layer.activations.get(OUTPUT) for layer in self.layers if recipes.get(layer.name, recipe).one_weight_scale
         }
-        for layer in self.layers:
+        for layer in (layer for layer in self.layers if only is None or layer.name in only):
             clock.check()
             rule, claims = rules.get(layer.name), self._claims.get(layer.name, ())
             deciding = claims[-1].rule if claims else rule

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -56,11 +56,13 @@ class Quantizer:
         """A CPU computes f16 ops in f32, so no score there would show an overflow."""
         return self._calibration.absmax(self.network) if self._calibration else None
 
-    def plan(self, recipe: Recipe | None, target: Capabilities, clock: Clock = NO_LIMIT) -> Plan:
-        """Without a recipe, no layer is quantized, and the rules alone give the ops their float types."""
+    def plan(
+        self, recipe: Recipe | None, target: Capabilities, clock: Clock = NO_LIMIT, only: Collection[str] | None = None
+    ) -> Plan:
+        """Of all layers, or `only` of some. Without a recipe, the rules alone give the ops their float types."""
         plan = Plan("float")
         if recipe:
-            plan = self.planner.plan(recipe, target.weight_format, clock)
+            plan = self.planner.plan(recipe, target.weight_format, clock, only)
             check_layers(plan, self.planner.layers, target)
         plan = replace(plan, unpadding=self.network.unpadding)
         if asked := self.rules.floats(recipe):
@@ -104,3 +106,8 @@ class Quantizer:
         if plan.form == "original":
             return self.network.runnable
         return self.network.build(self.calibrated(plan, clock), passes, file)
+
+    def build_for(self, plan: Plan, target: Capabilities, clock: Clock) -> Path:
+        if plan.form == "original":
+            return self.network.runnable
+        return self.network.build_for(self.calibrated(plan, clock), target)

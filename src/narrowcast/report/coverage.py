@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from narrowcast.data.drivers.decoder import TOKENS
+from narrowcast.data.drivers.script import KEPT, SCORED, WITH_TEXT
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.samples import Samples, real_tokens
 from narrowcast.measure.quality import Quality
@@ -17,6 +18,7 @@ def describe_coverage(
 ) -> Coverage:
     """`timed` is empty if nothing was. The original model has no `final` check, and needs none."""
     spans = samples.own_shapes if is_fitted else samples.shapes  # beyond its samples, a fit may exceed the budget
+    spans = {name: span for name, span in spans.items() if name not in (SCORED, WITH_TEXT)}
     shapes = {name: {"from": least, "to": list(greatest)} for name, (least, greatest) in spans.items()}
     for name in samples.stacker.batched if samples.stacker else ():
         assert samples.stacker is not None
@@ -30,7 +32,11 @@ def describe_coverage(
         fed = ", ".join(f"{output} fed back as {name}" for name, output in samples.state.items())
         stream = f", and over {samples.steps} calls with {fed}" if fed else ""
         sentences.append(f"The loss was checked with {main} {span}{stream}.")
-    if main and timed and main in timed[0]:
+    if timed and (kept := int(timed[0].get(KEPT, 0))):
+        steps = int(timed[0][SCORED]) - 1
+        prompt = timed[0][TOKENS].size - kept - steps
+        sentences.append(f"The speed is that of reading {prompt} tokens and writing {steps}, after {kept}.")
+    elif main and timed and main in timed[0]:
         sentences.append(_speed_text(main, timed))
     checks = [{"where": risk.where, "loss": finite(risk.loss)} for risk in (final.risks if final else ())]
     return Coverage(

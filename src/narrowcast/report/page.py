@@ -15,7 +15,16 @@ from markupsafe import Markup
 
 from narrowcast.measure.budget import Budget
 from narrowcast.report.plot import lay_out
-from narrowcast.report.terminal import kinds_text, loss_text, ms_text, printable, size_text, slice_table
+from narrowcast.report.terminal import (
+    kinds_text,
+    loading_code,
+    loss_text,
+    ms_text,
+    printable,
+    size_text,
+    slice_table,
+    speed_lines,
+)
 from narrowcast.store.folder import PAGE_MARK
 from narrowcast.store.report import Report, Status, TimedCall
 
@@ -43,6 +52,8 @@ def render_page(report: Report) -> str:
         loss_text=partial(_fine_loss_text, as_share=budget.relative),
         share_text=partial(_fine_loss_text, as_share=True),
         plots=plots,
+        loading_code=partial(loading_code, report),
+        speeds=speed_lines(report.generation) if report.generation else {},
         slice_columns=slice_columns,
         slice_rows=slice_rows,
         longest_stages=_longest_stages(report),

@@ -109,7 +109,7 @@ def _flag_values(name: str, value: Any) -> list[str]:
     """One for each time that the flag is given."""
     if isinstance(value, dict):
         return [f"{key}{':' if name == 'pins' else '='}{_word(item, 'x')}" for key, item in value.items()]
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+    if isinstance(value, list) and name != "outputs" and all(isinstance(item, str) for item in value):
         return value
     return [_word(value, "x" if name in ("resize", "crop") else ",")]
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from narrowcast.progress import Progress, stage_kind
-from narrowcast.store.report import Figure, Report
+from narrowcast.store.report import Figure, GenerationRecord, Report
 from narrowcast.store.slices import Slices
 
 Shown = TypeVar("Shown")
@@ -141,6 +141,28 @@ def kinds_text(kinds: Mapping[str, str]) -> str:
     )
 
 
+def speed_lines(generation: GenerationRecord) -> dict[str, str]:
+    """From the float model's to the result's."""
+    parts: dict[str, list[str]] = {}
+    for speed in generation.speeds:
+        if speed.tokens:
+            own, result = (1000 * speed.tokens / ms for ms in (speed.float_ms, speed.ms))
+            where = f"after {speed.context}" if speed.context else f"for {speed.tokens}"
+            text = f"{own:.0f} to {result:.0f} tokens/s {where}"
+        else:
+            text = f"{ms_text(speed.float_ms)} ms to {ms_text(speed.ms)} ms until the first token"
+        parts.setdefault(speed.stage.capitalize(), []).append(text)
+    return {label: "; ".join(texts) for label, texts in parts.items()}
+
+
+def loading_code(report: Report, arguments: str) -> list[str]:
+    """With narrowcast. `arguments` are those of `load`, as Python."""
+    use = "outputs = run(feeds)"
+    if report.generation:
+        use = f"print(run.generate({'clip.flac' if report.generation.source == 'sound' else 'Why is the sky blue?'!r}))"
+    return ["import narrowcast", f"run = narrowcast.load({arguments})", use]
+
+
 def show_report(out: Console, report: Report) -> None:
     quality, as_share = report.quality, report.budget.endswith("%")
     _show_trials(out, report, as_share)
@@ -159,6 +181,8 @@ def show_report(out: Console, report: Report) -> None:
                 f"{step.float_tokens_per_second:.1f} to {step.tokens_per_second:.1f}, for a step of "
                 f"{step.batch} x {step.new_tokens} after {step.cached_tokens} in the cache"
             )
+    if report.generation:
+        lines |= speed_lines(report.generation)
     if cross := report.cross:
         lines["Speed-up"] = f"not measured: this is a cross build, and {cross['stand_in']} stood in for the device"
     if quality.loss:
@@ -182,6 +206,10 @@ def show_report(out: Console, report: Report) -> None:
     if reused := report.measurements["reused"]:
         lines["Reused"] = f"{reused} of {reused + report.measurements['new']} measurements, from an earlier run"
     show_labelled(out, lines)
+    if report.generation and report.generation.examples:
+        rows = [(one.source, one.float_text, one.text) for one in report.generation.examples]
+        out.print()
+        out.print(table(("Given", "Float model", "Result"), rows))
     for warning in report.warnings:
         say(out, f"Warning: {warning}", "yellow")
 

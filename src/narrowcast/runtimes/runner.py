@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
+from narrowcast.errors import InputError
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+Source = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
+"""A prompt, the path of a sound file, or chat messages."""
 
 _IDLE_WAIT_SECONDS = 0.016  # one tick of the coarsest process clock, Windows'
 _MOST_IDLE_WAITS = 20
@@ -35,6 +39,21 @@ class Runner(ABC):
     def stream(self, batches: Iterable[Feeds]) -> Iterator[list[np.ndarray]]:
         """The outputs of each feed, in order. One with several devices reads ahead."""
         return map(self, batches)
+
+    def generate(
+        self, source: Source, max_new_tokens: int | None = None, language: str | None = None, raw: bool = False
+    ) -> str:
+        """The answer to a prompt or to chat messages, or the words in a sound file. See docs/generating.md."""
+        return "".join(self.generate_stream(source, max_new_tokens, language, raw))
+
+    def generate_stream(
+        self, source: Source, max_new_tokens: int | None = None, language: str | None = None, raw: bool = False
+    ) -> Iterator[str]:
+        """As `generate`, piece by piece."""
+        raise InputError(
+            "This result is one graph, and does not generate. Give `optimize` the hub name or the folder of a "
+            "language or speech model, and not one of its files."
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -77,6 +96,18 @@ class Wrapper(Runner):
     @property
     def model(self) -> Any:
         return self._runner.model
+
+    def generate_stream(
+        self, source: Source, max_new_tokens: int | None = None, language: str | None = None, raw: bool = False
+    ) -> Iterator[str]:
+        return self._runner.generate_stream(source, max_new_tokens, language, raw)
+
+
+class Borrowed(Wrapper):
+    """It is timed where the model runs, without the way to its worker."""
+
+    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
+        return self._runner._time(calls, seconds)
 
 
 def _wait_until_idle() -> None:

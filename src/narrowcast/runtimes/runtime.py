@@ -13,14 +13,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.feeds import Feeds
 from narrowcast.errors import brief
 from narrowcast.formats.format import Format
-from narrowcast.quantization.capabilities import Capabilities, Options
+from narrowcast.quantization.capabilities import NO_OPTIONS, Capabilities, Options
 from narrowcast.quantization.plan import BF16_KERNELS, INT8_PAIRS, VNNI
 from narrowcast.runtimes.contents import Weights, no_weights, onnx_weights
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.steps import ArrayDecoder, OpenDecoder
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Runtime(ABC):
     """Its profile shows which layers ran on integer kernels."""
     stands_in = False
     """It runs the files of a device that is not here, so they can be scored but not timed."""
+    yielding_options = NO_OPTIONS
+    """Those under which its threads stop spinning as soon as a call ends."""
 
     def __init__(self, capabilities: Capabilities, libraries: tuple[Path, ...] = ()) -> None:
         self.capabilities, self.name, self.libraries = capabilities, capabilities.name, libraries
@@ -143,6 +147,9 @@ class Runtime(ABC):
 
     @abstractmethod
     def open(self, path: Path, options: Options, threads: int | None) -> Runner: ...
+
+    def open_decoder(self, path: Path, decoder: Decoder, options: Options, threads: int | None) -> OpenDecoder:
+        return ArrayDecoder(decoder, self.open(path, options, threads))
 
     @abstractmethod
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]: ...

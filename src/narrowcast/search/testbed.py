@@ -22,7 +22,7 @@ from narrowcast.quantization.network import Network
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.runtimes.context import Context
-from narrowcast.runtimes.runner import Runner, Wrapper
+from narrowcast.runtimes.runner import Borrowed, Runner
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.search.cluster_scoring import ClusterScoring
@@ -77,7 +77,7 @@ class Testbed:
             try:
                 if reason := self.network.refusal(plan, target.capabilities):
                     raise TrialError(reason)
-                file = self.quantizer.build(plan, target.capabilities.passes(), self.context.clock)
+                file = self.quantizer.build_for(plan, target.capabilities, self.context.clock)
             except TrialError as error:
                 self.trials.append(trial)
                 self.fail(trial, str(error))
@@ -118,7 +118,7 @@ class Testbed:
             yield _Recorded(self, trial, stack, stays_open=math.isinf(self._room), anywhere=anywhere)
 
     def open(self, trial: Trial) -> Runner:
-        return _Borrowed(self._kept[trial]) if trial in self._kept else self.context.open(self.launches[trial])
+        return Borrowed(self._kept[trial]) if trial in self._kept else self.context.open(self.launches[trial])
 
     @contextmanager
     def keeping_open(self, trial: Trial) -> Iterator[None]:
@@ -214,13 +214,6 @@ class Testbed:
             {by_key[key]: reason for key, reason in stored["failures"].items()},
             stored["busy"],
         )
-
-
-class _Borrowed(Wrapper):
-    """It is timed where the model runs, without the way to its worker."""
-
-    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
-        return self._runner._time(calls, seconds)
 
 
 class _Recorded(Candidate):

@@ -7,12 +7,13 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from narrowcast.errors import InputError, ShortageError, brief
+from narrowcast.runtimes.generation.manifest import FILES, MANIFEST, Manifest
 from narrowcast.store.replacing import replace_files
 from narrowcast.store.report import SavedModel
 from narrowcast.store.scratch import Scratch, restore
@@ -33,8 +34,8 @@ PAGE_MARK = '<meta name="generator" content="narrowcast">'
 _PAGE_HEAD_BYTES = 512
 
 
-def check_destination(folder: Path, sources: Sequence[Path]) -> None:
-    """Refuse a folder in which saving would destroy anything but an earlier result."""
+def check_destination(folder: Path, sources: Sequence[Path], names: Collection[str] = ()) -> None:
+    """Refuse a folder in which saving would destroy anything but an earlier result. `names` are further files."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     if not existing.is_dir():
         raise InputError(f"Cannot save in {folder}: {existing} is not a folder. Choose another place.")
@@ -43,7 +44,7 @@ def check_destination(folder: Path, sources: Sequence[Path]) -> None:
     _restore(folder)
     if (folder / DEPLOYMENT).exists() and (folder / REPORT).exists():
         raise InputError(f"{folder} holds a compiled model, which saving would spoil. Choose another folder.")
-    taken = _taken(folder)
+    taken = _taken(folder, names)
     for source in sources:
         if source.exists() and any(file.exists() and file.samefile(source) for file in taken):
             raise InputError(f"Saving in {folder} would overwrite the input model's {source}. Choose another folder.")
@@ -53,8 +54,18 @@ def check_destination(folder: Path, sources: Sequence[Path]) -> None:
             raise InputError(f"{file} exists and is not part of an earlier result. Move it, or choose another folder.")
 
 
-def _taken(folder: Path) -> list[Path]:
-    return [folder / name for name in _FILES if os.path.lexists(folder / name)]
+def _taken(folder: Path, names: Collection[str]) -> list[Path]:
+    """What saving would replace: the files of these names, and those that a result may have or does have."""
+    further = sorted({*names, *_generating_files(folder)} - {*_FILES})
+    return [folder / name for name in (*further, *_FILES) if os.path.lexists(folder / name)]
+
+
+def _generating_files(folder: Path) -> list[str]:
+    """Those of an earlier result that generates."""
+    with suppress(InputError, OSError):
+        if (folder / MANIFEST).is_file() and read_saved(folder).file == MANIFEST:
+            return [MANIFEST, *(name for name in Manifest.read(folder / MANIFEST).files if name in FILES)]
+    return []
 
 
 def _earlier_result(folder: Path) -> list[Path]:
@@ -64,14 +75,15 @@ def _earlier_result(folder: Path) -> list[Path]:
     except InputError:
         return []
     page = [folder / PAGE] if _is_our_page(folder / PAGE) else []
-    return [model, *weights_beside(model), folder / PLAN, *page, folder / REPORT]
+    generating = [folder / name for name in _generating_files(folder)]
+    return [model, *weights_beside(model), *generating, folder / PLAN, *page, folder / REPORT]
 
 
 def belongs_to_result(file: Path) -> bool:
     """Whether it has, or links to, one of the names that a result or a compiled model in its folder goes by."""
     for path in (file, Path(os.path.realpath(file))):
         name = path.name.lower()  # Windows and macOS ignore the case
-        if name in _FILES or _COMPILED_FILES.fullmatch(name):
+        if name in _FILES or name in _generating_files(path.parent) or _COMPILED_FILES.fullmatch(name):
             _restore(path.parent)
             # Not by `read_saved`: a result in a later format is one too.
             with suppress(OSError, ValueError, RecursionError, TypeError):
@@ -147,7 +159,8 @@ def write_folder(folder: Path, model_files: Sequence[Path], texts: Mapping[str, 
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
         if existed:
-            replace_files(stage.parent, _taken(folder), _taken(stage))
+            names = [file.name for file in model_files]
+            replace_files(stage.parent, _taken(folder, names), _taken(stage, names))
         else:
             stage.rename(folder)
 

@@ -23,9 +23,10 @@ from pydantic import (
 
 from narrowcast.errors import brief, require_one_of
 from narrowcast.formats.format import Format
+from narrowcast.quantization.generation import CACHES
 from narrowcast.quantization.layer import Site
 from narrowcast.quantization.methods.registry import parse_method
-from narrowcast.quantization.plan import Choice, Form, Plan
+from narrowcast.quantization.plan import Choice, Form, GraphPlan, Plan
 from narrowcast.quantization.pruning.block import Cut, Refit
 from narrowcast.quantization.statistics import Statistics, TensorStatistics
 from narrowcast.quantization.unpadding import Unpadding
@@ -133,6 +134,15 @@ class _Cut(BaseModel):
     refit: Annotated[Refit | None, PlainValidator(_unpack_refit), PlainSerializer(_pack_refit)] = None
 
 
+class _Graph(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    target: str
+    form: Annotated[Form, BeforeValidator(_known_form)]
+    rewrites: list[str] = []
+    options: dict[str, str] = {}
+
+
 class PlanFile(Stored):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
     FIX = "Give a plan.json that `narrowcast optimize` wrote, or mend your edit of it."
@@ -144,6 +154,9 @@ class PlanFile(Stored):
     form: Annotated[Form, BeforeValidator(_known_form)]
     rewrites: list[str] = Field(default_factory=list)
     options: dict[str, str] = Field(default_factory=dict)
+    generates: bool = False
+    """It is for the model with its cache, and its encoder if it has one. The keys above are then the decoder's."""
+    encoder: _Graph | None = None
     layers: dict[str, dict[str, _Choice]] = Field(default_factory=dict)
     unpadding: _Unpadding | None = None
     guarded: bool = False
@@ -159,9 +172,17 @@ class PlanFile(Stored):
         stored = cls(model_sha256=model_sha256, target=target, **plan.to_json())
         stored.merges = dict(plan.merges)
         stored.cuts = {cut.block: _Cut(removed=list(cut.removed), refit=cut.refit) for cut in plan.cuts}
+        if own := plan.encoder:
+            stored.encoder = _Graph(
+                target=own.target, form=own.form, rewrites=[*own.rewrites], options=dict(own.options)
+            )
         if unpadding := plan.unpadding:
             stored.unpadding = _Unpadding(mask=unpadding.mask, pack=unpadding.pack, fills=dict(unpadding.fills))
-        return stored.model_copy(update={"statistics": dict(statistics) if plan.integer_layers else {}})
+        return stored.model_copy(
+            update={
+                "statistics": dict(statistics) if plan.integer_layers or {*plan.rewrites} & {*CACHES.values()} else {}
+            }
+        )
 
     @property
     def plan(self) -> Plan:
@@ -175,6 +196,10 @@ class PlanFile(Stored):
         )
         cuts = tuple(Cut(block, tuple(cut.removed), cut.refit) for block, cut in self.cuts.items())
         plan = Plan(self.form, tuple(self.rewrites), tuple(self.options.items()), choices)
+        if own := self.encoder:
+            plan = replace(
+                plan, encoder=GraphPlan(own.target, own.form, tuple(own.rewrites), tuple(own.options.items()))
+            )
         return replace(plan, unpadding=self.unpadded, cuts=cuts, merges=tuple(self.merges.items()))
 
     @property
@@ -191,7 +216,12 @@ class PlanFile(Stored):
         if kind == "missing":
             return f"{file}: {_place(path[:-1])} has no {path[-1]!r}. Add it."
         if kind == "extra_forbidden":
-            parts: dict[str, type[BaseModel]] = {"layers": _Choice, "cuts": _Cut, "unpadding": _Unpadding}
+            parts: dict[str, type[BaseModel]] = {
+                "layers": _Choice,
+                "cuts": _Cut,
+                "unpadding": _Unpadding,
+                "encoder": _Graph,
+            }
             known = ", ".join((parts[path[0]] if path[1:] else cls).model_fields)
             return f"{file}: {_place(path[:-1])} has the unknown key {path[-1]!r}. Choose from: {known}."
         if kind == "value_error":

@@ -120,6 +120,32 @@ class DecoderStep(BaseModel):
     float_tokens_per_second: float | None
 
 
+class Speed(BaseModel):
+    """Of one call that reads or writes so many `tokens`, after a `context` of so many."""
+
+    stage: str
+    context: int
+    tokens: int
+    ms: float
+    float_ms: float
+
+
+class GeneratedText(BaseModel):
+    source: str
+    float_text: str
+    text: str
+
+
+class GenerationRecord(BaseModel):
+    source: Literal["text", "sound"]
+    plain_reason: str | None
+    """Why the graphs are not in the fused form."""
+    encoder_target: str | None
+    loads_in_genai: bool
+    speeds: list[Speed] = []
+    examples: list[GeneratedText] = []
+
+
 class TimedCall(BaseModel):
     shapes: dict[str, Shape]
     real_tokens: int | None
@@ -218,6 +244,7 @@ class Report(SavedModel):
     seconds: float
     stages: dict[str, float] = Field(default_factory=dict)
     less_work: LessWorkRecord | None = None
+    generation: GenerationRecord | None = None
     second_choice: TrialRecord | None = None
     """The fastest trial that was in budget on another runtime."""
     trace: Json | None = None

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from narrowcast.data.samples import IGNORED
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError
 from narrowcast.tasks.channels import Answers
@@ -18,7 +19,6 @@ from narrowcast.tasks.task import MASKED_SCORE, FloatTask, Terms
 
 _MAPS = re.compile("attentions|attn_(weights|probs)|attention_(weights|probs|maps?|scores)", re.IGNORECASE)
 _SCORES = re.compile(r"logit|score|prob|class|softmax", re.IGNORECASE)
-_IGNORED = -100  # Hugging Face's label for a position that does not count
 
 
 def _classified(output: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,7 +28,7 @@ def _classified(output: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.n
     if kind_of(label.dtype) not in "iubf" or label.size != len(scores) or classes < 2 or (label != label // 1).any():
         raise label_mismatch(output, label, "one class number for each row of scores")
     numbers = label.ravel().astype(np.int64)
-    counted = numbers != _IGNORED
+    counted = numbers != IGNORED
     if ((numbers[counted] < 0) | (numbers[counted] >= classes)).any():
         raise label_mismatch(output, label, f"class numbers from 0 to {classes - 1}")
     return scores[counted].astype(np.float64), numbers[counted]

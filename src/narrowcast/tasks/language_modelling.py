@@ -2,20 +2,53 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from narrowcast.data.samples import IGNORED
 from narrowcast.data.signature import TensorSpec
 from narrowcast.tasks.classification import ScoresTask
+from narrowcast.tasks.metrics import Forecast, Metric, label_mismatch, mean_of
+from narrowcast.tasks.near_misses import log_probabilities
 from narrowcast.tasks.task import Task, Terms
+from narrowcast.tasks.transcription import WER
 
 _SMALLEST_VOCABULARY = 1000
+_MOST_NATS = 300.0
+
+
+def _log_likelihood(output: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """The negative one of the next tokens, and their count."""
+    if output.ndim != 3 or label.shape != output.shape[:2]:
+        raise label_mismatch(output, label, "logits for each token of input_ids")
+    counted = label != IGNORED
+    scores = log_probabilities(output[counted].astype(np.float32))
+    return np.array([-scores[np.arange(len(scores)), label[counted]].sum(dtype=np.float64), len(scores)])
+
+
+def _divergence(own: np.ndarray, other: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """If the float model's probabilities are true, the log of the perplexity grows by the KL divergence."""
+    own, other = (log_probabilities(logits.reshape(-1, logits.shape[-1]).astype(np.float32)) for logits in (own, other))
+    with np.errstate(invalid="ignore"):  # a masked score is -inf in both
+        return np.array([np.nansum(np.exp(own) * (own - other), dtype=np.float64), len(own)])
+
+
+def _perplexity(counts: np.ndarray) -> float:
+    return math.exp(min(mean_of(counts), _MOST_NATS))
+
+
+_FORECAST = Forecast(_divergence, lambda perplexity, rows: perplexity * _perplexity(rows.sum(axis=0)))
 
 
 class LanguageModelling(ScoresTask):
     name = "tokens"
+    metrics: ClassVar = {
+        "perplexity": Metric(_log_likelihood, _perplexity, False, _FORECAST, labels="next tokens"),
+        "wer": WER,
+    }
 
     @classmethod
     def recognizes(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from narrowcast.data.samples import Labels
 from narrowcast.errors import InputError
 
 
@@ -32,6 +33,7 @@ class Metric:
     counts_answers: bool = False
     fits_slices: bool = True
     """It means the same on a part of the samples. A mean over the classes does not."""
+    labels: Labels = "given"
 
 
 def label_mismatch(output: np.ndarray, label: np.ndarray, wanted: str) -> InputError:

@@ -9,7 +9,7 @@ import soundfile
 from PIL import Image
 
 from narrowcast import InputError
-from narrowcast.data.drivers.opening import Opening
+from narrowcast.data.drivers.opening import CONFIGS, Opening
 from narrowcast.data.readers.image_classes import _DEFAULTS
 from narrowcast.data.readers.images import stated_size
 from narrowcast.data.readers.reading import Reading
@@ -149,5 +149,6 @@ def test_whisper_opens_as_in_transformers(tmp_path, settings):
 
     config = transformers.GenerationConfig.from_pretrained(tmp_path)
     (expected,) = Whisper()._retrieve_init_tokens(None, 1, config, None, 3000, {}).tolist()
-    opening = Opening(Reading(lambda _: [], {}, str(tmp_path / "model.onnx")))
+    reading = Reading(lambda _: [], {}, str(tmp_path / "model.onnx"))
+    opening = Opening({file: reading.config_beside(reading.model, file) for file in CONFIGS})
     assert opening.tokens(lambda _: np.arange(10.0)) == expected

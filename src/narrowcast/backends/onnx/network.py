@@ -130,6 +130,14 @@ class OnnxNetwork(Network):
         exact = index_floats(self._prepared)
         return {found.layer.name: found for found in find_layers(self._prepared.graph) if found.result not in exact}
 
+    @property
+    def graph(self) -> ir.Graph:
+        """To be read, and never edited."""
+        return self._model.graph
+
+    def graph_layers(self) -> list[GraphLayer]:
+        return list(self._layers.values())
+
     def layers(self) -> list[Layer]:
         return [found.layer for found in self._layers.values()]
 

@@ -18,7 +18,7 @@ Tracer = Callable[[PassRecord, ir.Model], None]
 
 def run_passes(model: ir.Model, passes: Iterable[Pass], tracer: Tracer | None = None) -> None:
     # The libraries' passes merge the shapes of the values that they join, which can fix or rename a free dimension.
-    signature = {value.name: deepcopy(value.shape) for value in (*model.graph.inputs, *model.graph.outputs)}
+    signature = _signature(model)
     for step in passes:
         before, started = _census(model) if tracer else Counter(), time.perf_counter()
         try:
@@ -28,12 +28,18 @@ def run_passes(model: ir.Model, passes: Iterable[Pass], tracer: Tracer | None = 
             raise  # the machine's failure, not this candidate's
         except Exception as error:
             raise TrialError(f"pass {step.name} failed: {brief(error).rstrip('.')}.") from error
+        if step.changes_signature:
+            signature = _signature(model)
         for value in (*model.graph.inputs, *model.graph.outputs):
             value.shape = deepcopy(signature.get(value.name, value.shape))
         if tracer:
             seconds, after = time.perf_counter() - started, _census(model)
             changes = {op: after[op] - before[op] for op in sorted(before | after) if after[op] != before[op]}
             tracer(PassRecord(step.name, seconds, after.total(), changes), model)
+
+
+def _signature(model: ir.Model) -> dict[str | None, ir.Shape | None]:
+    return {value.name: deepcopy(value.shape) for value in (*model.graph.inputs, *model.graph.outputs)}
 
 
 def tidy(model: ir.Model) -> None:

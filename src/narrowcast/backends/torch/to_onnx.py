@@ -31,8 +31,8 @@ def write_onnx(captured: Captured, file: Path) -> None:
             settings = {"input_names": inputs, "output_names": outputs, "opset_version": OPSET, "verbose": False}
             model = torch.onnx.export(captured.program, dynamo=True, **settings).model
     except Exception as error:  # the exporter lets through its libraries' errors
-        raise InputError(f"The module cannot be exported to ONNX: {brief(_root(error))} {_INSTEAD}") from error
-    _tidy(model, dimension_names(captured.program, captured.calls))
+        raise InputError(f"The module cannot be exported to ONNX: {brief(root_cause(error))} {_INSTEAD}") from error
+    tidy_export(model, dimension_names(captured.program, captured.calls))
     for name in captured.branching:
         _refuse_sizes_outside(model, captured.calls, name)
     write_model(model, file)
@@ -62,11 +62,11 @@ def _refuse_sizes_outside(model: ir.Model, calls: Calls, dimension: str) -> None
     model.graph.sort()
 
 
-def _root(error: BaseException) -> BaseException:
-    return _root(error.__cause__) if error.__cause__ else error
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error
 
 
-def _tidy(model: ir.Model, names: dict[str, str]) -> None:
+def tidy_export(model: ir.Model, names: dict[str, str]) -> None:
     """The exporter's notes hold paths of the user's machine, and differ from run to run."""
     model.graph.metadata_props.clear()
     for node in model.graph.all_nodes():

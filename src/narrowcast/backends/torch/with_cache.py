@@ -25,7 +25,7 @@ from narrowcast.backends.torch.cached_steps import (
 )
 from narrowcast.backends.torch.pretrained import load_pretrained
 from narrowcast.backends.torch.setup import silence_warnings
-from narrowcast.backends.torch.to_onnx import _root, _tidy
+from narrowcast.backends.torch.to_onnx import root_cause, tidy_export
 from narrowcast.data.drivers.decoder import MASK, TOKENS
 from narrowcast.errors import InputError, brief
 
@@ -60,7 +60,7 @@ def export_with_cache(name: str, folder: Path) -> dict[str, Path]:
             raise
         if isinstance(error, GuardOnDataDependentSymNode):
             raise _refusal(name, "its code branches on a tensor's values, as dynamic RoPE scaling does.") from error
-        raise _refusal(name, brief(_root(error), 300)) from error
+        raise _refusal(name, brief(root_cause(error), 300)) from error
     return files
 
 
@@ -109,7 +109,7 @@ def _write(
     _refuse_branches(name, lengths, extremes)
     names = {"input_names": list(inputs), "output_names": program.call_spec.out_spec.context}
     exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False, **names).model
-    _tidy(exported, {str(size.expr): length for size, length in lengths})
+    tidy_export(exported, {str(size.expr): length for size, length in lengths})
     write_model(exported, file)
 
 

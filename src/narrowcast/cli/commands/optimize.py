@@ -27,7 +27,10 @@ def optimize(
     budget: Annotated[str, Option(help="The loss allowed: relative (1%) or absolute (0.005).")] = "1%",
     target: Annotated[Many, Option(help="A target to consider; repeatable. Default: the CPU's.")] = None,
     objective: Annotated[str, Option(help="latency, throughput or size.")] = "latency",
-    metric: Annotated[str | None, Option(help="Score on labels: accuracy, top5, f1, mae, mse or rmse.")] = None,
+    metric: Annotated[
+        str | None, Option(help="Score on labels: accuracy, top5, f1, mae, mse, rmse, perplexity or wer.")
+    ] = None,
+    outputs: Annotated[str | None, Option(metavar="NAME,...", help="Keep only these outputs.")] = None,
     output_kind: Annotated[Many, Option(metavar="NAME=KIND", help="classes, tokens, values or exact.")] = None,
     state: Annotated[Many, Option(metavar="IN=OUT", help=_STATE_HELP)] = None,
     op_library: flags.OpLibraries = None,
@@ -73,6 +76,7 @@ def optimize(
             workdir=workdir,
             plan=plan,
             metric=metric,
+            outputs=outputs,
             output_kinds=arguments.parse_keywords("--output-kind", output_kind),
             op_libraries=op_library or (),
             batch=batch,

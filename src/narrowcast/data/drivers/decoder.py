@@ -13,7 +13,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, require_one_of
 
 TOKENS, MASK, ENCODED, ENCODED_MASK = "input_ids", "attention_mask", "encoder_hidden_states", "encoder_attention_mask"
-_BRANCH = "use_cache_branch"
+BRANCH = "use_cache_branch"
 _POSITIONS, _ZEROS = ("position_ids", "cache_position"), ("token_type_ids", "num_logits_to_keep")
 _PAST, _PRESENT = (re.compile(rf"{word}(?:_key_values?)?[._]?(.*)") for word in ("past", "present"))
 Arrays = Mapping[str, np.ndarray]
@@ -67,7 +67,7 @@ class Decoder:
         growing = {slot.key for slot in slots if slot.grows}
         fits = (
             TOKENS in rest
-            and rest.keys() <= {TOKENS, MASK, ENCODED, ENCODED_MASK, _BRANCH, *_POSITIONS, *_ZEROS}
+            and rest.keys() <= {TOKENS, MASK, ENCODED, ENCODED_MASK, BRANCH, *_POSITIONS, *_ZEROS}
             and all(len(rest[name].shape or ()) == 2 for name in (TOKENS, MASK) if name in rest)
             and any("logit" in spec.name for spec in outputs)
         )
@@ -93,7 +93,7 @@ class Decoder:
     @property
     def branches(self) -> bool:
         """A merged export holds one graph for the prompt and another for the later steps."""
-        return self.input(_BRANCH) is not None
+        return self.input(BRANCH) is not None
 
     @property
     def follows_encoder(self) -> bool:
@@ -171,7 +171,7 @@ def from_tokens(tokens: np.ndarray, past: int) -> dict[str, np.ndarray]:
     return {
         TOKENS: tokens,
         MASK: np.ones((batch, past + new), bool),
-        _BRANCH: np.array([past > 0]),
+        BRANCH: np.array([past > 0]),
         **dict(zip(_POSITIONS, (np.tile(positions, (batch, 1)), positions), strict=True)),
         **dict(zip(_ZEROS, (np.zeros_like(tokens), np.array(0)), strict=True)),
     }

@@ -21,7 +21,7 @@ from narrowcast.data.drivers.decoder import (
     find_presents,
     from_tokens,
 )
-from narrowcast.data.drivers.opening import Opening
+from narrowcast.data.drivers.opening import CONFIGS, Opening
 from narrowcast.data.drivers.token_sequence import TokenSequence
 from narrowcast.data.feeds import Run
 from narrowcast.data.readers.lengths import cut_length, note_cut
@@ -93,7 +93,7 @@ class Decoding:
 
         with ExitStack() as stack:
             running = cache(lambda opener: stack.enter_context(opener()))
-            for row in chain.from_iterable(map(_rows, feeds)):
+            for row in chain.from_iterable(map(split_rows, feeds)):
                 if self._capped and (count == MOST_SEQUENCES or size > MOST_CACHE_BYTES):
                     reading.notes.append(f"A KV cache is large, so only the first {count} samples were used.")
                     break
@@ -138,7 +138,7 @@ class Decoding:
         context = {name: np.repeat(array, batch, axis=0) for name, array in context.items()}
         opening = None
         if given is None:
-            opening = Opening(reading)
+            opening = Opening({file: reading.config_beside(reading.model, file) for file in CONFIGS})
             known = opening.tokens(lambda tokens: _last(self._prompt_step(tokens, context, runner)[maker.logits]))
             prompt, steps = len(known), MOST_GENERATED
             note = f"The decoder was given {opening.description}, and then up to {steps} that the float model chose."
@@ -177,7 +177,7 @@ def _last(logits: np.ndarray) -> np.ndarray:
     return np.asarray(logits.reshape(-1, logits.shape[-1])[-1], np.float32)
 
 
-def _rows(feed: Arrays) -> Iterator[Arrays]:
+def split_rows(feed: Arrays) -> Iterator[Arrays]:
     if len(counts := {len(array) for array in feed.values()}) > 1:
         raise InputError(f"{' and '.join(feed)} differ in their number of rows. Give each a row for every text.")
     return ({name: array[row : row + 1] for name, array in feed.items()} for row in range(counts.pop()))

@@ -20,6 +20,7 @@ SUFFIXES = (".wav", ".flac")
 _MASK = "attention_mask"
 _WHISPER = {"sampling_rate": 16_000, "feature_size": 80, "n_fft": 400, "hop_length": 160, "chunk_length": 30}
 _WHISPER_FRAMES = 3000
+_SILENT_LEVEL = -10.0
 _DEFAULTS: dict[str, Mapping[str, Any]] = {
     "Whisper": _WHISPER,
     "Wav2Vec2": {"sampling_rate": 16_000, "do_normalize": True},
@@ -51,7 +52,7 @@ def _by_transformers(files: Labelled, source: Path, preprocessor: Preprocessor, 
         f"Sound was mixed to mono and went through {name} of transformers at {rate} Hz, as {preprocessor.file} says."
     )
     for batch in reading.batches(files, inputs[0].fixed(0)):
-        clips = [_decode(file, rate, None)[0].astype(np.float32) for file, _ in batch]
+        clips = [decode_sound(file, rate, None)[0].astype(np.float32) for file, _ in batch]
         try:
             with quiet_transformers():
                 arrays = dict(extractor(clips, sampling_rate=rate, return_tensors="np"))
@@ -71,7 +72,7 @@ def _by_own_steps(files: Labelled, source: Path, preprocessor: Preprocessor | No
     family = preprocessor.family if preprocessor else ""
     config = {**_DEFAULTS.get(family, {}), **(preprocessor.settings if preprocessor else {})}
     is_whisper = family == "Whisper" if family else _looks_like_whisper(spec)
-    convert = _LogMel(spec, config) if is_whisper else _Waveform(spec, config, files[0][0])
+    convert = LogMel(config, spec.fixed(1)) if is_whisper else _Waveform(spec, config, files[0][0])
     note = f"Sound was mixed to mono and given as {convert}"
     if preprocessor:
         reading.notes.append(f"{note}, as {preprocessor.file} says.")
@@ -109,28 +110,35 @@ def _setting(config: Mapping[str, Any], name: str, default: int) -> int:
     return value
 
 
-class _LogMel:
-    def __init__(self, spec: TensorSpec, config: Mapping[str, Any]) -> None:
-        usual = _WHISPER | {"feature_size": spec.fixed(1) or _WHISPER["feature_size"]}
-        self._rate, bands, width, self._hop, seconds = (_setting(config, *setting) for setting in usual.items())
-        self._length, self.seconds = self._rate * seconds, seconds
-        limits.check_shape("The spectrogram", (self._length // self._hop, max(width, bands)))
-        self._window = np.hanning(width + 1)[:-1]
-        self._filters = _mel_filters(bands, width, self._rate)
-        self.size = bands * (self._length // self._hop)
+class LogMel:
+    def __init__(self, config: Mapping[str, Any], bands: int | None) -> None:
+        usual = _WHISPER | {"feature_size": bands or _WHISPER["feature_size"]}
+        self.rate, self._bands, width, self._hop, seconds = (_setting(config, *setting) for setting in usual.items())
+        self.length, self.seconds, self._frames = self.rate * seconds, seconds, self.rate * seconds // self._hop
+        limits.check_shape("The spectrogram", (self._frames, max(width, self._bands)))
+        self._window, self.size = np.hanning(width + 1)[:-1], self._bands * self._frames
+        # Each band reads a few bins. A dense product would wake BLAS's threads, which then spin while the model runs.
+        filters = _mel_filters(self._bands, width, self.rate)
+        owners, self._bins = np.nonzero((filters > 0) | (np.arange(filters.shape[1]) == 0))
+        self._weights, self._starts = filters[owners, self._bins], np.searchsorted(owners, range(self._bands))
 
     def __str__(self) -> str:
-        return f"Whisper's {len(self._filters)} log-mel bands of the first {self.seconds} s at {self._rate} Hz"
+        return f"Whisper's {self._bands} log-mel bands of the first {self.seconds} s at {self.rate} Hz"
 
     def __call__(self, file: Path) -> tuple[np.ndarray, np.ndarray]:
         """A batch of one, and which of its frames are not padding."""
-        sound, width = _decode(file, self._rate, self._length)[0], len(self._window)
-        padded = np.pad(np.pad(sound, (0, self._length - len(sound))), width // 2, "reflect")
-        frames = np.lib.stride_tricks.sliding_window_view(padded, width)[:: self._hop][: self._length // self._hop]
+        sound = decode_sound(file, self.rate, self.length)[0]
+        return self.features(sound), np.arange(self._frames) * self._hop < len(sound)
+
+    def features(self, sound: np.ndarray) -> np.ndarray:
+        width, heard = len(self._window), min((len(sound) + len(self._window)) // self._hop + 1, self._frames)
+        padded = np.pad(np.pad(sound, (0, self.length - len(sound))), width // 2, "reflect")
+        frames = np.lib.stride_tricks.sliding_window_view(padded, width)[:: self._hop][:heard]
         power = np.abs(np.fft.rfft(frames * self._window)) ** 2
-        levels = np.log10(np.maximum(self._filters @ power.T, 1e-10))
-        features = (np.maximum(levels, levels.max() - 8) + 4) / 4
-        return features[None].astype(np.float32), np.arange(len(frames)) * self._hop < len(sound)
+        energy = np.add.reduceat(power[:, self._bins] * self._weights, self._starts, axis=1)
+        levels = np.full((self._bands, self._frames), _SILENT_LEVEL)
+        levels[:, :heard] = np.log10(np.maximum(energy.T, 10**_SILENT_LEVEL))
+        return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4, np.float32)[None]
 
 
 def _mel_filters(bands: int, width: int, rate: int) -> np.ndarray:
@@ -153,7 +161,9 @@ class _Waveform:
                 "Compute its features, and give them in an .npz file."
             )
         self._axis, self._length = long_axes[0], spec.fixed(long_axes[0])
-        self._rate = _setting(config, "sampling_rate", 0) if "sampling_rate" in config else _decode(first, None, 1)[1]
+        self._rate = (
+            _setting(config, "sampling_rate", 0) if "sampling_rate" in config else decode_sound(first, None, 1)[1]
+        )
         self._normalize = bool(config.get("do_normalize"))
         self._padding, self._pads_left = config.get("padding_value") or 0, config.get("padding_side") == "left"
         self.size, self.seconds = self._length or 0, (self._length or math.inf) / self._rate
@@ -164,7 +174,7 @@ class _Waveform:
         return f"a waveform {level} at {self._rate} Hz{fitted}"
 
     def __call__(self, file: Path) -> tuple[np.ndarray, np.ndarray]:
-        sound = _decode(file, self._rate, self._length)[0]
+        sound = decode_sound(file, self._rate, self._length)[0]
         if self._normalize:
             sound = (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7)
         short = (self._length or len(sound)) - len(sound)
@@ -181,7 +191,7 @@ def _seconds(file: Path) -> float:
         return float(soundfile.info(stream).duration)
 
 
-def _decode(file: Path, rate: int | None, most: int | None) -> tuple[np.ndarray, int]:
+def decode_sound(file: Path, rate: int | None, most: int | None) -> tuple[np.ndarray, int]:
     """At `most` so many mono values at `rate`, which defaults to the file's own, and that rate."""
     import soundfile
 

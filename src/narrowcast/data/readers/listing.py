@@ -7,7 +7,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ Labelled = list[tuple[Path, object]]
 _LABEL = r'"?(?: *([,;|\t ])(.*))?'
 # A name with an extension may hold spaces. One without is a single word.
 _ENTRIES = (re.compile(rf'"?([^"\t]{{1,1024}}?\.[a-zA-Z]{{3,4}}){_LABEL}'), re.compile(rf'"?([^\s,;|"]+){_LABEL}'))
+_TRANSCRIPTS = ("transcript", "transcription", "text", "sentence", *LABELS)
 _HEAD_CHARACTERS = 4096
 _MEDIA = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[pg]m|wav|flac)\b", re.IGNORECASE)
 _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|calib(ration)?)([ _-]?set)?", re.IGNORECASE)
@@ -60,7 +61,7 @@ def _natural(name: str) -> tuple[list[int | str], str]:
 
 def label_files(folder: Path, files: Sequence[Path], reading: Reading) -> Labelled:
     """By the list that --labels names, else by one that lies in the folder, else by the subfolders."""
-    names = _Names(folder, files)
+    names = _Names(folder, files, reading.takes_transcripts)
     if given := reading.option("labels"):
         found = [path for path in (Path(given), folder / given) if path.exists()]
         lists = [path for path in found if path.is_file()][:1]
@@ -81,6 +82,11 @@ def label_files(folder: Path, files: Sequence[Path], reading: Reading) -> Labell
                 f"{some(unused, 3)} in {folder} gave no labels: most lines are not `name label` for a file that is "
                 "there. Give it with --labels to see the first that is not."
             )
+    if not lists and names.transcribed:
+        reading.label_problem = (
+            f"{folder} has no transcripts. Add a list of `name words` lines, or name one with --labels."
+        )
+        return [(file, None) for file in files]
     if not lists:
         return _by_subfolder(folder, files, reading)
     listed = _read_list(lists[0], names, reading)
@@ -91,14 +97,14 @@ def label_files(folder: Path, files: Sequence[Path], reading: Reading) -> Labell
 
 def listed_files(path: Path, reading: Reading) -> Labelled:
     """For a list that is itself the data."""
-    return _read_list(path, _Names(path.parent, None), reading)
+    return _read_list(path, _Names(path.parent, None, reading.takes_transcripts), reading)
 
 
 class _Names:
     """Finds the file that a list means: by its path, or else by the end of it, with or without the extension."""
 
-    def __init__(self, folder: Path, files: Sequence[Path] | None) -> None:
-        self.folder, self._files = folder, files
+    def __init__(self, folder: Path, files: Sequence[Path] | None, transcribed: bool) -> None:
+        self.folder, self._files, self.transcribed = folder, files, transcribed
         self._by_end: dict[tuple[str, ...], list[Path]] = {}
         self._subfolders: set[str] | None = None
 
@@ -142,26 +148,31 @@ class _Entry(NamedTuple):
 
 def _entries(content: str, path: Path, names: _Names) -> Iterator[_Entry]:
     """A row of a table goes by its header. Any other line is `name label`."""
-    header, rows = find_header(content, LABELS) if content.strip() else None, {}
+    columns = _TRANSCRIPTS if names.transcribed else LABELS
+    header, rows = find_header(content, columns) if content.strip() else None, {}
+    if header and names.transcribed and not header.known:  # the commas of a sentence make any line look like one
+        header = None
     cells = list(filter(None, header.cells)) if header else []
     if header and any(_MEDIA.search(c) or (not header.known and names.find(c, path.parent)) for c in cells):
         header = None
     if header and len(header.cells) > 1:
-        with suppress(InputError):  # it was a title, and the lines below it are no table
+        # It was a title, and the lines below it are no table. Read as those, further columns would pass for words.
+        with nullcontext() if names.transcribed and len(cells) > 2 else suppress(InputError):
             rows = dict(read_records(content, header, path))
     for number, line in numbered_lines(content, path):
-        is_header = header and number == header.first_line and {*map(column_key, re.split(r"\W", line))} & {*LABELS}
+        is_header = header and number == header.first_line and {*map(column_key, re.split(r"\W", line))} & {*columns}
         if line.strip(_BLANK) and not is_header:
-            name, labels = (header and _read_row(header, rows.get(number, []))) or _entry(line.strip())
+            row = header and _read_row(header, rows.get(number, []), columns)
+            name, labels = row or _entry(line.strip(), names.transcribed)
             file = names.find(name, path.parent)
             if file or not line.lstrip().startswith("#"):
                 yield _Entry(number, name, file, labels)
 
 
-def _read_row(header: Header, cells: Sequence[str]) -> tuple[str, list[str]] | None:
+def _read_row(header: Header, cells: Sequence[str], columns: Sequence[str]) -> tuple[str, list[str]] | None:
     """A row's file name and labels, if it has the header's columns. One with no name is a data frame's index."""
     keys = list(map(column_key, header.cells))
-    label = next((keys.index(key) for key in LABELS if key in keys), None)
+    label = next((keys.index(key) for key in columns if key in keys), None)
     others = [column for column, key in enumerate(keys) if key and column != label]
     if len(cells) != len(keys) or len(others) < (2 if label is None else 1):
         return None
@@ -170,11 +181,13 @@ def _read_row(header: Header, cells: Sequence[str]) -> tuple[str, list[str]] | N
     return cells[name], [cells[column] for column in labels if cells[column]]
 
 
-def _entry(line: str) -> tuple[str, list[str]]:
+def _entry(line: str, transcribed: bool) -> tuple[str, list[str]]:
     """A line's file name, and the cells after it."""
     match = next(filter(None, (pattern.fullmatch(line[:_HEAD_CHARACTERS]) for pattern in _ENTRIES)), None)
     name, separator, rest = match.groups("") if match else (line, "", "")
-    if separator.strip(" "):
+    if transcribed and separator in " ,;":
+        cells = [rest.strip(' "')]
+    elif separator.strip(" "):
         cells = next(csv.reader([rest], delimiter=separator, skipinitialspace=True), [])
     else:
         cells = rest.split() if all(number_in(word) is not None for word in rest.split()) else [rest.strip(' "')]
@@ -218,7 +231,7 @@ def _read_list(path: Path, names: _Names, reading: Reading) -> Labelled:
         reading.notes.append(
             f"{path.name} begins with {some(headings, 3)}. Naming no file, they were taken as headings."
         )
-    return list(zip(files, number_labels(labels, path, reading), strict=True))
+    return list(zip(files, labels if names.transcribed else number_labels(labels, path, reading), strict=True))
 
 
 def _by_subfolder(folder: Path, files: Sequence[Path], reading: Reading) -> Labelled:

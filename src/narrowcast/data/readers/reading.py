@@ -46,6 +46,10 @@ class Reading:
             self._options, self.preprocessor = kept | self._options, earlier["preprocessor"]
         self.label_names = (str(self._options["labels"]),) if self._options.get("labels") else ("label", "labels")
         self._configs: dict[tuple[str | None, str], dict[str, Any]] = {}
+        self.is_causal = False
+        """The model continues a text, so the lines of a .txt file are one text."""
+        self.takes_transcripts = False
+        """A clip's label is its words, and not its class."""
         self.notes: list[str] = []
         self.unused: set[str] = set()
         """Arrays in the data for which the model has no input."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 
+from narrowcast.data.drivers.decoder import from_tokens
 from narrowcast.data.readers.lengths import cut_length, first_position, model_config, note_cut
 from narrowcast.data.readers.reading import Item, Reading
 from narrowcast.data.readers.text_rows import TextRow, read_rows
 from narrowcast.data.readers.tokenizer import TextEncoder
+from narrowcast.data.readers.windows import WINDOW, read_windows
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
@@ -29,6 +32,9 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
             f"{path} is text, which gives only {', '.join(_FROM_TEXT)}, but the model takes {others[0]}. "
             "Give its inputs in an .npz file."
         )
+    if reading.is_causal and path.suffix.lower() == ".txt" and not takes_strings:
+        yield from _windows(path, reading)
+        return
     rows = read_rows(path, reading)
     batches = reading.batches(rows, _fixed(inputs, 0))
     if takes_strings:
@@ -47,6 +53,19 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
         feeds = {spec.name: arrays[spec.name].astype(spec.dtype) for spec in inputs}
         note_cut(reading, cut, len(rows) - max(left, 0), length)
         yield reading.labelled(feeds, [row.label for row in batch])
+
+
+def _windows(path: Path, reading: Reading) -> Iterator[Item]:
+    inputs, fixed = reading.inputs, _fixed(reading.inputs, 1)
+    length = cut_length(reading, fixed) or WINDOW
+    length = length if fixed or reading.option("max_length") else min(length, WINDOW)
+    encoder = TextEncoder(reading, None, fixed)
+    reading.notes.append(f"The lines of {path.name} were joined, and cut into windows of {length} tokens.")
+    windows, size = read_windows(path, encoder, length), _fixed(inputs, 0) or 1
+    while batch := list(islice(windows, size)):
+        tokens, mask = np.array([encoder.pad(window) for window in islice(cycle(batch), size)]).swapaxes(0, 1)
+        arrays = from_tokens(tokens, 0) | {"attention_mask": mask}
+        yield {spec.name: arrays[spec.name].astype(spec.dtype) for spec in inputs}
 
 
 def _fixed(inputs: Sequence[TensorSpec], axis: int) -> int | None:

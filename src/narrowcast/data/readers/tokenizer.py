@@ -20,7 +20,7 @@ class TextEncoder:
         """Without `pad_to`, a batch is padded to its longest text, which leaves a batch of one as it is."""
         given = reading.option("tokenizer")
         name = os.fspath(given) if given else reading.model
-        self._tokenizer = tokenizer = _load(name, beside_model=not given)
+        self._tokenizer = tokenizer = load_tokenizer(name, beside_model=not given)
         config = reading.config_beside(name, "tokenizer_config.json")
         if not config.get("pad_token"):
             config = config | reading.config_beside(name, "special_tokens_map.json")
@@ -37,6 +37,21 @@ class TextEncoder:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self._cut_at, self._pad_to = cut_at, pad_to
+
+    @property
+    def start(self) -> list[int]:
+        """The special tokens that come before a text."""
+        encoding = self._tokenizer.encode("a")
+        return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+
+    def tokens(self, text: str) -> list[int]:
+        """All of them, and no special ones."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def pad(self, tokens: Sequence[int]) -> tuple[list[int], list[int]]:
+        """To the model's fixed length, if it has one, with the mask. No token of a causal model reads later ones."""
+        missing = (self._pad_to or len(tokens)) - len(tokens)
+        return [*tokens, *[int(self._padding["pad_id"])] * missing], [1] * len(tokens) + [0] * missing
 
     def encode(self, texts: Sequence[Sequence[str]]) -> tuple[list[Any], list[bool]]:
         """Each is one text or a pair. Returns their encodings, and which of them were cut."""
@@ -78,7 +93,7 @@ def _pad_id(tokenizer: Any, config: Mapping[str, Any]) -> int:
     return int((tokenizer.padding or {}).get("pad_id", 0))
 
 
-def _load(name: str | None, beside_model: bool) -> Any:
+def load_tokenizer(name: str | None, beside_model: bool) -> Any:
     from tokenizers import Tokenizer
 
     try:

@@ -11,7 +11,7 @@ from narrowcast.quantization.methods.method import Method
 from narrowcast.quantization.methods.range_estimators import ESTIMATORS
 from narrowcast.quantization.methods.registry import METHODS
 
-PRUNE, MERGE, UNPAD = LESS_WORK = "prune", "merge", "unpad"
+PRUNE, MERGE, UNPAD, CACHE, SHORTLIST, WINDOW = LESS_WORK = "prune", "merge", "unpad", "cache", "shortlist", "window"
 """What `--method` also takes: the ways to leave work out, which concern the whole model and not a site."""
 _WORDS = {"on": True, "off": False}
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.feeds import Feeds
 from narrowcast.formats import format as formats
 from narrowcast.quantization.capabilities import Options
@@ -19,8 +20,10 @@ from narrowcast.runtimes.device import DeviceCapabilities, DeviceRuntime
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.openvino.checks import check_widths, integer_ranges
 from narrowcast.runtimes.openvino.runner import THREADS, OpenVinoRunner
+from narrowcast.runtimes.openvino.stateful import StatefulDecoder, make_stateful
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.runtime import KernelRun, Runtime
+from narrowcast.runtimes.steps import OpenDecoder
 
 _QUANTIZED_TYPES = ("u8", "i8", "u4", "i4", "f4e2m1")
 # Subgraph is attention.
@@ -76,6 +79,15 @@ class OpenVinoRuntime(Runtime):
             return self._core.import_model(compiled.export_model(), self.device_name, config)
 
         return OpenVinoRunner(compiled, reopen, integer_ranges(model))
+
+    def open_decoder(self, path: Path, decoder: Decoder, options: Options, threads: int | None) -> OpenDecoder:
+        if decoder.branches:  # its first step makes a part of the cache that later ones do not return
+            return super().open_decoder(path, decoder, options, threads)
+        with self._custom_ops(self._core.add_extension):
+            make_stateful(model := self._core.read_model(str(path)), decoder)
+            # Left to itself, the runtime would round the cache to int8.
+            config = {"KV_CACHE_PRECISION": "f32", **self._config(options, threads)}
+            return StatefulDecoder(self._core.compile_model(model, self.device_name, config), decoder)
 
     def cache_refusal(self, options: Options) -> str | None:
         return None

@@ -20,6 +20,7 @@ from narrowcast.runtimes.ort.runtime import OrtRuntime
 class OrtCpu(Capabilities):
     name = "ort-cpu"
     takes_row_scales = True
+    cache_bits = (8, 4)
 
     @cached_property
     def _bf16_kernels(self) -> dict[str, list[tuple[int, int]]]:

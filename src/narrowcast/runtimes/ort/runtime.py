@@ -7,20 +7,26 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.feeds import Feeds
 from narrowcast.formats.format import BF16, F16, Format
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.plan import INT8_PAIRS, VNNI
 from narrowcast.runtimes.devices import provider_prefix
 from narrowcast.runtimes.engine_cache import EngineCache
+from narrowcast.runtimes.generation.manifest import GENAI_CONFIG
+from narrowcast.runtimes.ort.genai import GenAiDecoder
 from narrowcast.runtimes.ort.runner import OrtRunner
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.runtime import KernelRun, Runtime
+from narrowcast.runtimes.steps import OpenDecoder
 
 _INTEGER_OPS = (
     "QLinear",
@@ -54,6 +60,7 @@ def _precision(kernel: Mapping[str, Any]) -> str:
 class OrtRuntime(Runtime):
     module = "onnxruntime"
     providers: tuple[str, ...] = ("CPUExecutionProvider",)
+    yielding_options: Options = MappingProxyType({"session.force_spinning_stop": "1"})
 
     def options_without(self, feature: str, options: Options) -> Options | None:
         # This moves s8 weights to the slower u8 x u8 kernel, which cannot saturate.
@@ -71,6 +78,11 @@ class OrtRuntime(Runtime):
 
     def open(self, path: Path, options: Options, threads: int | None) -> Runner:
         return OrtRunner(self._session(path, options, threads))
+
+    def open_decoder(self, path: Path, decoder: Decoder, options: Options, threads: int | None) -> OpenDecoder:
+        if path.with_name(GENAI_CONFIG).is_file() and find_spec("onnxruntime_genai") and not self.libraries:
+            return GenAiDecoder(path.parent, options, threads)
+        return super().open_decoder(path, decoder, options, threads)
 
     def cache_refusal(self, options: Options) -> str | None:
         return None

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ from narrowcast.errors import TrialError, WorkerLost, brief
 from narrowcast.progress import Clock
 from narrowcast.quantization.capabilities import Options
 from narrowcast.runtimes.engine_cache import CacheWarning, EngineCache
-from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.runner import Runner, Source
 from narrowcast.runtimes.runtime import KernelRun
 from narrowcast.runtimes.target import Target
 
@@ -167,6 +167,11 @@ class ProxyRunner(Runner):
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         outputs: list[np.ndarray] = self._worker.call("__call__", dict(feeds))
         return outputs
+
+    def generate_stream(
+        self, source: Source, max_new_tokens: int | None = None, language: str | None = None, raw: bool = False
+    ) -> Iterator[str]:
+        return iter([self._worker.call("generate", source, max_new_tokens, language, raw)])
 
     def _time_calls(self, batches: Sequence[Feeds], warmup: int, calls: int, seconds: float) -> list[float]:
         durations: list[float] = self._worker.call("_time_calls", list(map(dict, batches)), warmup, calls, seconds)

@@ -24,7 +24,7 @@ from narrowcast.data.samples import Generated, Samples
 from narrowcast.data.serving import rows_in, serving_feed
 from narrowcast.errors import InputError, TrialError, brief
 from narrowcast.formats.format import F16, F32
-from narrowcast.models.artifact import Artifact, is_saved, open_artifact
+from narrowcast.models.artifact import Artifact, GeneratingArtifact, is_saved, open_artifact
 from narrowcast.models.model import open_model
 from narrowcast.progress import Progress
 from narrowcast.quantization.fixed_shapes import fit_shapes
@@ -159,6 +159,8 @@ def _open_saved_result(model: str, target: str | None, strategy: Strategy) -> Ar
         return None
     if isinstance(result := open_artifact(Path(model)), CompiledArtifact):
         raise InputError(f"{model} is compiled already. Give the model that it was made from.")
+    if isinstance(result, GeneratingArtifact):
+        raise InputError(f"{model} holds {result.holds}, and `compile` takes one graph. Give an ONNX file.")
     if target not in (None, result.saved.target):
         raise InputError(f"{model} was optimized for {result.saved.target}, not {target}. Leave --target out.")
     if strategy.precision:

@@ -16,7 +16,7 @@ import onnx
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.operands import COMPARISONS
-from narrowcast.backends.onnx.editing import attribute, bodies, constant, is_op, operand, rank, required
+from narrowcast.backends.onnx.editing import attribute, axis_size, bodies, constant, is_op, operand, rank, required
 
 Dim = int | str
 _LONGEST_SHAPE = 16
@@ -78,6 +78,8 @@ class ShapeFacts:
         for value in node.outputs:
             proto = inferred.get(value.name or "")
             dims = self._either(node, value) if is_op(node, "If") else None if node.domain else self._follow_dims(node)
+            if node.op_type == "GroupQueryAttention" and value.index() == 0 and (width := axis_size(value, -1)):
+                dims = [*queries[:2], width] if (queries := self.dims(node.inputs[0])) else None
             if proto is not None and proto.tensor_type.elem_type:
                 value.type = value.type or ir.TensorType(ir.DataType(proto.tensor_type.elem_type))
                 if dims is None and proto.tensor_type.HasField("shape"):

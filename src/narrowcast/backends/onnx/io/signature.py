@@ -41,7 +41,17 @@ def _spec(value: ir.Value) -> TensorSpec:
     if not _is_tensor(value) or value.dtype is None:
         return TensorSpec(str(value.name), np.dtype(object), None)
     sizes = tuple(n if isinstance(n, int) else str(n.value or "?") for n in value.shape or ())
+    if len(sizes) == 4 and isinstance(sizes[3], str):
+        sizes = (*sizes[:3], _head_size(value) or sizes[3])
     return TensorSpec(str(value.name), value.dtype.numpy(), None if value.shape is None else sizes)
+
+
+def _head_size(cache: ir.Value) -> int | None:
+    """onnxruntime-genai's exports leave that of their cache open, but the attention that reads it shows it."""
+    for node, position in cache.uses():
+        if node.op_type == "GroupQueryAttention" and position in (3, 4) and (width := axis_size(node.outputs[0], -1)):
+            return int(width // attribute(node, "num_heads"))
+    return None
 
 
 def _index_limit(fed: ir.Value) -> int | None:

@@ -1,0 +1,94 @@
+"""Opening a hub name or a folder as a model that generates."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from narrowcast.data import hub
+from narrowcast.data.drivers.opening import CONFIGS, merge_configs
+from narrowcast.data.drivers.prompts import TOKENIZER_CONFIG
+from narrowcast.data.generation_samples import GenerationReader
+from narrowcast.data.options import DataOptions
+from narrowcast.data.readers.reading import read_json
+from narrowcast.data.readers.tokenizer import load_tokenizer
+from narrowcast.data.samples import Data, Generated
+from narrowcast.errors import InputError
+from narrowcast.models.generation.graph_set import GraphSet
+from narrowcast.models.generation.sources import write_graphs
+from narrowcast.models.model import CAUSAL, Model, ModelSource, architecture, model_name, open_onnx
+from narrowcast.runtimes.context import Context
+from narrowcast.runtimes.generation.manifest import COMPANIONS, GENAI_CONFIG, MANIFEST
+from narrowcast.runtimes.generation.runtime import generating
+from narrowcast.runtimes.registry import cpu_targets
+from narrowcast.versioned import json_text
+
+_AFTER_ENCODER = ("ForConditionalGeneration", "MTModel")
+_TOKENIZER = "tokenizer.json"
+_OF_TOKENIZER = (_TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja")
+
+
+@dataclass(frozen=True)
+class GeneratingModel(Model[GraphSet]):
+    def reader(self, data: Data | Generated, options: DataOptions, **settings: Any) -> GenerationReader:
+        return GenerationReader(data, self.in_float, self.network.is_causal, options, self.name, **settings)
+
+
+def may_generate(source: ModelSource, scores_text: bool) -> bool:
+    """One ONNX file gives one file back, unless it is to be scored on text or was made for onnxruntime-genai."""
+    if (name := model_name(source)) is None or not (name.startswith(hub.SCHEME) or Path(name).exists()):
+        return False
+    if name.endswith(".onnx"):
+        return scores_text or (not name.startswith(hub.SCHEME) and Path(name).with_name(GENAI_CONFIG).is_file())
+    if Path(name).is_file():
+        return False
+    config = _config(name, CONFIGS[0])
+    kind = architecture(config)
+    follows_encoder = bool(config.get("is_encoder_decoder")) and kind.endswith(_AFTER_ENCODER)
+    return kind.endswith(CAUSAL) or follows_encoder or (not config and bool(_config(name, GENAI_CONFIG)))
+
+
+def open_generating(name: str, context: Context, options: DataOptions) -> GeneratingModel | None:
+    """None if it has no decoder with a cache, and no weights to make one from."""
+    if ((Path(name).parent if name.endswith(".onnx") else Path(name)) / MANIFEST).is_file():
+        raise InputError(f"{name} is a result of narrowcast. Give the model that it was made from.")
+    folder = context.inside("float").scratch
+    source = write_graphs(name, _config(name, CONFIGS[0]), folder, partial(open_onnx, scratch=context.scratch))
+    if source is None:
+        return None
+    notes = _gather_companions(name, os.fspath(options.get("tokenizer") or ""), folder)
+    # The builder of onnxruntime-genai writes no config.json, and has the same facts in its own file.
+    stated = _config(name, GENAI_CONFIG).get("model", {})
+    config = stated | merge_configs({file: _config(str(folder), file) for file in CONFIGS})
+    if stated and not (folder / CONFIGS[1]).is_file():
+        (folder / CONFIGS[1]).write_text(json_text({"eos_token_id": config.get("eos_token_id")}), "utf-8")
+    targets = [generating(target) for target in cpu_targets("onnx", context.op_libraries)]
+    network = GraphSet(folder, source, config)
+    return GeneratingModel(network, name, context, targets[:1], notes)
+
+
+def _config(name: str, file: str) -> dict[str, Any]:
+    return read_json(found) if (found := hub.companion_file(name, file, beside_model=True)) else {}
+
+
+def _gather_companions(name: str, tokenizer: str, folder: Path) -> list[str]:
+    """Returns notes. `tokenizer` is the user's own choice of one, if any."""
+    for file in COMPANIONS:
+        origin = tokenizer if tokenizer and file in _OF_TOKENIZER else name
+        if found := hub.companion_file(origin, file, beside_model=origin == name or file != _TOKENIZER):
+            shutil.copyfile(found, folder / file)
+    with suppress(InputError):
+        if not (folder / _TOKENIZER).is_file():
+            load_tokenizer(tokenizer or name, beside_model=not tokenizer).save(str(folder / _TOKENIZER))
+    if not (folder / _TOKENIZER).is_file():
+        return [f"{name} has no {_TOKENIZER}, so the result cannot turn text into tokens. Give one with --tokenizer."]
+    settings = _config(str(folder), TOKENIZER_CONFIG)
+    if "tokenizer_class" not in settings and _config(name, CONFIGS[0]).get("model_type") == "gpt2":
+        # onnxruntime-genai does not take the class from the model's type, as transformers does.
+        (folder / TOKENIZER_CONFIG).write_text(json_text(settings | {"tokenizer_class": "GPT2Tokenizer"}), "utf-8")
+    return []

@@ -1,0 +1,41 @@
+"""The rewrites that a plan can name for a model that generates, whatever its targets' own are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
+from narrowcast.backends.onnx.layers.registry import find_layers
+from narrowcast.backends.onnx.passes.cache import quantize_cache
+from narrowcast.backends.onnx.passes.last_logits import keep_last_logits
+from narrowcast.backends.onnx.passes.shortlist import add_shortlist
+from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORTLISTS
+from narrowcast.quantization.passes import Pass
+from narrowcast.quantization.statistics import Statistics
+
+Found = TypeVar("Found", bound=GraphLayer)
+
+
+def find_heads(layers: Iterable[Found], vocabulary: int | str) -> list[Found]:
+    """The last MatMul of a graph or of a branch, if it scores the vocabulary."""
+    last = {found.graph: found for found in layers if found.layer.type.takes_groups and found.layer.type.rowwise}
+    return [found for found in last.values() if found.weight.shape[1] == vocabulary]
+
+
+def decoder_passes(vocabulary: int | str, statistics: Statistics) -> list[Pass]:
+    """They come before the target's."""
+
+    def shortlist(model: ir.Model, count: int) -> None:
+        for head in find_heads(find_layers(model.graph), vocabulary):
+            add_shortlist(model, head, min(count, head.weight.shape[1]), statistics)
+
+    changing = partial(Pass, optional=True, changes_signature=True)
+    return [
+        changing(LAST_LOGITS, keep_last_logits),
+        *(Pass(name, partial(shortlist, count=count), optional=True) for count, name in SHORTLISTS.items()),
+        *(changing(name, partial(quantize_cache, bits=bits, statistics=statistics)) for bits, name in CACHES.items()),
+    ]

@@ -1,0 +1,310 @@
+"""The search for a model that generates.
+
+Scoring a text token by token is too dear for a queue of all combinations. So eight-bit weights come first, and each
+further step changes one thing, and is kept only if the whole model is then better and still in budget.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from narrowcast.data.drivers.script import SCORED, WITH_TEXT, text_name
+from narrowcast.data.samples import Sample
+from narrowcast.errors import EvaluatorError, TrialError
+from narrowcast.formats.format import F32, Format
+from narrowcast.measure.evaluator import Evaluator
+from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORT_WINDOW, SHORTLISTS, Abilities, join_plans
+from narrowcast.quantization.methods.settings import CACHE, SHORTLIST, WINDOW
+from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.recipe import Recipe
+from narrowcast.runtimes.target import Target
+from narrowcast.search.checks import score_float
+from narrowcast.search.fallback import Fallback
+from narrowcast.search.loop import Search
+from narrowcast.search.outcome import Goal
+from narrowcast.search.recipes import Offer, list_recipes
+from narrowcast.search.sensitivity import Unit
+from narrowcast.search.testbed import Testbed
+from narrowcast.search.trial import Trial
+from narrowcast.store.journal import stop_if_disk_full
+
+_FINE_GROUPS, _HEAD_GROUPS = Format.parse("int8/g32"), Format.parse("int4/g64")
+_MOST_FALLBACKS = _MOST_MIXES = 3
+_AIM = 0.92
+"""The share of the allowed loss that a mix of four and eight bits aims at."""
+_ROOM_FOR_FOUR_BITS = 0.3
+"""Four bits lose some thirty times what eight do. With more of the budget spent than this, too few layers could go."""
+_SMALLEST_HEAD = 0.1
+_RANKING_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """What the search needs to know of the model."""
+
+    decoder_layers: Collection[str]
+    encoder_layers: Collection[str] | None
+    abilities: Abilities
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What was chosen for one graph."""
+
+    target: Target
+    recipe: Recipe
+    plan: Plan
+    words: tuple[str, ...]
+
+    def rewritten(self, rewrite: str, words: str, instead_of: Collection[str] = ()) -> _Part:
+        kept = [name for name in self.plan.rewrites if name not in instead_of]
+        said = [word for word in self.words if word.replace(" ", "_") not in instead_of]
+        return replace(self, plan=replace(self.plan, rewrites=(*kept, rewrite)), words=(*said, words))
+
+    def with_layers(self, other: Plan, layers: Collection[str]) -> _Part:
+        choices = tuple((site, other.at(*site) if site.layer in layers else own) for site, own in self.plan.choices)
+        return replace(self, plan=replace(self.plan, choices=choices))
+
+
+@dataclass(frozen=True)
+class _State:
+    decoder: _Part
+    encoder: _Part | None
+
+    @property
+    def plan(self) -> Plan:
+        if self.encoder is None:
+            return self.decoder.plan
+        return join_plans(self.decoder.plan, self.encoder.plan, self.encoder.target.name)
+
+    def __str__(self) -> str:
+        decoder = ", ".join(self.decoder.words)
+        if (encoder := self.encoder) is None:
+            return decoder
+        elsewhere = "" if encoder.target.name == self.decoder.target.name else f" on {encoder.target.name}"
+        return f"encoder {', '.join(encoder.words)}{elsewhere}; decoder {decoder}"
+
+
+class GenerationSearch(Search):
+    _state: _State
+
+    def __init__(
+        self,
+        testbed: Testbed,
+        evaluator: Evaluator,
+        goal: Goal,
+        baseline: Trial,
+        sample_seconds: float,
+        graphs: Callable[[], Graphs],
+    ) -> None:
+        """`graphs` can be asked for once the model is prepared."""
+        super().__init__(testbed, evaluator, goal, baseline, sample_seconds)
+        self._find_graphs = graphs
+        self._kept = [baseline]
+        """And then each trial that was in budget, and better than the one before."""
+        self._texts: tuple[int, ...] = ()
+
+    @cached_property
+    def graphs(self) -> Graphs:
+        return self._find_graphs()
+
+    def _search(self) -> None:
+        score_float(self._testbed, self._evaluator, self._outcome)
+        if not self._calibrate():
+            return
+        target, encoder = self._goal.recipes[0][0], self.graphs.encoder_layers
+        plain = next(recipe for recipe in list_recipes(target, portable=True) if recipe.family == "f32")
+        self._state = _State(
+            self._decoder(target, plain), None if encoder is None else self._part(target, plain, encoder)
+        )
+        self._testbed.time_new([self._baseline], 0.0)
+        steps: list[Callable[[], object]] = [self._quantize_decoder, self._shorten_window, self._quantize_encoder]
+        for step in (*steps, self._quantize_cache, self._add_shortlist, self._mix_in_four_bits):
+            step()
+            # The first result, and under a time limit each one, is made safe at once.
+            if self._outcome.winner is self._baseline or math.isfinite(self._clock.limit):
+                self._confirm()
+        if len(self._kept) == 1:
+            self._try([self._state])
+        self._confirm()
+
+    def _part(self, target: Target, recipe: Recipe, layers: Collection[str]) -> _Part:
+        with self._testbed.context.progress.stage(f"Choosing the methods: {recipe}"):
+            plan = self._quantizer.plan(recipe, target.capabilities, self._clock, layers)
+        return _Part(target, recipe, plan, (str(recipe),))
+
+    def _decoder(self, target: Target, recipe: Recipe) -> _Part:
+        part = self._part(target, recipe, self.graphs.decoder_layers)
+        return replace(part, plan=replace(part.plan, rewrites=(*part.plan.rewrites, LAST_LOGITS)))
+
+    def _recipes_of(self, family: str) -> list[Offer]:
+        return [(target, recipe) for target, recipe in self._goal.recipes if recipe.family == family]
+
+    def _allows(self, method: str) -> bool:
+        return self._quantizer.rules.methods.less_work.get(method, True)
+
+    def _try(self, states: Sequence[_State]) -> Mapping[_State, float]:
+        """Keeps the best that beats the last one kept and is in budget. Returns the excess of each that was scored."""
+        testbed, last, cost = self._testbed, self._kept[-1], self._objective.cost
+        built = {t: state for state in states if (t := testbed.add(str(state), state.decoder.target, state.plan))}
+        self._enqueue(list(built), self._seconds(3, 0.03), beside=last)
+        excesses: dict[_State, float] = {}
+        for trial in sorted((trial for trial in built if trial.status != "failed" and trial.latency), key=cost):
+            if self._objective.tie * cost(trial) >= cost(last):
+                trial.status, trial.note = "no faster", f"it is no better than {last.name}"
+            elif self._checks.quick_check(trial):
+                try:
+                    excesses[built[trial]] = self._excesses[trial] = self._checks.score(trial)
+                except (TrialError, EvaluatorError) as error:
+                    testbed.fail(trial, str(error))
+                if trial.status == "in budget":
+                    trial.status, self._state = "not scored", built[trial]  # until its final check
+                    trial.note = "in budget on the search's samples, with no final check"
+                    self._kept.append(trial)
+                    break
+        return excesses
+
+    def _confirm(self) -> None:
+        """From the best down. One that is only too little faster stays, as later steps may add to it."""
+        for trial in reversed(self._kept[self._kept.index(self._outcome.winner) + 1 :]):
+            if trial.status != "not scored":
+                continue
+            try:
+                self._checks.confirm(trial, self._seconds(4, 0.05))
+            except (TrialError, EvaluatorError) as error:
+                self._testbed.fail(trial, str(error))
+            if trial is self._outcome.winner:
+                trial.status, trial.note = "in budget", ""
+                return
+
+    def _quantize_decoder(self) -> None:
+        offers = self._recipes_of("w8") or [offer for offer in self._goal.recipes if offer[1].activations]
+        missed = self._try([replace(self._state, decoder=self._decoder(*offer)) for offer in offers])
+        if len(self._kept) > 1 or not missed:
+            return
+        part, excess = min(((state.decoder, excess) for state, excess in missed.items()), key=lambda miss: miss[1])
+        if part.recipe.family == "w8":
+            part = replace(self._decoder(part.target, part.recipe.in_format(_FINE_GROUPS)), words=(str(_FINE_GROUPS),))
+            excess = min(self._try([replace(self._state, decoder=part)]).values(), default=0.0)
+        fallback, planner = Fallback(part.recipe, part.plan), self._fallback_planner
+        assert planner is not None
+        for _ in range(_MOST_FALLBACKS):
+            if len(self._kept) > 1 or not 1 < excess < math.inf or not self._rank(part.recipe, part.plan):
+                return
+            fallback = replace(fallback, evidence=self._whole_texts(len(part.plan.widenable_layers)))
+            if (safer := planner.safer(fallback, keep=0.95 * 0.7**fallback.steps / excess)) is None:
+                return
+            fallback, plan = safer, planner.plan(safer)
+            count = len({site.layer for site, choice in plan.choices if choice != part.plan.at(*site)})
+            widened = replace(part, plan=plan, words=(*part.words, f"{count} fell back"))
+            excess = min(self._try([replace(self._state, decoder=widened)]).values(), default=0.0)
+
+    def _shorten_window(self) -> None:
+        if (encoder := self._state.encoder) and self.graphs.abilities.has_window and self._allows(WINDOW):
+            self._try([replace(self._state, encoder=encoder.rewritten(SHORT_WINDOW, "short window"))])
+
+    def _quantize_encoder(self) -> None:
+        """Each target's first recipe of each kind. If those in int8 lose too much, they get a scale for each row."""
+        if (layers := self.graphs.encoder_layers) is None:
+            return
+        kinds: dict[object, Offer] = {}
+        for target, recipe in self._goal.recipes:
+            if recipe.occasion == "always" or recipe.family == "w8":
+                is_int8 = recipe.activations not in (None, F32)
+                kinds.setdefault((target.name, is_int8 or recipe.family), (target, self._guard_tails(target, recipe)))
+        state = self._state
+
+        def with_encoder(target: Target, recipe: Recipe) -> _State:
+            assert state.encoder is not None
+            part = self._part(target, recipe, layers)
+            is_short = SHORT_WINDOW in state.encoder.plan.rewrites
+            return replace(state, encoder=part.rewritten(SHORT_WINDOW, "short window") if is_short else part)
+
+        scored = self._try([with_encoder(*offer) for offer in kinds.values()])
+        missed = [state.encoder for state, excess in scored.items() if excess > 1 and state.encoder]
+        if retry := next((part for part in missed if part.recipe.row_scales == "heavy tails"), None):
+            self._try([with_encoder(retry.target, replace(retry.recipe, row_scales="always", note="row scales"))])
+
+    def _quantize_cache(self) -> None:
+        cache, decoder = self.graphs.abilities.cache, self._state.decoder
+        if not (cache and {*cache} <= self._quantizer.statistics.keys() and self._allows(CACHE)):
+            return
+        for bits in decoder.target.capabilities.cache_bits:
+            narrow = decoder.rewritten(CACHES[bits], f"int{bits} cache", instead_of=CACHES.values())
+            if min(self._try([replace(self._state, decoder=narrow)]).values(), default=1.0) > _ROOM_FOR_FOUR_BITS:
+                return
+
+    def _four_bits(self) -> Recipe | None:
+        """For the decoder, if its weights are in eight-bit groups now."""
+        decoder = self._state.decoder
+        fitting = (recipe for target, recipe in self._recipes_of("w4") if target.name == decoder.target.name)
+        return next(fitting, None) if decoder.recipe.family == "w8" else None
+
+    def _add_shortlist(self) -> None:
+        decoder, heads, recipe = self._state.decoder, self.graphs.abilities.heads, self._four_bits()
+        weights = {layer.name: layer.weights for layer in self._quantizer.planner.layers if layer.type.multiplies}
+        total = sum(count for name, count in weights.items() if name in self.graphs.decoder_layers)
+        is_large = sum(weights[name] for name in heads) > _SMALLEST_HEAD * total
+        if not (recipe and is_large and self._allows(SHORTLIST) and {*heads} <= decoder.plan.widenable_layers):
+            return
+        coarse = decoder.with_layers(self._part(decoder.target, recipe.in_format(_HEAD_GROUPS), heads).plan, heads)
+        # After an encoder, few tokens are likely at all.
+        count = max(SHORTLISTS) if self._state.encoder is None else min(SHORTLISTS)
+        self._try([replace(self._state, decoder=coarse.rewritten(SHORTLISTS[count], "shortlist"))])
+
+    def _mix_in_four_bits(self) -> None:
+        """The layers that lose least for their size. Their output errors about add up, which says how many fit."""
+        state, last, recipe = self._state, self._kept[-1], self._four_bits()
+        first = self._kept[1] if len(self._kept) > 1 else None
+        if recipe is None or first is None or self._excesses[first] > _ROOM_FOR_FOUR_BITS:
+            return
+        wide = {site.layer for site, choice in state.decoder.plan.choices if choice.format.bits == 8}
+        narrow = self._part(state.decoder.target, recipe, wide & state.decoder.plan.widenable_layers).plan
+        changed = {site.layer for site, choice in narrow.choices if choice.format.bits == 4}
+        narrow = replace(narrow, choices=tuple(pair for pair in narrow.choices if pair[0].layer in changed))
+        if not changed or not (units := self._rank(recipe, narrow)[::-1]):
+            return
+        errors, spent = np.cumsum([unit.sensitivity for unit in units]), self._excesses[last]
+        excess_per_error = spent / max(self._checks.output_errors[last], 1e-12)
+        fewest, most = 0, len(units)
+        for _ in range(_MOST_MIXES):
+            count = min(int(np.searchsorted(errors * excess_per_error, _AIM - spent, "right")), most)
+            if sum(unit.cost for unit in units[fewest:count]) < _SMALLEST_HEAD:
+                return
+            layers = [layer for unit in units[:count] for layer in unit.layers]
+            mixed = state.decoder.with_layers(narrow, layers)
+            mixed = replace(mixed, words=(*mixed.words, f"{len(layers)} layers in int4"))
+            if (excess := min(self._try([replace(state, decoder=mixed)]).values(), default=None)) is None:
+                return
+            fewest, most = (count, most) if excess <= 1 else (fewest, count - 1)
+            excess_per_error = max(excess - spent, 1e-9) / max(errors[count - 1], 1e-12)
+
+    def _rank(self, recipe: Recipe, plan: Plan) -> list[Unit]:
+        """The most sensitive for their size first. Empty if they cannot be measured."""
+        assert self._fallback_planner is not None
+        try:
+            return self._fallback_planner.ranked(
+                Fallback(recipe, plan, evidence=self._whole_texts(len(plan.widenable_layers)))
+            )
+        except TrialError as error:
+            stop_if_disk_full(error)
+            self._outcome.warnings.append(f"The layers could not be ranked: {error}")
+            return []
+
+    def _whole_texts(self, layers: int) -> tuple[int, ...]:
+        """One or two of the longest samples, scored at every token, as each costs a call for each layer."""
+        samples = self._evaluator.comparison.samples
+        if not self._texts:
+            count = 2 if 2 * layers * self._sample_seconds < _RANKING_SECONDS else 1
+            scripts = [samples[index].feeds for index in samples.search]
+            scripts.sort(key=lambda feeds: -feeds[text_name(feeds)].size)
+            whole = [feeds | {SCORED: np.array(feeds[text_name(feeds)].size)} for feeds in scripts[:count]]
+            self._texts = tuple(
+                samples.add_made(Sample({k: v for k, v in f.items() if k != WITH_TEXT}, None) for f in whole)
+            )
+        return self._texts
