@@ -118,14 +118,14 @@ def test_each_row_of_a_padded_batch_gets_the_logits_of_its_own_last_token(tmp_pa
 
 def test_a_wider_budget_buys_four_bits_and_a_tight_one_falls_back(tmp_path, stopwatch):
     settings = {"targets": "ort-cpu", "methods": {"cache": "off", "shortlist": "off"}, "metric": "perplexity"}
-    model, folder, report = optimized(tmp_path / "wide", "llama", budget="10%", **settings)
+    report = optimized(tmp_path / "wide", "llama", budget="10%", **settings)[2]
     assert "layers in int4" in chosen(report) and "cache" not in chosen(report)
     assert 0 < report["quality"]["distance"]["value"] < 0.1
 
     first = next(trial for trial in report["trials"] if trial["name"] == "w8")
     del settings["metric"]
-    tight = optimized(tmp_path / "tight", "llama", budget="0.02%", **settings)[2]
-    assert "fell back" in chosen(tight) and tight["quality"]["loss"]["value"] < 0.0002
+    tight = optimized(tmp_path / "tight", "llama", budget="0.01%", **settings)[2]
+    assert "fell back" in chosen(tight) and tight["quality"]["loss"]["value"] < 0.0001
     assert tight["size_bytes"] > first["size_bytes"] > report["size_bytes"]
 
 
@@ -173,7 +173,7 @@ def test_an_encoder_and_its_decoder_share_one_budget_and_replay(tmp_path, stopwa
     stopwatch.milliseconds = lambda t: by_size(t) / (3 if "on openvino" in t.name else 1)
     _, folder, report = optimized(tmp_path, "whisper", data=write_clips(tmp_path / "clips"), budget="90%")
     assert (report["target"], report["generation"]["encoder_target"]) == ("ort-cpu", "openvino-cpu")
-    assert "short window" in chosen(report) and 0 < report["quality"]["loss"]["value"] < 0.9
+    assert "short window 4" in chosen(report) and 0 < report["quality"]["loss"]["value"] < 0.9
     narrowcast.optimize(tmp_path / "model", plan=folder).save(tmp_path / "again")
     for file in ("model.onnx", "encoder.onnx", "generation.json"):
         assert (tmp_path / "again" / file).read_bytes() == (folder / file).read_bytes()

@@ -33,7 +33,10 @@ KINDS = {
     "mistral": ("MistralForCausalLM", _LLAMA | {"sliding_window": None}),
     "qwen2": ("Qwen2ForCausalLM", _LLAMA),
     "qwen3": ("Qwen3ForCausalLM", _LLAMA | {"head_dim": 32}),
-    "gpt2": ("GPT2LMHeadModel", _TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 320}),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        _TOKENS | {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 320, "initializer_range": 0.1},
+    ),
     "t5": ("T5ForConditionalGeneration", _T5),
     "whisper": ("WhisperForConditionalGeneration", _WHISPER),
 }

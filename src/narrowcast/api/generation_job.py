@@ -32,7 +32,7 @@ from narrowcast.store.workdir import Workdir
 from narrowcast.tasks.language_modelling import LanguageModelling
 
 # A turn of a chat: so many tokens are in the cache, so many are read, and so many written.
-_TIMED_CONTEXT, _TIMED_PROMPT, _TIMED_STEPS = 512, 16, 8
+_TIMED_CONTEXT, _TIMED_PROMPT, _TIMED_STEPS = 512, 6, 12
 _TIMED_SOURCES = 3
 
 

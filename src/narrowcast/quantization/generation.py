@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from narrowcast.quantization.plan import GraphPlan, Plan
 
-LAST_LOGITS, SHORT_WINDOW = "last_logits", "short_window"
+LAST_LOGITS = "last_logits"
+SHORT_WINDOWS = {step: f"short_window_{step}" for step in (4, 2)}
 SHORTLISTS = {count: f"shortlist_{count}" for count in (32, 256)}
 CACHES = {bits: f"int{bits}_cache" for bits in (8, 4)}
 

@@ -111,7 +111,15 @@ class Planner:
             fitting = [method for method in fitting if not method.adds_op]
         site = replace(site, tried=tuple(method for method in fitting if method.is_tried(site)))
         row_scales = any(method.scales_rows for method in site.tried) and site.recipe.row_scales
-        key = (site.tensor, role == WEIGHT, site.format, site.weight_format, site.tried, row_scales)
+        key = (
+            site.tensor,
+            role == WEIGHT,
+            site.format,
+            site.weight_format,
+            site.tried,
+            row_scales,
+            site.recipe.balanced,
+        )
         if key not in self._chosen:
             self._chosen[key] = reduce(lambda chosen, method: method.choose(site, chosen), site.tried, Methods())
             if role != WEIGHT and site.tried:  # while its error model is at hand

@@ -85,6 +85,9 @@ class Recipe:
     row_scales: Literal["never", "heavy tails", "always"] = "never"
     """When a MatMul's input takes a scale for each row, in the place of a calibrated range."""
 
+    balanced: bool = False
+    """Weights in groups take over half of their inputs' spread, for a kernel that rounds those inputs too."""
+
     def takes(self, op: str) -> bool:
         return self.ops is None or op in self.ops
 

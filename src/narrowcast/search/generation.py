@@ -18,7 +18,7 @@ from narrowcast.data.samples import Sample
 from narrowcast.errors import EvaluatorError, TrialError
 from narrowcast.formats.format import F32, Format
 from narrowcast.measure.evaluator import Evaluator
-from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORT_WINDOW, SHORTLISTS, Abilities, join_plans
+from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORT_WINDOWS, SHORTLISTS, Abilities, join_plans
 from narrowcast.quantization.methods.settings import CACHE, SHORTLIST, WINDOW
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.recipe import Recipe
@@ -33,7 +33,7 @@ from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial
 from narrowcast.store.journal import stop_if_disk_full
 
-_FINE_GROUPS, _HEAD_GROUPS = Format.parse("int8/g32"), Format.parse("int4/g64")
+_GROUPS, _FINE_GROUPS, _HEAD_GROUPS = map(Format.parse, ("int8/g64", "int8/g32", "int4/g64"))
 _MOST_FALLBACKS = _MOST_MIXES = 3
 _AIM = 0.92
 """The share of the allowed loss that a mix of four and eight bits aims at."""
@@ -122,7 +122,6 @@ class GenerationSearch(Search):
         self._state = _State(
             self._decoder(target, plain), None if encoder is None else self._part(target, plain, encoder)
         )
-        self._testbed.time_new([self._baseline], 0.0)
         steps: list[Callable[[], object]] = [self._quantize_decoder, self._shorten_window, self._quantize_encoder]
         for step in (*steps, self._quantize_cache, self._add_shortlist, self._mix_in_four_bits):
             step()
@@ -131,6 +130,8 @@ class GenerationSearch(Search):
                 self._confirm()
         if len(self._kept) == 1:
             self._try([self._state])
+        if not self._baseline.latency:
+            self._testbed.time([self._baseline], 1.0)
         self._confirm()
 
     def _part(self, target: Target, recipe: Recipe, layers: Collection[str]) -> _Part:
@@ -143,7 +144,9 @@ class GenerationSearch(Search):
         return replace(part, plan=replace(part.plan, rewrites=(*part.plan.rewrites, LAST_LOGITS)))
 
     def _recipes_of(self, family: str) -> list[Offer]:
-        return [(target, recipe) for target, recipe in self._goal.recipes if recipe.family == family]
+        offers = [(target, recipe) for target, recipe in self._goal.recipes if recipe.family == family]
+        # A decoder's activations have a few huge channels, and rounding those would cost more than the weights do.
+        return [(target, replace(r.in_format(_GROUPS), balanced=True) if family == "w8" else r) for target, r in offers]
 
     def _allows(self, method: str) -> bool:
         return self._quantizer.rules.methods.less_work.get(method, True)
@@ -206,7 +209,8 @@ class GenerationSearch(Search):
 
     def _shorten_window(self) -> None:
         if (encoder := self._state.encoder) and self.graphs.abilities.has_window and self._allows(WINDOW):
-            self._try([replace(self._state, encoder=encoder.rewritten(SHORT_WINDOW, "short window"))])
+            windows = (encoder.rewritten(name, f"short window {step}") for step, name in SHORT_WINDOWS.items())
+            self._try([replace(self._state, encoder=window) for window in windows])
 
     def _quantize_encoder(self) -> None:
         """Each target's first recipe of each kind. If those in int8 lose too much, they get a scale for each row."""
@@ -222,8 +226,9 @@ class GenerationSearch(Search):
         def with_encoder(target: Target, recipe: Recipe) -> _State:
             assert state.encoder is not None
             part = self._part(target, recipe, layers)
-            is_short = SHORT_WINDOW in state.encoder.plan.rewrites
-            return replace(state, encoder=part.rewritten(SHORT_WINDOW, "short window") if is_short else part)
+            for name in {*state.encoder.plan.rewrites} & {*SHORT_WINDOWS.values()}:
+                part = part.rewritten(name, state.encoder.words[-1])
+            return replace(state, encoder=part)
 
         scored = self._try([with_encoder(*offer) for offer in kinds.values()])
         missed = [state.encoder for state, excess in scored.items() if excess > 1 and state.encoder]

@@ -23,6 +23,7 @@ from narrowcast.search.testbed import Testbed
 
 # Fewer fit in a core's cache and in a fraction of a megabyte, so quantizing them alone gains nothing.
 _FEWEST_WEIGHTS = 2**16
+_SMALLEST_SHARE = 0.1  # the head of a CNN has one row, but takes none of the time
 
 Offer = tuple[Target, Recipe]
 
@@ -103,8 +104,10 @@ def filter_by_pins(offers: Sequence[Offer], rules: Rules, network: Network) -> t
 def find_occasions(testbed: Testbed, samples: Samples, calibrated: int, objective: Objective) -> set[Occasion]:
     """Which of the recipes for weights alone could win. The empty set rules them out, even as a last resort."""
     layers, observations = testbed.network.layers(), testbed.quantizer.observations
-    if sum(layer.weights for layer in layers if layer.type.takes_groups) < _FEWEST_WEIGHTS:
+    if (grouped := sum(layer.weights for layer in layers if layer.type.takes_groups)) < _FEWEST_WEIGHTS:
         return set()
+    if grouped < _SMALLEST_SHARE * sum(layer.weights for layer in layers):
+        return objective.occasions(has_few_rows=False)
     # The timed calls may be shorter than the samples, as a decoder's step is. The first input tells by how much.
     first = testbed.network.inputs[0].name
     indices = samples.for_calibration(calibrated)

@@ -9,7 +9,7 @@ import numpy as np
 FEATURES, ROWS, POSITIONS = "input_features", "rows", "positions"
 """The fused encoder's inputs. It reads these `rows` of its convolutions' result, as if they lay at `positions`."""
 _STRIDE = 2
-_KEPT_SILENCE, _SILENCE_STEP = 64, 8
+_KEPT_SILENCE, _KEPT_END = 64, 8
 _PAUSE_SECONDS = 0.25
 _LAST_SHARE = 1 / 3
 
@@ -19,16 +19,16 @@ def whole_window(features: np.ndarray) -> dict[str, np.ndarray]:
     return {FEATURES: features, ROWS: positions, POSITIONS: positions}
 
 
-def short_window(features: np.ndarray) -> dict[str, np.ndarray]:
-    """The sound, a little of the silence after it, and then only a row here and there."""
+def short_window(features: np.ndarray, step: int) -> dict[str, np.ndarray]:
+    """The sound and a little of the silence after it, then every `step`th row, and the last few, which draw attention."""
     heard = np.flatnonzero((features != features[:, :, -1:]).any(axis=(0, 1)))
     end, length = int(heard.max(initial=0)) // _STRIDE + _KEPT_SILENCE, features.shape[2] // _STRIDE
-    if end + _SILENCE_STEP >= length:
+    if end + _KEPT_END >= length:
         return whole_window(features)
-    positions = np.concatenate([np.arange(end), np.arange(length - 1, end, -_SILENCE_STEP)[::-1]])
-    # Silent rows are all alike until their positions are added, so the convolutions make only one.
-    cut = np.ascontiguousarray(features[:, :, : _STRIDE * (end + 2)])
-    return {FEATURES: cut, ROWS: np.minimum(positions, end), POSITIONS: positions}
+    positions = np.r_[:end, end : length - _KEPT_END : step, length - _KEPT_END : length]
+    # Silent rows are all alike until their positions are added, so the convolutions make only one, and the last.
+    rows = np.append(np.minimum(positions[:-1], end), end + 1)
+    return {FEATURES: np.ascontiguousarray(features[:, :, : _STRIDE * (end + 2)]), ROWS: rows, POSITIONS: positions}
 
 
 def split_at_pauses(sound: np.ndarray, length: int, rate: int) -> Iterator[np.ndarray]:

@@ -26,7 +26,7 @@ from narrowcast.models.generation.rewrites import decoder_passes, find_heads
 from narrowcast.models.generation.sources import Source
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
 from narrowcast.quantization.capabilities import Capabilities
-from narrowcast.quantization.generation import SHORT_WINDOW, Abilities, split_plan
+from narrowcast.quantization.generation import SHORT_WINDOWS, Abilities, split_plan
 from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.network import SWITCH, Network
 from narrowcast.quantization.passes import Pass, PassRecord
@@ -146,15 +146,18 @@ class GraphSet(Network):
         folder, entries = self._new_folder(), {}
         for name, (plan, on) in self._parts(calibrated.plan, target).items():
             # Candidates mostly differ in one graph, and the window is no part of any.
-            plan = replace(plan, rewrites=tuple(rewrite for rewrite in plan.rewrites if rewrite != SHORT_WINDOW))
+            plan = replace(
+                plan, rewrites=tuple(rewrite for rewrite in plan.rewrites if rewrite not in SHORT_WINDOWS.values())
+            )
             file, key = folder / GRAPH_FILES[name], (name, on.name, plan)
             if key in self._built and self._built[key][0].is_file():
                 _link(files_of(self._built[key][0]), folder)
             else:
                 self._built[key] = file, self._build_graph(name, replace(calibrated, plan=plan), on, file)
             entries[name] = self._built[key][1]
-        encoder = calibrated.plan.encoder
-        return self._describe(folder, entries, short_window=bool(encoder and SHORT_WINDOW in encoder.rewrites))
+        rewrites = calibrated.plan.encoder.rewrites if calibrated.plan.encoder else ()
+        step = next((step for step, name in SHORT_WINDOWS.items() if name in rewrites), 1)
+        return self._describe(folder, entries, silence_step=step)
 
     def _build_graph(self, name: str, calibrated: CalibratedPlan, target: Capabilities, file: Path) -> GraphEntry:
         graph, signature = self.graphs[name], list[list[TensorSpec]]()
@@ -181,7 +184,7 @@ class GraphSet(Network):
         encoder = {ENCODER: self.manifest.encoder} if self.manifest.encoder else {}
         return self._describe(file.parent, {DECODER: decoder, **encoder}, in_float=True)
 
-    def _describe(self, folder: Path, entries: Mapping[str, GraphEntry], **settings: bool) -> Path:
+    def _describe(self, folder: Path, entries: Mapping[str, GraphEntry], **settings: int) -> Path:
         """Adds all that the folder needs besides its graphs."""
         if folder != self._folder:
             _link((self._folder / file for file in COMPANIONS if (self._folder / file).is_file()), folder)

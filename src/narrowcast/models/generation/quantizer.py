@@ -8,7 +8,7 @@ from dataclasses import replace
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.models.generation.graph_set import GraphSet
 from narrowcast.quantization.capabilities import Capabilities
-from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORT_WINDOW, SHORTLISTS, join_plans, split_plan
+from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORT_WINDOWS, SHORTLISTS, join_plans, split_plan
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.quantization.statistics import Statistics
@@ -30,15 +30,16 @@ class GenerationQuantizer(Quantizer):
         decoder, encoder = split_plan(plan, network.layer_names(ENCODER))
         cache, own = network.abilities.cache, [LAST_LOGITS, *SHORTLISTS.values()]
         own += [CACHES[bits] for bits in target.cache_bits] if cache and {*cache} <= statistics.keys() else []
-        for family in (SHORTLISTS, CACHES):
-            if len(named := [name for name in decoder.rewrites if name in family.values()]) > 1:
+        rewrites = [*decoder.rewrites, *(encoder.rewrites if encoder else ())]
+        for family in (SHORTLISTS, CACHES, SHORT_WINDOWS):
+            if len(named := [name for name in rewrites if name in family.values()]) > 1:
                 raise InputError(f"It has both {named[0]} and {named[1]}. Keep one.")
         decoder = self._validate_graph(DECODER, decoder, target, own)
         if encoder is None or plan.encoder is None:
             return decoder
         targets = {found.name: found.capabilities for found in cpu_targets("onnx")}
         require_one_of("target for the encoder", plan.encoder.target, targets)
-        own = [SHORT_WINDOW] if network.abilities.has_window else []
+        own = [*SHORT_WINDOWS.values()] if network.abilities.has_window else []
         encoder = self._validate_graph(ENCODER, encoder, targets[plan.encoder.target], own)
         return join_plans(decoder, encoder, plan.encoder.target)
 

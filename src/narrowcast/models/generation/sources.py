@@ -18,7 +18,7 @@ from narrowcast.backends.onnx.passes.joining import merge_decoders, prefix_names
 from narrowcast.backends.onnx.passes.outputs import keep_outputs
 from narrowcast.backends.torch import INSTALL
 from narrowcast.data import hub
-from narrowcast.data.drivers.decoder import Decoder, find_presents
+from narrowcast.data.drivers.decoder import Decoder, Slot, find_presents
 from narrowcast.errors import InputError
 from narrowcast.runtimes.generation.manifest import DECODER, ENCODER, GRAPH_FILES
 
@@ -92,7 +92,12 @@ def _write_decoder(source: Path, first_step: Path | None, folder: Path) -> None:
         outputs = signature_of(model.graph, source)[1]
         logits = next(spec.name for spec in outputs if "logit" in spec.name)
         keep_outputs(model, [logits, *(outputs[place].name for place in find_presents(outputs).values())])
-    name_uniquely(model := merge_decoders(*models) if first_step else models[0])
+    model = models[0]
+    if first_step:
+        outputs = signature_of(model.graph, first_step)[1]
+        slots, places = filter(None, map(Slot.of, signature_of(models[1].graph, source)[0])), find_presents(outputs)
+        model = merge_decoders(model, models[1], {outputs[places[slot.key]].name: slot.spec.name for slot in slots})
+    name_uniquely(model)
     write_model(model, folder / GRAPH_FILES[DECODER])
 
 

@@ -9,12 +9,13 @@ import numpy as np
 from narrowcast.formats.format import Format
 from narrowcast.formats.groups import GroupQParams
 from narrowcast.quantization.layer import WEIGHT, Layer
-from narrowcast.quantization.methods.method import Methods, Values
+from narrowcast.quantization.methods.method import AppliedMethod, Methods, Values
 from narrowcast.quantization.methods.smoothing import ChannelScaling, floor_quiet_channels
 from narrowcast.quantization.site_search import SiteSearch
 from narrowcast.quantization.statistics import TensorStatistics
 
 _COLUMNS = 128
+_BALANCED = 0.5
 
 
 class Awq(ChannelScaling):
@@ -25,12 +26,14 @@ class Awq(ChannelScaling):
         return role == WEIGHT and format.in_groups and layer.type.rowwise
 
     def is_tried(self, site: SiteSearch) -> bool:
-        return site.repays_search(self)
+        return site.repays_search(self) or (site.recipe.balanced and site.settings.allows(self))
 
     def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
         """On a sample of the columns of all the weights that read the input, as they share its scaling."""
         if site.settings.value(self) is not None:
             return super().choose(site, chosen)
+        if site.recipe.balanced and site.format.bits == 8:
+            return (*chosen, AppliedMethod(self, (_BALANCED,)))
         weights, seen = site.input_weights(), site.observation.statistics
         step = math.ceil(sum(matrix.shape[1] for matrix in weights) / (_COLUMNS * len(weights)))
         columns = np.hstack([matrix[:, ::step] for matrix in weights])

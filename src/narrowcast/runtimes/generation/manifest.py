@@ -76,8 +76,8 @@ class Manifest(Stored):
     encoder: GraphEntry | None = None
     context_length: int | None = None
     """The most tokens that the decoder can hold."""
-    short_window: bool = False
-    """Whisper's encoder skips most of the silence after a clip."""
+    silence_step: int = 1
+    """Of the silence after a clip, Whisper's encoder reads one row in so many."""
     in_float: bool = False
     """One call on a whole text gives the logits that its decode steps would."""
     files: list[str]
@@ -100,7 +100,9 @@ class Manifest(Stored):
         decoder, whole = self.steps, np.dtype(np.int64)
         logits = TensorSpec("logits", np.dtype(np.float32), ("batch", "tokens", self.vocabulary))
         if self.encoder is None:
-            return [TensorSpec(TOKENS, whole, ("batch", "tokens"), decoder.tokens.index_limit)], [logits]
+            return [TensorSpec(TOKENS, whole, ("batch", "tokens"), decoder.tokens.index_limit, self.context_length)], [
+                logits
+            ]
         source = next(port.spec for port in self.encoder.inputs if port.name not in (ROWS, POSITIONS, "attention_mask"))
         return [source], [logits, TensorSpec(DECODER_TOKENS, whole, ("batch", "tokens"))]
 

@@ -31,7 +31,8 @@ class Pipeline:
         assert self.manifest.encoder is not None
         inputs, arrays = self.manifest.encoder.signature[0], dict(feeds)
         if any(spec.name == POSITIONS for spec in inputs):
-            arrays |= (short_window if self.manifest.short_window else whole_window)(feeds[FEATURES])
+            step = self.manifest.silence_step
+            arrays |= short_window(feeds[FEATURES], step) if step > 1 else whole_window(feeds[FEATURES])
         if TOKENS in feeds:
             arrays[MASK] = np.ones_like(feeds[TOKENS])
         return cast_feed(inputs, arrays)

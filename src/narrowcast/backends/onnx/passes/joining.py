@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.editing import Editor
@@ -20,8 +22,11 @@ def prefix_names(model: ir.Model, prefix: str) -> None:
                 value.name = f"{prefix}{value.name}"
 
 
-def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
-    """The graph for the prompt and the one for the later steps, as the two branches of one."""
+def merge_decoders(first: ir.Model, later: ir.Model, pasts: Mapping[str, str]) -> ir.Model:
+    """The graph for the prompt and the one for the later steps, as the two branches of one.
+
+    `pasts` has the input that each of the first one's cache outputs is fed back as.
+    """
     shared = {str(value.name): value for model in (first, later) for value in model.graph.inputs}
     inputs = {name: ir.val(name, type=value.type, shape=value.shape) for name, value in shared.items()}
     results = [ir.val(value.name, type=value.type, shape=value.shape) for value in first.graph.outputs]
@@ -30,7 +35,7 @@ def merge_decoders(first: ir.Model, later: ir.Model) -> ir.Model:
     given = {value.name: value for value in later.graph.outputs}
     later.graph.outputs.clear()
     for result in results:  # later steps leave cross-attention's cache as it is
-        past = str(result.name).replace("present", "past_key_values", 1)
+        past = pasts.get(str(result.name), "")
         later.graph.outputs.append(given.get(result.name) or Editor(later).op("Identity", f"{past}_kept", inputs[past]))
         later.graph.outputs[-1].type = result.type
     for graph in (first.graph, later.graph):
