@@ -1,7 +1,6 @@
 """From a model's folder to one that generates."""
 
 import json
-import shutil
 
 import numpy as np
 import onnxruntime_genai
@@ -145,6 +144,7 @@ def write_clips(folder, count=9):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:The model found no end")  # its weights are random
 def test_whisper_transcribes_as_its_module_does_however_long_the_sound(tmp_path, stopwatch):
     settings = {"recipes": "f32", "targets": "ort-cpu", "methods": {"window": "off"}, "metric": "wer", "budget": 0.01}
     model, folder, report = optimized(tmp_path, "whisper", data=write_clips(tmp_path / "clips"), **settings)
@@ -164,6 +164,12 @@ def test_whisper_transcribes_as_its_module_does_however_long_the_sound(tmp_path,
         run.generate(str(tmp_path / "long.wav"), language="en").split()
         == "".join(heard(h, 3).rstrip() for h in halves).split()
     )
+    with pytest.warns(UserWarning, match="found no end"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("narrowcast.runtimes.generation.runner._SHORTEST_SECONDS", 2.5)
+        assert len(run.generate(tmp_path / "3.wav", language="en")) > len(heard(first, 3))  # in two pieces
+    (tmp_path / "long.tsv").write_text("long.wav\tsome words")
+    with pytest.raises(InputError, match=r"long\.wav is over 4 s"):
+        narrowcast.check(folder, tmp_path / "long.tsv", metric="wer")
     for source, language, cause in [("Why?", None, "is no file"), (tmp_path / "3.wav", "xx", "no language 'xx'")]:
         with pytest.raises(InputError, match=cause):
             run.generate(source, language=language)
@@ -191,8 +197,32 @@ def test_an_architecture_that_cannot_be_fused_works_in_the_plain_form(tmp_path, 
     assert report["generation"]["loads_in_genai"]
 
 
-def test_saving_replaces_an_earlier_result_whole_and_none_of_the_users_files(tmp_path, stopwatch):
+@pytest.mark.parametrize(
+    "flags",
+    [["--objective", "size"], ["--pin", "*mlp*:f32"], ["--trace"], ["--time-limit", "0.01"], ["--recipe", "qoperator"]],
+)
+def test_the_usual_flags_and_commands_take_such_a_model(tmp_path, stopwatch, cli, flags):
+    save_model(tmp_path / "model", "llama", num_hidden_layers=1, max_position_embeddings=64)
+    data = ["--data", write_text(tmp_path / "text.txt", 12)]
+    status, out, errors = cli(
+        "optimize", "model", *data, "--target", "ort-cpu", "--budget", "20%", *flags, "-o", "fast"
+    )
+    assert status == 0, errors
+    assert "run.generate(" in out and ("original model" in out) == ("--time-limit" in flags)
+    formats = {
+        layer["name"]: layer["format"] for layer in json.loads((tmp_path / "fast/report.json").read_text())["layers"]
+    }
+    assert (formats.get("model.layers.0.mlp.up_proj/MatMul", "f32") == "f32") == (flags[0] in ("--pin", "--time-limit"))
+    if "--trace" in flags:
+        assert "last_logits" in out
+        assert cli("run", "fast", *data, "-o", "out.npz")[0] == 0
+        assert np.load(tmp_path / "out.npz")["logits"].shape == (5, 64, 263)
+        assert cli("bench", "fast", "--iterations", "2", "--loads", "2")[0] == 0
+
+
+def test_saving_replaces_an_earlier_result_whole_and_none_of_the_users_files(tmp_path, stopwatch, cli):
     save_model(tmp_path / "model", "gpt2")
+    assert "config.json exists" in cli("optimize", "model", "--data", "absent.txt", "-o", "model")[2]
     result = narrowcast.optimize(tmp_path / "model", write_text(tmp_path / "text.txt", 12), recipes="f32")
     with pytest.raises(InputError, match=r"config\.json exists and is not part of an earlier result"):
         result.save(tmp_path / "model")
@@ -201,7 +231,10 @@ def test_saving_replaces_an_earlier_result_whole_and_none_of_the_users_files(tmp
     result.save(folder)
     assert (folder / "chat_template.jinja").read_text() == "mine"
 
-    shutil.copyfile(folder / "model.onnx", tmp_path / "one.onnx")
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    (tmp_path / "model/config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 0.1}))
+    with pytest.raises(InputError, match="made for another model"):
+        narrowcast.optimize(tmp_path / "model", plan=folder)
     with pytest.raises(InputError, match="is a result of narrowcast"):
         narrowcast.optimize(folder, tmp_path / "text.txt")
     (folder / "tokenizer.json").unlink()

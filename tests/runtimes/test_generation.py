@@ -9,6 +9,7 @@ import pytest
 
 import narrowcast
 from narrowcast.data.drivers.opening import Opening
+from narrowcast.data.drivers.script import SCORED
 from narrowcast.data.drivers.speech import short_window, split_at_pauses, whole_window
 from narrowcast.runtimes.generation.pipeline import Pipeline, find_loop
 from narrowcast.runtimes.steps import Steps
@@ -36,7 +37,7 @@ class Stuck(Steps):
 def test_a_transcript_that_loops_takes_its_second_choice_at_the_first_repeat():
     opening = Opening({"config.json": {"decoder_start_token_id": 0, "eos_token_id": 5}, "generation_config.json": {}})
     pipeline = Pipeline(SimpleNamespace(context_length=200), SimpleNamespace(start=lambda *_: Stuck()), None)
-    assert pipeline.transcribe(opening, {}, [0], 100) == [1, 2, 3, 4]
+    assert pipeline.transcribe(opening, {}, [0], 100) == ([1, 2, 3, 4], True)
     assert find_loop([7] * 12 + [1, 2, 3] * 5) is None  # as people do say
 
 
@@ -68,3 +69,9 @@ def test_a_short_window_holds_the_whole_ones_rows_at_its_positions(frames):
 def test_a_stored_folder_still_generates():
     [example] = json.loads((STORED / "report.json").read_text())["generation"]["examples"][:1]
     assert narrowcast.load(STORED).generate(example["source"], 32) == example["text"] != ""
+
+
+def test_a_last_token_that_is_also_the_padding_is_read():
+    tokens, run = np.array([[20, 30, 40, 0]]), narrowcast.load(STORED)
+    [last] = run({"input_ids": tokens, SCORED: np.array(1)})
+    np.testing.assert_allclose(last, run({"input_ids": np.append(tokens, [[9]], axis=1)})[0][:, 3:4], atol=1e-4)

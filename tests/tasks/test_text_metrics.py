@@ -43,7 +43,8 @@ def test_perplexity_and_its_forecast_have_their_worked_values():
 
 def test_a_causal_model_without_a_cache_is_scored_on_windows_of_the_joined_lines(tmp_path, stopwatch):
     table, head = normal(100, 32), normal(32, 100, scale=0.2)
-    text = "g (int64[b, n] input_ids) => (float[b, n, 100] logits) { x = Gather(table, input_ids) logits = MatMul(x, head) }"
+    body = "x = Gather(table, input_ids) logits = MatMul(x, head)"
+    text = f"g (int64[b, n] input_ids) => (float[b, n, 100] logits) {{ {body} }}"
     file = saved(parse(text, table=table, head=head), tmp_path / "model.onnx")
     write_tokenizer(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["TinyForCausalLM"]}))

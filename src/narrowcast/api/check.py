@@ -13,6 +13,7 @@ import numpy as np
 
 from narrowcast.api.arguments import Scoring, StrPath, check_numbers, parse_outputs
 from narrowcast.api.saved_settings import add_saved_probes, read_new_data, saved_options, saved_scoring
+from narrowcast.data.generation_samples import GenerationReader
 from narrowcast.data.options import DataOptions, check_keywords
 from narrowcast.data.samples import Data, Samples
 from narrowcast.errors import InputError, TrialError
@@ -104,7 +105,9 @@ def check(
         scoring, fallbacks = saved_scoring(report, samples, reader, budget, metric, evaluate, higher_is_better)
         scoring.check_samples(samples, reader, data_options.get("labels"))
         open_float = partial(original.open_file, original.network.runnable)
-        if not report.generation:
+        if isinstance(reader, GenerationReader):
+            reader.add_long_texts(samples)
+        else:
             add_saved_probes(report, samples, replace(original.in_float, running=open_float))
         evaluator = _evaluator(original, open_float, samples, scoring, plan.unpadded if plan else None)
         try:

@@ -50,13 +50,15 @@ def open_if_generating(
         return None, []
     others = [t.name for t in candidates.targets if t.capabilities.stand_in or t.capabilities.reads != "onnx"]
     asked = [*asked, *(f"--target {target}" for target in others)]
-    if not (candidates.plan or may_generate(name, scoring.labels != "given")):
+    if not (candidates.plan or may_generate(name, scoring.metric)):
         return None, []
     if asked and (candidates.plan or scoring.labels == "transcripts"):
         raise InputError(f"A model that generates is run one text at a time on the CPU. Leave out {asked[0]}.")
     if asked:
         return None, [f"With {asked[0]}, the result is one graph, and does not generate."]
-    return open_generating(name, context, examples.options), []
+    if (model := open_generating(name, context, examples.options)) or name.endswith(".onnx"):
+        return model, []
+    return None, [f"{name} has neither an export with a KV cache nor safetensors, so the result does not generate."]
 
 
 class GenerationJob(Job):

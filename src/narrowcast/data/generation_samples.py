@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
-from itertools import chain, cycle, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -77,15 +77,22 @@ class GenerationReader(SampleReader):
         if not self._reading.is_causal or length <= 2 * samples.own_shapes[TOKENS][1][1]:
             return
 
-        def joined(indices: Sequence[int], count: int) -> Iterator[Sample]:
-            tokens = chain.from_iterable(samples[index].feeds[TOKENS][0] for index in cycle(indices))
-            for _ in range(count):
-                text = np.array(list(islice(tokens, length)))
+        def joined(indices: Sequence[int], spare: Sequence[int], count: int) -> Iterator[Sample]:
+            """Each ends in another of `indices`, and has the `spare` ones before those."""
+            for number in range(count):
+                turn = number * len(indices) // count
+                order = [*spare, *indices[turn:], *indices[:turn]]
+                tokens = np.concatenate([samples[index].feeds[TOKENS][0] for index in order])
+                text = np.resize(tokens[::-1], length)[::-1]
                 yield Sample(self.continuation(text, _LONG_SCORED_TOKENS).feeds, None)
 
-        # A text that repeats itself is far easier to predict than a real one, so few held-out ones borrow others.
-        checks = joined([*samples.held_out, *samples.search[::-1]], _LONG_CHECKS)
-        samples.add_probe(f"at a length of {length}", joined(samples.search, _LONG_CALIBRATIONS), checks)
+        if sum(samples[index].feeds[TOKENS].size for index in range(len(samples))) < length:
+            self._reading.notes.append(
+                f"The texts have under {length} tokens in all, so the check at that length repeats them, which makes "
+                "it easy. Give more text."
+            )
+        checks = joined(samples.held_out or samples.search, samples.search if samples.held_out else (), _LONG_CHECKS)
+        samples.add_probe(f"at a length of {length}", joined(samples.search, (), _LONG_CALIBRATIONS), checks)
 
     def _rows(self, sample: Sample) -> Iterator[Sample]:
         for number, row in enumerate(map(dict, split_rows(sample.feeds))):

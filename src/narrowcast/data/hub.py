@@ -12,7 +12,7 @@ from narrowcast.errors import InputError, brief
 
 SCHEME = "hf://"
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
-_TOKENIZER, _CONFIG = "tokenizer.json", "config.json"
+TOKENIZER, _CONFIG = "tokenizer.json", "config.json"
 _NAME = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
 
 
@@ -130,10 +130,10 @@ def _companions(path: PurePosixPath, file: str, beside_model: bool) -> list[str]
 
 
 def tokenizer_file(name: str | None, beside_model: bool) -> Path:
-    found = companion_file(name, _TOKENIZER, beside_model)
+    found = companion_file(name, TOKENIZER, beside_model)
     if found is None:
         raise InputError(
-            f"Text needs the model's tokenizer, and there is no {_TOKENIZER} {'beside' if beside_model else 'at'} "
+            f"Text needs the model's tokenizer, and there is no {TOKENIZER} {'beside' if beside_model else 'at'} "
             f"{name or 'the model'}.{offline_hint(name)} Give it with --tokenizer, as a path or {SCHEME}owner/name."
         )
     return found

@@ -13,6 +13,7 @@ from narrowcast.data.drivers.prompts import Prompts
 from narrowcast.data.drivers.script import WITH_TEXT, timed_call
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.generation_samples import LONG_CONTEXT
+from narrowcast.data.hub import TOKENIZER
 from narrowcast.data.samples import Samples
 from narrowcast.errors import TrialError
 from narrowcast.measure.timing import time_interleaved
@@ -48,7 +49,7 @@ def describe_generation(
         with testbed.context.progress.stage("Generating for the report"), ExitStack() as stack:
             runners = {trial: stack.enter_context(testbed.open(trial)) for trial in trials}
             record.speeds = list(_measure_speeds(runners, outcome, manifest, samples, testbed.context.threads))
-            if "tokenizer.json" in manifest.files:
+            if TOKENIZER in manifest.files:
                 prompts = Prompts(network.source.parent)
                 for index in (samples.held_out or samples.search)[:_EXAMPLES]:
                     source, generate = _example(samples[index].feeds, index, prompts, network.is_causal)

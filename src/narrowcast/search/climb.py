@@ -13,7 +13,7 @@ from narrowcast.quantization.plan import Plan
 from narrowcast.search.checks import Checks
 from narrowcast.search.ladder import Ladder
 from narrowcast.search.testbed import Testbed
-from narrowcast.search.trial import Trial
+from narrowcast.search.trial import Trial, milliseconds
 
 _LEAST_SHARE = 0.04
 """A smaller saving, or a smaller step between two, is lost in the noise of a timing."""
@@ -82,4 +82,7 @@ class Climber:
         if trial := climb.built.get(plan) or self.testbed.add(name, self.testbed.launches[base].target, plan):
             trial.name, trial.fit, trial.unseen_share = name, climb.fit, base.unseen_share
             self.testbed.time_new([trial], self.timing_seconds, beside=base)
+            # Less work that seems no faster was likely mistimed, and would then never be scored.
+            if trial.latency and milliseconds(trial) > (1 - share / 2) * milliseconds(base):
+                self.testbed.time([base, trial], 2 * self.timing_seconds, loads=2)
         return trial

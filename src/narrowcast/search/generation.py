@@ -39,7 +39,8 @@ _AIM = 0.92
 """The share of the allowed loss that a mix of four and eight bits aims at."""
 _ROOM_FOR_FOUR_BITS = 0.3
 """Four bits lose some thirty times what eight do. With more of the budget spent than this, too few layers could go."""
-_SMALLEST_HEAD = 0.1
+_SMALLEST_SHARE = 0.1
+"""Of the decoder's weights. Narrowing fewer would gain less than timing can show."""
 _RANKING_SECONDS = 60.0
 
 
@@ -254,7 +255,7 @@ class GenerationSearch(Search):
         decoder, heads, recipe = self._state.decoder, self.graphs.abilities.heads, self._four_bits()
         weights = {layer.name: layer.weights for layer in self._quantizer.planner.layers if layer.type.multiplies}
         total = sum(count for name, count in weights.items() if name in self.graphs.decoder_layers)
-        is_large = sum(weights[name] for name in heads) > _SMALLEST_HEAD * total
+        is_large = sum(weights[name] for name in heads) > _SMALLEST_SHARE * total
         if not (recipe and is_large and self._allows(SHORTLIST) and {*heads} <= decoder.plan.widenable_layers):
             return
         coarse = decoder.with_layers(self._part(decoder.target, recipe.in_format(_HEAD_GROUPS), heads).plan, heads)
@@ -279,7 +280,7 @@ class GenerationSearch(Search):
         fewest, most = 0, len(units)
         for _ in range(_MOST_MIXES):
             count = min(int(np.searchsorted(errors * excess_per_error, _AIM - spent, "right")), most)
-            if sum(unit.cost for unit in units[fewest:count]) < _SMALLEST_HEAD:
+            if sum(unit.cost for unit in units[fewest:count]) < _SMALLEST_SHARE:
                 return
             layers = [layer for unit in units[:count] for layer in unit.layers]
             mixed = state.decoder.with_layers(narrow, layers)

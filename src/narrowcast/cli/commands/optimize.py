@@ -60,9 +60,11 @@ def optimize(
     from narrowcast.api.optimize import optimize
     from narrowcast.api.result import Interrupted
     from narrowcast.cli.views import show_interruption, show_result
+    from narrowcast.models.generation.opening import may_generate
+    from narrowcast.runtimes.generation.manifest import FILES
     from narrowcast.store.folder import REPORT, check_destination
 
-    check_destination(output, [Path(model)])
+    check_destination(output, [Path(model)], FILES if may_generate(model, metric) else ())
     workdir = _choose_workdir(workdir, output.resolve())
     try:
         result = optimize(

@@ -20,7 +20,7 @@ def whole_window(features: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def short_window(features: np.ndarray, step: int) -> dict[str, np.ndarray]:
-    """The sound and a little of the silence after it, then every `step`th row, and the last few, which draw attention."""
+    """The sound and a little silence after it, then one row in `step`, and the last few, which draw attention."""
     heard = np.flatnonzero((features != features[:, :, -1:]).any(axis=(0, 1)))
     end, length = int(heard.max(initial=0)) // _STRIDE + _KEPT_SILENCE, features.shape[2] // _STRIDE
     if end + _KEPT_END >= length:

@@ -90,6 +90,11 @@ def _by_own_steps(files: Labelled, source: Path, preprocessor: Preprocessor | No
         if cut:
             ending = f"clips were cut to {convert.seconds:g} s, which is all that the model takes."
             reading.note_count(len(cut), len(read), ending)
+            if reading.takes_transcripts:
+                reading.label_problem = (
+                    f"{min(cut)} is over {convert.seconds:g} s, so the model would hear only a part of its transcript. "
+                    "Split it, or leave it out."
+                )
         if len({array.shape for array in arrays}) > 1:
             raise InputError(f"The clips in {source} differ in length, but must share a batch. Cut them alike.")
         feeds = {spec.name: np.concatenate(arrays)}

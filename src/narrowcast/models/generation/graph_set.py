@@ -17,6 +17,7 @@ from narrowcast.backends.onnx.io.files import files_digest, files_of
 from narrowcast.backends.onnx.io.signature import signature_of
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.backends.onnx.passes.cache import attends_in_place
+from narrowcast.data.drivers.opening import CONFIGS
 from narrowcast.data.drivers.speech import POSITIONS
 from narrowcast.data.feeds import Feeds, OpenFile
 from narrowcast.data.signature import TensorSpec
@@ -80,7 +81,9 @@ class GraphSet(Network):
 
     @cached_property
     def sha256(self) -> str:
-        return files_digest(self.source_files)
+        return files_digest(
+            [*self.source_files, *(self._folder / file for file in CONFIGS if file in self.manifest.files)]
+        )
 
     @cached_property
     def abilities(self) -> Abilities:

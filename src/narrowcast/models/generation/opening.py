@@ -10,10 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from narrowcast.data import hub
 from narrowcast.data.drivers.opening import CONFIGS, merge_configs
-from narrowcast.data.drivers.prompts import TOKENIZER_CONFIG
+from narrowcast.data.drivers.prompts import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, Prompts
 from narrowcast.data.generation_samples import GenerationReader
+from narrowcast.data.hub import TOKENIZER
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.reading import read_json
 from narrowcast.data.readers.tokenizer import load_tokenizer
@@ -26,11 +29,11 @@ from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.generation.manifest import COMPANIONS, GENAI_CONFIG, MANIFEST
 from narrowcast.runtimes.generation.runtime import generating
 from narrowcast.runtimes.registry import cpu_targets
+from narrowcast.tasks.registry import METRICS
 from narrowcast.versioned import json_text
 
 _AFTER_ENCODER = ("ForConditionalGeneration", "MTModel")
-_TOKENIZER = "tokenizer.json"
-_OF_TOKENIZER = (_TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja")
+_OF_TOKENIZER = (TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE)
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,12 @@ class GeneratingModel(Model[GraphSet]):
         return GenerationReader(data, self.in_float, self.network.is_causal, options, self.name, **settings)
 
 
-def may_generate(source: ModelSource, scores_text: bool) -> bool:
+def may_generate(source: ModelSource, metric: str | None) -> bool:
     """One ONNX file gives one file back, unless it is to be scored on text or was made for onnxruntime-genai."""
     if (name := model_name(source)) is None or not (name.startswith(hub.SCHEME) or Path(name).exists()):
         return False
     if name.endswith(".onnx"):
-        return scores_text or (not name.startswith(hub.SCHEME) and Path(name).with_name(GENAI_CONFIG).is_file())
+        return (metric in METRICS and METRICS[metric].labels != "given") or bool(hub.sibling(name, GENAI_CONFIG))
     if Path(name).is_file():
         return False
     config = _config(name, CONFIGS[0])
@@ -67,6 +70,8 @@ def open_generating(name: str, context: Context, options: DataOptions) -> Genera
     config = stated | merge_configs({file: _config(str(folder), file) for file in CONFIGS})
     if stated and not (folder / CONFIGS[1]).is_file():
         (folder / CONFIGS[1]).write_text(json_text({"eos_token_id": config.get("eos_token_id")}), "utf-8")
+    if (folder / TOKENIZER).is_file() and (turn_ends := Prompts(folder).ends):
+        config["eos_token_id"] = list(dict.fromkeys([*np.ravel(config.get("eos_token_id", [])).tolist(), *turn_ends]))
     targets = [generating(target) for target in cpu_targets("onnx", context.op_libraries)]
     network = GraphSet(folder, source, config)
     return GeneratingModel(network, name, context, targets[:1], notes)
@@ -79,14 +84,16 @@ def _config(name: str, file: str) -> dict[str, Any]:
 def _gather_companions(name: str, tokenizer: str, folder: Path) -> list[str]:
     """Returns notes. `tokenizer` is the user's own choice of one, if any."""
     for file in COMPANIONS:
-        origin = tokenizer if tokenizer and file in _OF_TOKENIZER else name
-        if found := hub.companion_file(origin, file, beside_model=origin == name or file != _TOKENIZER):
+        given = hub.companion_file(tokenizer, file, beside_model=file != TOKENIZER) if file in _OF_TOKENIZER else None
+        if found := given or (
+            None if tokenizer and file == TOKENIZER else hub.companion_file(name, file, beside_model=True)
+        ):
             shutil.copyfile(found, folder / file)
     with suppress(InputError):
-        if not (folder / _TOKENIZER).is_file():
-            load_tokenizer(tokenizer or name, beside_model=not tokenizer).save(str(folder / _TOKENIZER))
-    if not (folder / _TOKENIZER).is_file():
-        return [f"{name} has no {_TOKENIZER}, so the result cannot turn text into tokens. Give one with --tokenizer."]
+        if not (folder / TOKENIZER).is_file():
+            load_tokenizer(tokenizer or name, beside_model=not tokenizer).save(str(folder / TOKENIZER))
+    if not (folder / TOKENIZER).is_file():
+        return [f"{name} has no {TOKENIZER}, so the result cannot turn text into tokens. Give one with --tokenizer."]
     settings = _config(str(folder), TOKENIZER_CONFIG)
     if "tokenizer_class" not in settings and _config(name, CONFIGS[0]).get("model_type") == "gpt2":
         # onnxruntime-genai does not take the class from the model's type, as transformers does.

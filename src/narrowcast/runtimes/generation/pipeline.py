@@ -76,8 +76,10 @@ class Pipeline:
                 return
             prompt = [token]
 
-    def transcribe(self, opening: Opening, context: Arrays, prompt: Sequence[int], count: int) -> list[int]:
-        """Greedy, except where the decoder gets stuck in a loop: it then goes back, and takes its second choice."""
+    def transcribe(
+        self, opening: Opening, context: Arrays, prompt: Sequence[int], count: int
+    ) -> tuple[list[int], bool]:
+        """The tokens, and whether they came to their end. Out of a loop, it goes back and takes its second choice."""
         count = min(count, (self.manifest.context_length or len(prompt) + count) - len(prompt))
         steps, tokens = self.start(context, len(prompt) + count), list[int]()
         barred: list[tuple[int, int]] = []
@@ -85,7 +87,7 @@ class Pipeline:
             logits = steps.feed([*prompt, *tokens][steps.length :])[-1]
             token = opening.choose(logits, not tokens, [token for place, token in barred if place == len(tokens)])
             if token in opening.ends:
-                break
+                return tokens, True
             tokens.append(token)
             if (place := find_loop(tokens)) is not None:
                 barred.append((place, tokens[place]))
@@ -93,7 +95,7 @@ class Pipeline:
                 if len(barred) > _MOST_ESCAPES:
                     break
                 steps.rewind(len(prompt) + place - 1)
-        return tokens
+        return tokens, False
 
 
 def find_loop(tokens: Sequence[int]) -> int | None:

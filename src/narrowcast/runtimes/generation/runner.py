@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from numbers import Integral
@@ -28,6 +30,7 @@ from narrowcast.runtimes.steps import Steps
 
 MOST_NEW_TOKENS = 512
 _CONTEXT_TOKENS = 4
+_SHORTEST_SECONDS = 8
 
 
 class GeneratingRunner(Runner):
@@ -78,7 +81,7 @@ class GeneratingRunner(Runner):
         if WITH_TEXT not in feeds:
             return [logits]
         prompt = feeds[DECODER_TOKENS][0, : feeds[DECODER_TOKENS].size - scored + 1].tolist()
-        tokens = self._pipeline.transcribe(Opening(self._configs), context, prompt, MOST_NEW_TOKENS)
+        tokens = self._pipeline.transcribe(Opening(self._configs), context, prompt, MOST_NEW_TOKENS)[0]
         return [logits, np.array([self._prompts.decode(tokens)])]
 
     def _timed(self, feeds: Feeds) -> np.ndarray:
@@ -137,12 +140,17 @@ class GeneratingRunner(Runner):
             raise InputError(f"This model transcribes, and {str(file)[:200]!r} is no file. Give the path of a sound.")
         untimed = self._configs | {CONFIGS[-1]: self._configs[CONFIGS[-1]] | {"return_timestamps": False}}
         opening, log_mel, prompt, is_first = Opening(untimed, language), self._log_mel, None, True
-        for sound in split_at_pauses(decode_sound(file, log_mel.rate, None)[0], log_mel.length, log_mel.rate):
-            context = self._pipeline.encode({self._source.name: log_mel.features(sound)})
+        pieces = deque(split_at_pauses(decode_sound(file, log_mel.rate, None)[0], log_mel.length, log_mel.rate))
+        while pieces and most != 0:
+            context = self._pipeline.encode({self._source.name: log_mel.features(sound := pieces.popleft())})
             prompt = prompt or self._pipeline.opening_tokens(opening, context)
-            tokens = self._pipeline.transcribe(opening, context, prompt, most or MOST_NEW_TOKENS)
+            tokens, has_ended = self._pipeline.transcribe(opening, context, prompt, most or MOST_NEW_TOKENS)
+            if not has_ended and len(tokens) != most:  # it ran out of room, or could not leave a loop
+                if len(sound) > _SHORTEST_SECONDS * log_mel.rate:
+                    pieces.extendleft(reversed(list(split_at_pauses(sound, 3 * len(sound) // 4, log_mel.rate))))
+                    continue
+                warnings.warn(f"The model found no end to a part of {file}, so words may be missing.", stacklevel=2)
             if text := self._prompts.decode(opening.without_times(tokens)).rstrip():
                 yield text.lstrip() if is_first else text
                 is_first = False
-            if most is not None and not (most := most - len(tokens)):
-                return
+            most = most and most - len(tokens)

@@ -55,7 +55,8 @@ class GenAiDecoder(OpenDecoder):
 
         session = {**options, "log_severity_level": 4, **({"intra_op_num_threads": threads} if threads else {})}
         config = onnxruntime_genai.Config(str(folder))
-        config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
+        # Nothing here is padded, and the library would skip a last token that looks like padding.
+        config.overlay(json.dumps({"model": {"pad_token_id": -1, "decoder": {"session_options": session}}}))
         self.model = onnxruntime_genai.Model(config)
 
     def start(self, context: Arrays, room: int) -> Steps:
