@@ -31,9 +31,9 @@ from narrowcast.store.report import GenerationRecord
 from narrowcast.store.workdir import Workdir
 from narrowcast.tasks.language_modelling import LanguageModelling
 
-# A turn of a chat: so many tokens are in the cache, so many are read, and so many written.
-_TIMED_CONTEXT, _TIMED_PROMPT, _TIMED_STEPS = 512, 6, 12
-_TIMED_SOURCES = 3
+# A chat mostly writes. So many tokens are in the cache, so many are read, and so many written.
+_TIMED_CONTEXT, _TIMED_PROMPT, _TIMED_STEPS = 512, 2, 8
+_TIMED_SOURCES = 2
 
 
 def open_if_generating(

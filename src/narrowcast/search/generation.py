@@ -35,13 +35,15 @@ from narrowcast.store.journal import stop_if_disk_full
 
 _GROUPS, _FINE_GROUPS, _HEAD_GROUPS = map(Format.parse, ("int8/g64", "int8/g32", "int4/g64"))
 _MOST_FALLBACKS = _MOST_MIXES = 3
-_AIM = 0.92
-"""The share of the allowed loss that a mix of four and eight bits aims at."""
+_AIM = 0.85
+"""The share of the allowed loss that a mix of four and eight bits aims at. Held-out texts lose a little more."""
 _ROOM_FOR_FOUR_BITS = 0.3
 """Four bits lose some thirty times what eight do. With more of the budget spent than this, too few layers could go."""
 _SMALLEST_SHARE = 0.1
 """Of the decoder's weights. Narrowing fewer would gain less than timing can show."""
 _RANKING_SECONDS = 60.0
+_TIMING_SECONDS = 14.0
+"""A step may gain only a twentieth, and one that is mistimed is not tried again."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class GenerationSearch(Search):
         """Keeps the best that beats the last one kept and is in budget. Returns the excess of each that was scored."""
         testbed, last, cost = self._testbed, self._kept[-1], self._objective.cost
         built = {t: state for state in states if (t := testbed.add(str(state), state.decoder.target, state.plan))}
-        self._enqueue(list(built), self._seconds(3, 0.03), beside=last)
+        self._enqueue(list(built), self._seconds(_TIMING_SECONDS, 0.03), beside=last)
         excesses: dict[_State, float] = {}
         for trial in sorted((trial for trial in built if trial.status != "failed" and trial.latency), key=cost):
             if self._objective.tie * cost(trial) >= cost(last):
@@ -176,15 +178,21 @@ class GenerationSearch(Search):
     def _confirm(self) -> None:
         """From the best down. One that is only too little faster stays, as later steps may add to it."""
         for trial in reversed(self._kept[self._kept.index(self._outcome.winner) + 1 :]):
-            if trial.status != "not scored":
-                continue
-            try:
-                self._checks.confirm(trial, self._seconds(4, 0.05))
-            except (TrialError, EvaluatorError) as error:
-                self._testbed.fail(trial, str(error))
+            if trial.status == "not scored":
+                self._check_finally(trial)
             if trial is self._outcome.winner:
-                trial.status, trial.note = "in budget", ""
                 return
+
+    def _check_finally(self, trial: Trial) -> float:
+        """The excess that rules it out, or 0."""
+        try:
+            excess = self._checks.confirm(trial, self._seconds(4, 0.05))
+        except (TrialError, EvaluatorError) as error:
+            self._testbed.fail(trial, str(error))
+            return math.inf
+        if trial is self._outcome.winner:
+            trial.status, trial.note = "in budget", ""
+        return excess
 
     def _quantize_decoder(self) -> None:
         offers = self._recipes_of("w8") or [offer for offer in self._goal.recipes if offer[1].activations]
@@ -287,6 +295,8 @@ class GenerationSearch(Search):
             mixed = replace(mixed, words=(*mixed.words, f"{len(layers)} layers in int4"))
             if (excess := min(self._try([replace(state, decoder=mixed)]).values(), default=None)) is None:
                 return
+            if excess <= 1 and (excess := max(excess, self._check_finally(self._kept[-1]))) > 1:
+                self._kept.pop()  # so that a milder mix need not beat it
             fewest, most = (count, most) if excess <= 1 else (fewest, count - 1)
             excess_per_error = max(excess - spent, 1e-9) / max(errors[count - 1], 1e-12)
 
