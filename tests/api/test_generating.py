@@ -130,7 +130,8 @@ def test_a_wider_budget_buys_four_bits_and_a_tight_one_falls_back(tmp_path, stop
 
 def test_t5_writes_what_its_module_does(tmp_path, stopwatch):
     data = write_text(tmp_path / "text.txt", 9)
-    model, folder, report = optimized(tmp_path, "t5", data=data, recipes="f32", targets="ort-cpu")
+    model, folder, report = optimized(tmp_path, "t5", data=data, recipes="f32", targets="ort-cpu", max_length=100)
+    assert [check["where"] for check in report["coverage"]["checks"]] == ["at a length of 100"]
     tokenizer = tokenizer_in(folder)
     wanted = tokenizer.decode(greedy(model, [0], 10, input_ids=np.array([tokenizer.encode("Why so?").ids])))
     assert narrowcast.load(folder).generate("Why so?", max_new_tokens=10) == wanted

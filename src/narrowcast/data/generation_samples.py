@@ -11,6 +11,7 @@ import numpy as np
 from narrowcast.data.drivers.decoder import MASK, TOKENS
 from narrowcast.data.drivers.decoding import RunnableGraph, split_rows
 from narrowcast.data.drivers.script import DECODER_TOKENS, MOST_TOKENS, SCORED, WITH_TEXT
+from narrowcast.data.feeds import Run
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.lengths import cut_length
 from narrowcast.data.samples import Data, Generated, Sample, SampleReader, Samples
@@ -58,12 +59,14 @@ class GenerationReader(SampleReader):
                 if self._capped and number > MOST_TEXTS:
                     self._reading.notes.append(f"Generating is slow, so only the first {MOST_TEXTS} samples were used.")
                     return
-                failure = f"The float model fails on sample {number} of {self._source}"
-                with explain_failure(lambda cause, failure=failure: f"{failure}: {cause} Check that sample."):  # type: ignore[misc]
-                    logits, tokens = run({**row.feeds, MOST_TOKENS: np.array(_MOST_GENERATED)})
-                extra = {DECODER_TOKENS: tokens[:, :-1], SCORED: np.array(logits.shape[1])}
-                with_text = {WITH_TEXT: np.array(True)} if self._labels == "transcripts" else {}
-                yield Sample(row.feeds | extra | with_text, row.label)
+                yield Sample(self._answered(run, row.feeds, f"sample {number} of {self._source}"), row.label)
+
+    def _answered(self, run: Run, feeds: dict[str, np.ndarray], where: str) -> dict[str, np.ndarray]:
+        """An encoder's input, with the text that the float model generates for it."""
+        with explain_failure(lambda cause: f"The float model fails on {where}: {cause} Check the data."):
+            logits, tokens = run({**feeds, MOST_TOKENS: np.array(_MOST_GENERATED)})
+        with_text = {WITH_TEXT: np.array(True)} if self._labels == "transcripts" else {}
+        return feeds | {DECODER_TOKENS: tokens[:, :-1], SCORED: np.array(logits.shape[1])} | with_text
 
     def continuation(self, tokens: np.ndarray, scored: int) -> Sample:
         scored = min(scored, len(tokens) - 1)
@@ -72,27 +75,37 @@ class GenerationReader(SampleReader):
 
     def add_long_texts(self, samples: Samples) -> None:
         """Errors in the cache add up along a text, and positions that no sample reaches may behave otherwise."""
+        if TOKENS not in samples.own_shapes:
+            return
         asked, limit = self.lengths(is_text=True)
         length = asked or min(limit or LONG_CONTEXT, LONG_CONTEXT)
-        if not self._reading.is_causal or length <= 2 * samples.own_shapes[TOKENS][1][1]:
+        if length <= 2 * samples.own_shapes[TOKENS][1][1]:
             return
 
-        def joined(indices: Sequence[int], spare: Sequence[int], count: int) -> Iterator[Sample]:
+        def joined(indices: Sequence[int], spare: Sequence[int], count: int) -> Iterator[np.ndarray]:
             """Each ends in another of `indices`, and has the `spare` ones before those."""
             for number in range(count):
                 turn = number * len(indices) // count
                 order = [*spare, *indices[turn:], *indices[:turn]]
-                tokens = np.concatenate([samples[index].feeds[TOKENS][0] for index in order])
-                text = np.resize(tokens[::-1], length)[::-1]
-                yield Sample(self.continuation(text, _LONG_SCORED_TOKENS).feeds, None)
+                *first, last = (samples[index].feeds[TOKENS][0] for index in order)
+                # An encoder's text ends in a mark, which belongs at the very end alone.
+                tokens = np.concatenate([*(text if self._reading.is_causal else text[:-1] for text in first), last])
+                yield np.resize(tokens[::-1], length)[::-1]
 
         if sum(samples[index].feeds[TOKENS].size for index in range(len(samples))) < length:
             self._reading.notes.append(
                 f"The texts have under {length} tokens in all, so the check at that length repeats them, which makes "
                 "it easy. Give more text."
             )
-        checks = joined(samples.held_out or samples.search, samples.search if samples.held_out else (), _LONG_CHECKS)
-        samples.add_probe(f"at a length of {length}", joined(samples.search, (), _LONG_CALIBRATIONS), checks)
+        texts = [*joined(samples.search, (), _LONG_CALIBRATIONS)]
+        texts += joined(samples.held_out or samples.search, samples.search if samples.held_out else (), _LONG_CHECKS)
+        if self._reading.is_causal:
+            made = [self.continuation(text, _LONG_SCORED_TOKENS).feeds for text in texts]
+        else:
+            with self._model.running() as run:
+                made = [self._answered(run, {TOKENS: text[None]}, f"a text of {length} tokens") for text in texts]
+        probes = [Sample(feeds, None) for feeds in made]
+        samples.add_probe(f"at a length of {length}", probes[:_LONG_CALIBRATIONS], probes[_LONG_CALIBRATIONS:])
 
     def _rows(self, sample: Sample) -> Iterator[Sample]:
         for number, row in enumerate(map(dict, split_rows(sample.feeds))):
