@@ -128,7 +128,7 @@ def test_a_decoder_takes_text_in_other_columns(tmp_path):
     settings = {"text_column": "story", "max_length": 12, "budget": "5%", "batch": 2, **QUICK}
     narrowcast.optimize(export(tmp_path), tmp_path / "old.csv", **settings).save(tmp_path / "fast")
     report = narrowcast.check(tmp_path / "fast", tmp_path / "new.txt").report
-    assert (report["samples"], report["output_kinds"]["present_key"]) == (6, "state")
+    assert (report["samples"], report["output_kinds"]["present_key"]) == (6 * 20 // 12, "state")  # in windows
     assert 0 < report["loss"]["value"] < 0.05
     assert "--text-column story did not fit" in report["notes"][0]
     assert any("12 tokens" in note for note in report["notes"])

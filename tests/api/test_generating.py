@@ -218,7 +218,7 @@ def test_the_usual_flags_and_commands_take_such_a_model(tmp_path, stopwatch, cli
         assert "last_logits" in out
         assert cli("run", "fast", *data, "-o", "out.npz")[0] == 0
         assert np.load(tmp_path / "out.npz")["logits"].shape == (5, 64, 263)
-        assert cli("bench", "fast", "--iterations", "2", "--loads", "2")[0] == 0
+        assert cli("bench", "fast", *data, "--iterations", "2", "--loads", "2")[0] == 0
 
 
 def test_saving_replaces_an_earlier_result_whole_and_none_of_the_users_files(tmp_path, stopwatch, cli):

@@ -12,7 +12,7 @@ from narrowcast.data.options import DataOptions
 
 from places import ROOT
 
-TOPICS = ("reference", "data", "quality", "convert", "verify", "bench", "deploy", "graph")
+TOPICS = ("reference", "data", "generating", "quality", "convert", "verify", "bench", "deploy", "graph")
 PAGES = [ROOT / f"docs/{page}.md" for page in TOPICS]
 REFERENCE = "".join(page.read_text(encoding="utf-8") for page in PAGES)
 NAMES = (
@@ -23,7 +23,7 @@ ARGUMENTS = {
     "optimize": (
         "model data evaluate higher_is_better budget objective targets threads time_limit workdir",
         """plan metric output_kinds op_libraries batch input_dims portable recipes calibration methods keep_f32 pins
-        cross trace progress example_inputs cluster state""",
+        cross trace progress example_inputs cluster state outputs""",
     ),
     "convert": (
         "model dt output data target",
@@ -49,7 +49,8 @@ SHARED = "--data --output -o --op-library --quiet -q " + " ".join(
 FLAGS = {
     "optimize": f"""{SHARED} --budget --target --objective --metric --output-kind --threads --batch --input-dim
         --time-limit --portable --recipe --calibration --method --keep-f32 --pin --plan --workdir --trace --trace-dir
-        --cross --cluster --state --json""",
+        --cross --cluster --state --outputs --json""",
+    "generate": "--max-new-tokens --language --raw --threads",
     "convert": f"{SHARED} --dt --target --keep-f32 --pin --ops --convert-io --portable --calibration --method --json",
     "verify": f"""{SHARED} --target --other-target --tolerance --atol --rtol --seed --fill0 --fill1 --input-dim --per-op
         --bisect --threads --json""",

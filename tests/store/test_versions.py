@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import narrowcast
+from narrowcast.runtimes.generation.manifest import COMPANIONS, GENAI_CONFIG, Manifest
 from narrowcast.store.folder import read_stored
 from narrowcast.store.journal import Journal
 from narrowcast.store.plan_file import PlanFile
@@ -19,6 +20,9 @@ from places import SAMPLES
 
 SOURCE = SAMPLES / "format-1/source.onnx"
 KINDS = {"plan.json": PlanFile, "deployment.json": Deployment, "results.json": BenchFile, "report.json": Report}
+KINDS |= {"generation.json": Manifest}
+# A folder that generates also holds files in the formats of other libraries.
+OURS = sorted(file for file in SAMPLES.rglob("*.json") if file.name not in (*COMPANIONS, GENAI_CONFIG))
 
 
 def holds(new, old):
@@ -29,7 +33,7 @@ def holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("file", sorted(SAMPLES.rglob("*.json")), ids=lambda file: str(file.relative_to(SAMPLES)))
+@pytest.mark.parametrize("file", OURS, ids=lambda file: str(file.relative_to(SAMPLES)))
 def test_no_value_is_lost_or_changed(file):
     kind = CompiledReport if file.parts[-2:] == ("compiled", "report.json") else KINDS[file.name]
     assert holds(json.loads(read_stored(kind, file).to_text()), json.loads(file.read_text()))

@@ -11,9 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.feeds import Feeds
 from narrowcast.errors import brief
 from narrowcast.formats.format import Format
@@ -22,7 +21,10 @@ from narrowcast.quantization.plan import BF16_KERNELS, INT8_PAIRS, VNNI
 from narrowcast.runtimes.contents import Weights, no_weights, onnx_weights
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.runner import Runner
-from narrowcast.runtimes.steps import ArrayDecoder, OpenDecoder
+
+if TYPE_CHECKING:  # most workers have no need of these
+    from narrowcast.data.drivers.decoder import Decoder
+    from narrowcast.runtimes.steps import OpenDecoder
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,8 @@ class Runtime(ABC):
     def open(self, path: Path, options: Options, threads: int | None) -> Runner: ...
 
     def open_decoder(self, path: Path, decoder: Decoder, options: Options, threads: int | None) -> OpenDecoder:
+        from narrowcast.runtimes.steps import ArrayDecoder
+
         return ArrayDecoder(decoder, self.open(path, options, threads))
 
     @abstractmethod

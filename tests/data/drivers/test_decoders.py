@@ -62,9 +62,10 @@ def stepped_logits(read, sample):
     return np.concatenate([run(read.network.source, feeds)[0][0] for feeds in sample.steps()])
 
 
-def written(folder, texts):
-    (folder / "a.txt").write_text("\n".join(" ".join(f"w{token}" for token in text) for text in texts))
-    return folder / "a.txt"
+def written(folder, texts, name="a.csv"):
+    header = ["text"] if name.endswith(".csv") else []
+    (folder / name).write_text("\n".join([*header, *(" ".join(f"w{token}" for token in text) for text in texts)]))
+    return folder / name
 
 
 def padded(texts):
@@ -72,7 +73,7 @@ def padded(texts):
     return {"input_ids": ids, "attention_mask": np.pad(np.ones_like(texts), ((0, 0), (3, 2)))}
 
 
-@pytest.mark.parametrize("form", ["txt", "npy", "npz", "array", "columns", "batch", "lists"])
+@pytest.mark.parametrize("form", ["csv", "npy", "npz", "array", "columns", "batch", "lists"])
 def test_the_steps_give_the_logits_of_the_whole_text(read, tmp_path, form):
     texts = TEXTS[:2]
     np.save(tmp_path / "a.npy", texts)
@@ -83,6 +84,11 @@ def test_the_steps_give_the_logits_of_the_whole_text(read, tmp_path, form):
         shapes = [(step["input_ids"].shape[1], step["past_key"].shape[1]) for step in sample.steps()]
         assert shapes == [(12, 0), *((1, past) for past in range(12, 20))]
         np.testing.assert_allclose(stepped_logits(read, sample), logits(text), atol=1e-4)
+
+
+def test_the_lines_of_a_text_file_are_joined_and_cut_into_windows(read, tmp_path):
+    samples = read(written(tmp_path, lines := np.arange(300).reshape(30, 10) % 97, "a.txt"))
+    assert [sample.sequence.tokens[0].tolist() for sample in samples] == lines.ravel()[:256].reshape(2, 128).tolist()
 
 
 def greedy(tokens, length, encoded=None, end=None):

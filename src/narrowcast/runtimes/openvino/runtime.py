@@ -7,11 +7,10 @@ import os
 import re
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.feeds import Feeds
 from narrowcast.formats import format as formats
 from narrowcast.quantization.capabilities import Options
@@ -20,10 +19,12 @@ from narrowcast.runtimes.device import DeviceCapabilities, DeviceRuntime
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.openvino.checks import check_widths, integer_ranges
 from narrowcast.runtimes.openvino.runner import THREADS, OpenVinoRunner
-from narrowcast.runtimes.openvino.stateful import StatefulDecoder, make_stateful
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.runtime import KernelRun, Runtime
-from narrowcast.runtimes.steps import OpenDecoder
+
+if TYPE_CHECKING:  # most workers have no need of these
+    from narrowcast.data.drivers.decoder import Decoder
+    from narrowcast.runtimes.steps import OpenDecoder
 
 _QUANTIZED_TYPES = ("u8", "i8", "u4", "i4", "f4e2m1")
 # Subgraph is attention.
@@ -81,6 +82,8 @@ class OpenVinoRuntime(Runtime):
         return OpenVinoRunner(compiled, reopen, integer_ranges(model))
 
     def open_decoder(self, path: Path, decoder: Decoder, options: Options, threads: int | None) -> OpenDecoder:
+        from narrowcast.runtimes.openvino.stateful import StatefulDecoder, make_stateful
+
         if decoder.branches:  # its first step makes a part of the cache that later ones do not return
             return super().open_decoder(path, decoder, options, threads)
         with self._custom_ops(self._core.add_extension):

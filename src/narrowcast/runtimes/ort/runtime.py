@@ -10,23 +10,23 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.feeds import Feeds
 from narrowcast.formats.format import BF16, F16, Format
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.plan import INT8_PAIRS, VNNI
 from narrowcast.runtimes.devices import provider_prefix
 from narrowcast.runtimes.engine_cache import EngineCache
-from narrowcast.runtimes.generation.manifest import GENAI_CONFIG
-from narrowcast.runtimes.ort.genai import GenAiDecoder
 from narrowcast.runtimes.ort.runner import OrtRunner
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.runtime import KernelRun, Runtime
-from narrowcast.runtimes.steps import OpenDecoder
+
+if TYPE_CHECKING:  # most workers have no need of these
+    from narrowcast.data.drivers.decoder import Decoder
+    from narrowcast.runtimes.steps import OpenDecoder
 
 _INTEGER_OPS = (
     "QLinear",
@@ -80,6 +80,9 @@ class OrtRuntime(Runtime):
         return OrtRunner(self._session(path, options, threads))
 
     def open_decoder(self, path: Path, decoder: Decoder, options: Options, threads: int | None) -> OpenDecoder:
+        from narrowcast.runtimes.generation.manifest import GENAI_CONFIG
+        from narrowcast.runtimes.ort.genai import GenAiDecoder
+
         if path.with_name(GENAI_CONFIG).is_file() and find_spec("onnxruntime_genai") and not self.libraries:
             return GenAiDecoder(path.parent, options, threads)
         return super().open_decoder(path, decoder, options, threads)
