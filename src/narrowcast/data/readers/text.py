@@ -32,7 +32,8 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
             f"{path} is text, which gives only {', '.join(_FROM_TEXT)}, but the model takes {others[0]}. "
             "Give its inputs in an .npz file."
         )
-    if reading.is_causal and path.suffix.lower() == ".txt" and not takes_strings:
+    is_prose = path.suffix.lower() == ".txt" and not takes_strings and reading.is_causal
+    if is_prose and not reading.option("text_column"):
         yield from _windows(path, reading)
         return
     rows = read_rows(path, reading)
