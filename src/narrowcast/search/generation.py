@@ -125,8 +125,14 @@ class GenerationSearch(Search):
         self._state = _State(
             self._decoder(target, plain), None if encoder is None else self._part(target, plain, encoder)
         )
-        steps: list[Callable[[], object]] = [self._quantize_decoder, self._shorten_window, self._quantize_encoder]
-        for step in (*steps, self._quantize_cache, self._add_shortlist, self._mix_in_four_bits):
+        for step in (
+            self._quantize_decoder,
+            self._shorten_window,
+            self._quantize_encoder,
+            self._quantize_cache,
+            self._add_shortlist,
+            self._mix_in_four_bits,
+        ):
             step()
             # The first result, and under a time limit each one, is made safe at once.
             if self._outcome.winner is self._baseline or math.isfinite(self._clock.limit):

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.modeling_outputs import BaseModelOutput
 
-from narrowcast.data.drivers.decoder import MASK, TOKENS
+from narrowcast.data.drivers.decoder import MASK, TOKENS, past_name
 
 Tensors = dict[str, Any]
 POSITIONS = "position_ids"
@@ -74,7 +74,7 @@ class CrossStep(torch.nn.Module):  # type: ignore[misc]
 
 def as_past(outputs: Tensors) -> Tensors:
     """The cache among a step's outputs, under the names by which the next step takes it."""
-    return {name.replace("present", "past_key_values"): x for name, x in outputs.items() if name != "logits"}
+    return {past_name(name): x for name, x in outputs.items() if name != "logits"}
 
 
 def caches_keys_and_values(returned: Any) -> bool:

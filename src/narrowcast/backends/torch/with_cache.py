@@ -27,9 +27,9 @@ from narrowcast.backends.torch.pretrained import load_pretrained
 from narrowcast.backends.torch.setup import silence_warnings
 from narrowcast.backends.torch.to_onnx import root_cause, tidy_export
 from narrowcast.data.drivers.decoder import MASK, TOKENS
+from narrowcast.data.drivers.speech import FEATURES
 from narrowcast.errors import InputError, brief
 
-_FEATURES = "input_features"
 _NEW, _PAST, _SOURCE, _TOTAL = "sequence_length", "past_sequence_length", "encoder_sequence_length", "total_length"
 _TRACED_NEW, _TRACED_PAST, _TRACED_SOURCE = 3, 5, 7  # torch.export takes 0 and 1 for constants
 _CHECKED_STEPS, _CHECKED_SOURCE = (6, 1, 1, 4), 70
@@ -188,6 +188,6 @@ def _make_source(name: str, model: Any, length: int) -> Tensors:
         return {}
     if main == TOKENS:
         return {main: torch.randint(model.get_input_embeddings().weight.shape[0], (1, length), generator=seeded)}
-    if main == _FEATURES and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+    if main == FEATURES and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         return {main: torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions, generator=seeded)}
     raise _refusal(name, f"its encoder takes {main}. Only tokens, or a spectrogram like Whisper's, are supported.")

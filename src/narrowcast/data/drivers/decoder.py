@@ -164,6 +164,11 @@ def find_presents(outputs: Sequence[TensorSpec]) -> dict[str, int]:
     return {match[1]: index for index, spec in enumerate(outputs) if (match := _PRESENT.fullmatch(spec.name))}
 
 
+def past_name(present: str) -> str:
+    """The input that a cache output is fed back as, in the graphs that narrowcast writes."""
+    return present.replace("present", "past_key_values", 1)
+
+
 def from_tokens(tokens: np.ndarray, past: int) -> dict[str, np.ndarray]:
     """Whatever a step may take, other than the cache and the encoder's output."""
     batch, new = tokens.shape

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
-import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from narrowcast.backends.onnx.io.external import link_or_copy
 from narrowcast.backends.onnx.io.files import files_digest, files_of
 from narrowcast.backends.onnx.io.signature import signature_of
 from narrowcast.backends.onnx.network import OnnxNetwork
@@ -231,7 +230,4 @@ def _entry(
 
 def _link(files: Iterable[Path], folder: Path) -> None:
     for file in files:
-        try:
-            os.link(file, folder / file.name)
-        except OSError:  # a file system without links
-            shutil.copyfile(file, folder / file.name)
+        link_or_copy(file, folder / file.name)

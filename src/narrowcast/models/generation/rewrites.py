@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
-from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -17,10 +16,8 @@ from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORTLISTS
 from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.statistics import Statistics
 
-Found = TypeVar("Found", bound=GraphLayer)
 
-
-def find_heads(layers: Iterable[Found], vocabulary: int | str) -> list[Found]:
+def find_heads(layers: Iterable[GraphLayer], vocabulary: int | str) -> list[GraphLayer]:
     """The last MatMul of a graph or of a branch, if it scores the vocabulary."""
     last = {found.graph: found for found in layers if found.layer.type.takes_groups and found.layer.type.rowwise}
     return [found for found in last.values() if found.weight.shape[1] == vocabulary]

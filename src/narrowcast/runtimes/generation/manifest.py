@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from narrowcast.data.drivers.decoder import TOKENS, Decoder
+from narrowcast.data.drivers.decoder import MASK, TOKENS, Decoder, past_name
 from narrowcast.data.drivers.script import DECODER_TOKENS
 from narrowcast.data.drivers.speech import POSITIONS, ROWS
 from narrowcast.data.readers.reading import read_json
@@ -91,7 +91,7 @@ class Manifest(Stored):
         """Without the keys and values that the encoder makes: they are the same at every step."""
         decoder = Decoder.of(*self.decoder.signature)
         assert decoder is not None
-        made = {as_past(port.name) for port in self.encoder.outputs} if self.encoder else set()
+        made = {past_name(port.name) for port in self.encoder.outputs} if self.encoder else set()
         return replace(decoder, slots=[slot for slot in decoder.slots if slot.spec.name not in made])
 
     @property
@@ -100,17 +100,12 @@ class Manifest(Stored):
         decoder, whole = self.steps, np.dtype(np.int64)
         logits = TensorSpec("logits", np.dtype(np.float32), ("batch", "tokens", self.vocabulary))
         if self.encoder is None:
-            return [TensorSpec(TOKENS, whole, ("batch", "tokens"), decoder.tokens.index_limit, self.context_length)], [
-                logits
-            ]
-        source = next(port.spec for port in self.encoder.inputs if port.name not in (ROWS, POSITIONS, "attention_mask"))
+            tokens = TensorSpec(TOKENS, whole, ("batch", "tokens"), decoder.tokens.index_limit, self.context_length)
+            return [tokens], [logits]
+        source = next(port.spec for port in self.encoder.inputs if port.name not in (ROWS, POSITIONS, MASK))
         return [source], [logits, TensorSpec(DECODER_TOKENS, whole, ("batch", "tokens"))]
 
     @property
     def vocabulary(self) -> int | str:
         decoder = self.steps
         return decoder.outputs[decoder.logits].fixed(2) or "vocabulary"
-
-
-def as_past(present: str) -> str:
-    return present.replace("present", "past_key_values", 1)

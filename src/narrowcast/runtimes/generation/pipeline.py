@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowcast.data.drivers.decoder import ENCODED, ENCODED_MASK, MASK, TOKENS, Arrays, cast_feed
+from narrowcast.data.drivers.decoder import ENCODED, ENCODED_MASK, MASK, TOKENS, Arrays, cast_feed, past_name
 from narrowcast.data.drivers.opening import Opening
 from narrowcast.data.drivers.script import SCORED, text_name
 from narrowcast.data.drivers.speech import FEATURES, POSITIONS, short_window, whole_window
 from narrowcast.data.feeds import Feeds, Run
 from narrowcast.errors import InputError
-from narrowcast.runtimes.generation.manifest import Manifest, as_past
+from narrowcast.runtimes.generation.manifest import Manifest
 from narrowcast.runtimes.steps import OpenDecoder, Steps
 
 # Speech seldom says one thing four times over at this length. A decoder that does so would go on until its limit.
@@ -43,7 +43,7 @@ class Pipeline:
             return {}
         outputs = self.encoder(self.encoder_feed(feeds))
         context = {
-            as_past(port.name): array for port, array in zip(self.manifest.encoder.outputs, outputs, strict=True)
+            past_name(port.name): array for port, array in zip(self.manifest.encoder.outputs, outputs, strict=True)
         }
         return context | {ENCODED: outputs[0], ENCODED_MASK: np.ones(outputs[0].shape[:2], bool)}
 
@@ -51,6 +51,11 @@ class Pipeline:
         if room > (limit := self.manifest.context_length or room):
             raise InputError(f"The text has {room} tokens, and the model takes at most {limit}. Shorten it.")
         return self.decoder.start(context, room)
+
+    def fitting_tokens(self, prompt: Sequence[int], count: int) -> int:
+        """How many of `count` new tokens the context has room for."""
+        limit = self.manifest.context_length
+        return min(count, limit - len(prompt)) if limit else count
 
     def follow(self, feeds: Feeds, context: Arrays, steps: Steps | None = None, at_once: int = 0) -> np.ndarray:
         """The logits of a script's scored tokens. The first `at_once` of them come from the prompt's own call."""
@@ -67,7 +72,7 @@ class Pipeline:
         self, opening: Opening, context: Arrays, prompt: Sequence[int], count: int
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each greedy token after an encoder, with its logits. The last may be one that ends the text."""
-        count = min(count, (self.manifest.context_length or len(prompt) + count) - len(prompt))
+        count = self.fitting_tokens(prompt, count)
         steps = self.start(context, len(prompt) + count)
         for place in range(count):
             logits = steps.feed(prompt)[-1]
@@ -80,7 +85,7 @@ class Pipeline:
         self, opening: Opening, context: Arrays, prompt: Sequence[int], count: int
     ) -> tuple[list[int], bool]:
         """The tokens, and whether they came to their end. Out of a loop, it goes back and takes its second choice."""
-        count = min(count, (self.manifest.context_length or len(prompt) + count) - len(prompt))
+        count = self.fitting_tokens(prompt, count)
         steps, tokens = self.start(context, len(prompt) + count), list[int]()
         barred: list[tuple[int, int]] = []
         while len(tokens) < count:

@@ -120,7 +120,7 @@ class GeneratingRunner(Runner):
 
     def _write(self, prompt: list[int], count: int, continues: bool) -> Iterator[str]:
         if self._manifest.encoder is None:
-            count = min(count, max((self._manifest.context_length or len(prompt) + count) - len(prompt), 1))
+            count = max(self._pipeline.fitting_tokens(prompt, count), 1)  # so that a prompt with no room is refused
             ends = [*np.ravel(merge_configs(self._configs).get("eos_token_id", [])).tolist(), *self._prompts.ends]
             tokens = self._pipeline.start({}, len(prompt) + count).greedy(prompt, count, ends)
             return self._prompts.stream(tokens, after=prompt[-_CONTEXT_TOKENS:] if continues else ())

@@ -110,8 +110,12 @@ def gather_files(model: Path, folder: Path) -> Path:
     files = {folder / location: weight_file(model, location) for location in locations}
     for place, file in (files | {folder / model.name: model.resolve()}).items():
         place.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            place.hardlink_to(file)
-        except OSError:  # another disk
-            shutil.copyfile(file, place)
+        link_or_copy(file, place)
     return folder / model.name
+
+
+def link_or_copy(file: Path, place: Path) -> None:
+    try:
+        place.hardlink_to(file)
+    except OSError:  # another disk, or one without links
+        shutil.copyfile(file, place)
