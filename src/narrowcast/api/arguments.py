@@ -35,6 +35,7 @@ class Scoring:
     higher_is_better: bool
     metric: str | None
     output_kinds: Mapping[str, str]
+    task: str | None = None
 
     def __post_init__(self) -> None:
         evaluate, metric = self.evaluate, self.metric

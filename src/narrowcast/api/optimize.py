@@ -48,6 +48,7 @@ def optimize(
     example_inputs: object = None,
     plan: StrPath | None = None,
     metric: str | None = None,
+    task: str | None = None,
     outputs: str | Iterable[str] | None = None,
     output_kinds: Mapping[str, str] | None = None,
     op_libraries: OpLibraries = (),
@@ -81,7 +82,7 @@ def optimize(
     given = dict(locals())
     check_numbers(threads, batch, time_limit)
     clock = Clock(time_limit)
-    scoring = Scoring(Budget.parse(budget), evaluate, higher_is_better, metric, output_kinds or {})
+    scoring = Scoring(Budget.parse(budget), evaluate, higher_is_better, metric, output_kinds or {}, task)
     check_sources(plan, data, scoring, cluster)
     rules = _rules or Rules(parse_pins(keep_f32, pins), MethodSettings.parse(calibration, methods or {}))
     candidates = Candidates.parse(targets, op_libraries, recipes, portable, cross, objective, rules, _policy, plan)
@@ -118,7 +119,7 @@ def optimize(
 def _for_one_graph(given: Mapping[str, object]) -> list[str]:
     """The arguments that describe the calls of a single graph, as the user spells them."""
     flags = {"batch": "--batch", "input_dims": "--input-dim", "state": "--state", "cluster": "--cluster"}
-    flags |= {"outputs": "--outputs", "output_kinds": "--output-kind"}
+    flags |= {"outputs": "--outputs", "output_kinds": "--output-kind", "task": "--task"}
     asked = [flag for name, flag in flags.items() if given[name]]
     asked += ["example_inputs"] if given["example_inputs"] is not None else []
     return [*asked, *(["--objective throughput"] if given["objective"] == "throughput" else [])]

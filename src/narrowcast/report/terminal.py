@@ -198,6 +198,8 @@ def show_report(out: Console, report: Report) -> None:
     if (second := report.second_choice) and second.loss:
         figures = f"{ms_text(second.milliseconds)} ms, loss {loss_text(second.loss.value, as_share)}"
         lines["Runner-up"] = f"{second.name}, {figures} before any final check. Try --target {second.target}"
+    if quality.task:
+        lines["Task"] = str(quality.task)
     if quality.output_kinds:
         lines["Compared"] = kinds_text(quality.output_kinds)
     lines["Size"] = f"{size_text(report.float_size_bytes)} to {size_text(report.size_bytes)}"

@@ -59,11 +59,24 @@ class TrialRecord(BaseModel):
         return self.latency_ms.value if self.latency_ms else math.inf
 
 
+class TaskRecord(BaseModel):
+    name: str
+    guessed: bool
+    reading: str
+    """How the outputs were read."""
+
+    def __str__(self) -> str:
+        return f"{self.name}{' (a guess)' if self.guessed else ''}: {self.reading}"
+
+
 class QualityRecord(BaseModel):
     """The defaults are those of a plan that was built without data."""
 
     method: str | None = None
     output_kinds: dict[str, str] = {}
+    task: TaskRecord | None = None
+    meaning: str = ""
+    """A sentence that says what the loss measures."""
     float_score: float | None = None
     score: float | None = None
     loss: Figure | None = None

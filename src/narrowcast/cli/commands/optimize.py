@@ -14,6 +14,10 @@ from narrowcast.cli.flags import Many
 from narrowcast.errors import InputError
 
 _CHECK_FAILED, _INTERRUPTED = 1, 130
+_METRIC_HELP = (
+    "Score on labels: accuracy, top5, f1, mae, mse, rmse, perplexity, wer, map, spearman, entity-f1 or squad-f1."
+)
+_TASK_HELP = "detection, embeddings, token-labels, question-answering, ctc, audio or none. Default: a guess."
 _STATE_HELP = (
     "An output that is fed back as an input in the next call, where their names do not show it. IN=none if it is not."
 )
@@ -27,9 +31,8 @@ def optimize(
     budget: Annotated[str, Option(help="The loss allowed: relative (1%) or absolute (0.005).")] = "1%",
     target: Annotated[Many, Option(help="A target to consider; repeatable. Default: the CPU's.")] = None,
     objective: Annotated[str, Option(help="latency, throughput or size.")] = "latency",
-    metric: Annotated[
-        str | None, Option(help="Score on labels: accuracy, top5, f1, mae, mse, rmse, perplexity or wer.")
-    ] = None,
+    metric: Annotated[str | None, Option(help=_METRIC_HELP)] = None,
+    task: Annotated[str | None, Option(help=_TASK_HELP)] = None,
     outputs: Annotated[str | None, Option(metavar="NAME,...", help="Keep only these outputs.")] = None,
     output_kind: Annotated[Many, Option(metavar="NAME=KIND", help="classes, tokens, values or exact.")] = None,
     state: Annotated[Many, Option(metavar="IN=OUT", help=_STATE_HELP)] = None,
@@ -78,6 +81,7 @@ def optimize(
             workdir=workdir,
             plan=plan,
             metric=metric,
+            task=task,
             outputs=outputs,
             output_kinds=arguments.parse_keywords("--output-kind", output_kind),
             op_libraries=op_library or (),
