@@ -233,6 +233,13 @@ class Editor:
         elif new.type is None:
             new.type, new.shape = old.type, old.shape
 
+    def take_over(self, old: ir.Value, new: ir.Value) -> None:
+        """`replace`, and `new` goes by `old`'s name, which a stored plan may hold."""
+        name = old.name
+        self.replace(old, new)
+        if old.name == name:
+            old.name, new.name = new.name, name
+
     def replace_output(self, old: ir.Value, new: ir.Value, retired_name: str) -> ir.Value:
         """`new`, or a copy where it cannot be renamed, takes `old`'s name and its place among the graph's outputs."""
         with self.inside(old.graph):

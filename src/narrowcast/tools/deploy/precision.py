@@ -28,7 +28,14 @@ from narrowcast.store.report import Report
 from narrowcast.tools.deploy.patterns import PATTERNS, switch_passes, switch_rewrites
 
 # They serve calibration and integer kernels.
-_FOR_QUANTIZING = ("widen_halves", "shield_pools", "name_outer_inputs", "name_rows_apart")
+_FOR_QUANTIZING = (
+    "dequantize_weights",
+    "expand_fused_ops",
+    "widen_halves",
+    "shield_pools",
+    "name_outer_inputs",
+    "name_rows_apart",
+)
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,8 @@ class ShapeFacts:
             dims = self._either(node, value) if is_op(node, "If") else None if node.domain else self._follow_dims(node)
             if node.op_type == "GroupQueryAttention" and value.index() == 0 and (width := axis_size(value, -1)):
                 dims = [*queries[:2], width] if (queries := self.dims(node.inputs[0])) else None
+            if node.op_type == "QuickGelu":
+                value.type, dims = required(node, 0).type, self.dims(node.inputs[0])
             if proto is not None and proto.tensor_type.elem_type:
                 value.type = value.type or ir.TensorType(ir.DataType(proto.tensor_type.elem_type))
                 if dims is None and proto.tensor_type.HasField("shape"):

@@ -6,6 +6,7 @@ from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.passes.activations import fuse_gelu, fuse_layer_norm
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_outer_inputs, name_rows_apart, upgrade_opset
 from narrowcast.backends.onnx.passes.constants import fold_constants
+from narrowcast.backends.onnx.passes.fused import expand_fused_ops
 from narrowcast.backends.onnx.passes.half_precision import widen_halves
 from narrowcast.backends.onnx.passes.heads import respell_heads
 from narrowcast.backends.onnx.passes.pools import shield_pools
@@ -13,11 +14,14 @@ from narrowcast.backends.onnx.passes.reshapes import fix_reshapes, fold_shapes, 
 from narrowcast.backends.onnx.passes.scales import fold_scales
 from narrowcast.backends.onnx.passes.sdpa import drop_nan_guards, join_transposes, scale_scores_once
 from narrowcast.backends.onnx.passes.slices import slice_early
+from narrowcast.backends.onnx.passes.stored_weights import dequantize_weights
 from narrowcast.quantization.passes import Pass
 
 PREPARATION = (
     Pass("clean_up", clean_up),
     Pass("upgrade_opset", upgrade_opset),
+    Pass("dequantize_weights", dequantize_weights),
+    Pass("expand_fused_ops", expand_fused_ops),
     Pass("fold_constants", fold_constants),
     Pass("widen_halves", widen_halves),
     Pass("split_gemms", split_gemms),
