@@ -98,7 +98,7 @@ class Replay:
         testbed.launches[trial] = replace(testbed.launches[trial], options=options)
         try:
             if evaluator is None:
-                testbed.open(trial).close()
+                testbed.context.open(testbed.launches[trial]).close()
             else:
                 _measure(testbed, evaluator, outcome, timed=not self.target.runtime.stands_in)
         except TrialError as error:

@@ -23,6 +23,7 @@ from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.runner import Borrowed, Runner
+from narrowcast.runtimes.same_noise import draws_noise, open_repeatable
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.search.cluster_scoring import ClusterScoring
@@ -118,7 +119,14 @@ class Testbed:
             yield _Recorded(self, trial, stack, stays_open=math.isinf(self._room), anywhere=anywhere)
 
     def open(self, trial: Trial) -> Runner:
-        return Borrowed(self._kept[trial]) if trial in self._kept else self.context.open(self.launches[trial])
+        """For its outputs. A model that draws noise gives each sample the same as every other trial does."""
+        if trial in self._kept:
+            return Borrowed(self._kept[trial])
+        return open_repeatable(self.network, self.launches[trial], self.context.open)
+
+    def _open_timed(self, trial: Trial) -> Runner:
+        """The file as it would be saved, since drawing noise takes time too."""
+        return self.context.open(self.launches[trial]) if draws_noise(self.network) else self.open(trial)
 
     @contextmanager
     def keeping_open(self, trial: Trial) -> Iterator[None]:
@@ -131,7 +139,7 @@ class Testbed:
 
     def open_anywhere(self, trial: Trial) -> Runner:
         """For its outputs, never for timing."""
-        if self.cluster is None:
+        if self.cluster is None or draws_noise(self.network):
             return self.open(trial)
         layers = self.network.layers() if trial.plan.choices else ()
         return self.cluster.open(
@@ -139,7 +147,7 @@ class Testbed:
         )
 
     def open_file(self, target: Target, file: Path) -> Runner:
-        return self.context.open(self.context.float_launch(target, file))
+        return open_repeatable(self.network, self.context.float_launch(target, file), self.context.open)
 
     def time_new(self, trials: Sequence[Trial], seconds: float, beside: Trial | None = None) -> None:
         """In groups, each beside a trial that already has a latency, which ties the group to the others."""
@@ -194,7 +202,7 @@ class Testbed:
         def measure() -> dict[str, Any]:
             patience = _SHORT_PATIENCE_SECONDS if self._was_busy else _PATIENCE_SECONDS
             patience = self.context.clock.allowance(patience, 0.1)
-            openers = {trial: partial(self.open, trial) for trial in trials}
+            openers = {trial: partial(self._open_timed, trial) for trial in trials}
             with self.context.progress.stage(f"Timing {len(trials)} candidates in turn"):
                 result = time_interleaved(openers, self.calls, seconds, loads, patience, self.context.threads)
             self._was_busy = result.busy

@@ -43,6 +43,7 @@ from narrowcast.backends.onnx.observers.statistics import add_observers
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely
 from narrowcast.backends.onnx.passes.half_precision import FLOATS_16
 from narrowcast.backends.onnx.passes.merging import merge_tokens
+from narrowcast.backends.onnx.passes.noise import has_random_ops, name_random_ops, write_fixed_noise
 from narrowcast.backends.onnx.passes.preparation import PREPARATION
 from narrowcast.backends.onnx.passes.pruning import add_switched_cuts, prune
 from narrowcast.backends.onnx.passes.static import fix_shapes
@@ -84,6 +85,8 @@ class OnnxNetwork(Network):
         self._repeats_names = len(set(names)) < len(names)
         self.ops = source_ops(self._model)
         self.has_halves = any(value.dtype in FLOATS_16 for node in graph.all_nodes() for value in node.inputs if value)
+        self.draws_noise = has_random_ops(self._model)
+        self._fixed_noise: dict[Path, Path | None] = {}
         self.preparation: Sequence[Pass] = PREPARATION
         """It can be changed until the layers are first asked for."""
         self.tracer: Tracer | None = None
@@ -117,6 +120,21 @@ class OnnxNetwork(Network):
         name_uniquely(model := self._read())
         write_model(model, file := self._new_file())
         return file
+
+    @cached_property
+    def _random_ops(self) -> list[str]:
+        return name_random_ops(read_model(self.source))
+
+    def with_fixed_noise(self, file: Path) -> Path | None:
+        """A copy of a file of this model whose noise is picked by one more input. None if it draws none."""
+        if self.draws_noise and file not in self._fixed_noise:
+            self._fixed_noise[file] = write_fixed_noise(file, self._new_file(), self._random_ops, seeded=True)
+        return self._fixed_noise.get(file)
+
+    def discard(self, file: Path) -> None:
+        super().discard(file)
+        if copy := self._fixed_noise.pop(file, None):
+            super().discard(copy)
 
     @cached_property
     def _prepared(self) -> ir.Model:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from narrowcast.backends.onnx.analysis.precision import formats_in
 from narrowcast.backends.onnx.io.files import read_model
 from narrowcast.backends.onnx.network import OnnxNetwork
+from narrowcast.backends.onnx.passes.noise import name_random_ops, write_fixed_noise
 from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.options import Preparation
 from narrowcast.data.signature import TensorSpec
@@ -36,6 +39,7 @@ class ComparedModel:
     refusals: list[str]
     artifact: Artifact | None
     """The saved folder that it came from."""
+    draws_noise: bool = False
 
     @property
     def preparation(self) -> Preparation | None:
@@ -66,7 +70,7 @@ def open_compared(
     With `as_served`, a runtime is told to compute in the file's own floats, and a PyTorch result opens too.
     """
     origin, launches, saved, signature = model_name(model), [], None, None
-    name = origin or "a ModelProto"
+    name, draws_noise = origin or "a ModelProto", False
     if origin is not None and is_saved(origin):
         saved = open_artifact(Path(origin))
         if isinstance(saved, TorchArtifact) and not as_served:
@@ -81,6 +85,7 @@ def open_compared(
     if signature is None:
         network: OnnxNetwork = open_model(model, context).network
         held, signature = formats_in(read_model(network.source)), (network.inputs, network.outputs)
+        draws_noise = network.draws_noise
     floats = next((half for half in (BF16, F16) if as_served and half in held), F32)
     for found in [] if launches else find_targets(target or usual_target, context.op_libraries):
         if found.capabilities.reads != "onnx":
@@ -89,4 +94,18 @@ def open_compared(
         launches.append(Launch(found, network.runnable, options, context.threads))
     launch, runner, refusals = context.open_first(launches, name)
     formats = held | {format for format in (BF16, F16) if format.element in launch.options.values()}
-    return ComparedModel(name, origin, *signature, formats, launch, workers.enter_context(runner), refusals, saved)
+    workers.enter_context(runner)
+    return ComparedModel(name, origin, *signature, formats, launch, runner, refusals, saved, draws_noise)
+
+
+def share_noise(models: Sequence[ComparedModel], context: Context, workers: ExitStack) -> list[ComparedModel]:
+    """The models with their random ops made to draw the same numbers as the first's."""
+    if not all(model.draws_noise for model in models):
+        return list(models)
+    names, fixed = name_random_ops(read_model(models[0].launch.file)), []
+    for model in models:
+        file = Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx"
+        write_fixed_noise(model.launch.file, file, names, seeded=False)
+        launch, runner, _ = context.open_first([replace(model.launch, file=file, cache=None)], model.name)
+        fixed.append(replace(model, launch=launch, runner=workers.enter_context(runner)))
+    return fixed

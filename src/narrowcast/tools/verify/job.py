@@ -32,7 +32,7 @@ from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.store.folder import staged
 from narrowcast.store.report import finite
 from narrowcast.tools.verify.agreement import Agreement, Tolerance, precision
-from narrowcast.tools.verify.compared import ComparedModel, open_compared
+from narrowcast.tools.verify.compared import ComparedModel, open_compared, share_noise
 from narrowcast.tools.verify.divergence import Divergence, Match, ProbedModel
 from narrowcast.tools.verify.matching import Flow
 from narrowcast.tools.verify.view import show_verification
@@ -116,13 +116,16 @@ def check_models(
     context: Context,
     also: Iterable[Feeds] = (),
 ) -> _Check:
-    check = _Check(first, second, limits)
     inputs = _fit_both(first.inputs, second.inputs) if isinstance(data, Generated) else first.inputs
-    reference = replace(first, inputs=inputs).graph
     earlier = first.preparation or second.preparation
-    reader = sample_reader(data, reference, first.origin, options, context, earlier=earlier)
-    with closing(iter(reader)) as samples:  # a failure ends the check early, and workers may be open
+    with ExitStack() as stack:
+        first, second = share_noise([first, second], context, stack)
+        check, reference = _Check(first, second, limits), replace(first, inputs=inputs).graph
+        reader = sample_reader(data, reference, first.origin, options, context, earlier=earlier)
+        samples = stack.enter_context(closing(iter(reader)))  # a failure ends the check early, and workers may be open
         check.run(itertools.chain((feeds for sample in samples for feeds in sample.steps()), also), reader.synthetic)
+    if first.draws_noise and second.draws_noise:
+        check.notes.append("Both models draw noise. They were compared under the same noise.")
     check.notes += [] if reader.synthetic else reader.notes
     return check
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from narrowcast.backends.onnx.analysis.operands import is_random
 from narrowcast.backends.onnx.editing import bodies, is_op
 from narrowcast.backends.onnx.passes.cleanup import name_uniquely
 from narrowcast.quantization.pins import SourceOp
@@ -19,7 +20,7 @@ def fixed_values(model: ir.Model) -> set[ir.Value]:
     fixed = {value for graph in model.graphs() for value in graph.initializers.values()}
     for node in model.graph.all_nodes():
         read = [value for value in node.inputs if value is not None]
-        if is_op(node, "Constant") or (read and fixed.issuperset(read) and not bodies(node)):
+        if is_op(node, "Constant") or (read and fixed.issuperset(read) and not bodies(node) and not is_random(node)):
             fixed.update(node.outputs)
     return fixed
 

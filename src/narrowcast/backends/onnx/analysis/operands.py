@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import bodies, is_op
+from narrowcast.backends.onnx.editing import bodies, is_op, operand, scalar
 
 MOVERS = (
     "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split", "Concat",
@@ -21,6 +21,7 @@ SOURCES = ("Cast", "ConstantOfShape")
 """An attribute sets the type of their result."""
 TYPE_BLIND = ("Cast", "Shape", "Size")
 """They read a tensor in whatever type it has."""
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 SMALLEST_WEIGHT = 256
 """A constant with fewer elements saves no room worth having, and may be a setting whose every bit counts."""
 
@@ -79,6 +80,12 @@ def complete_types(model: ir.Model) -> None:
 def line_up(own: Sequence[ir.Value | None], inner: Sequence[ir.Value]) -> Iterator[tuple[ir.Value, ir.Value]]:
     """Control flow's own operands or results, each with its body's. They line up from the end."""
     return ((outer, value) for outer, value in zip(own[::-1], inner[::-1], strict=False) if outer is not None)
+
+
+def is_random(node: ir.Node) -> bool:
+    """A Dropout is, unless it is known not to be training."""
+    may_train = is_op(node, "Dropout") and (training := operand(node, 2)) is not None and scalar(training) != 0
+    return may_train or is_op(node, *RANDOM)
 
 
 def is_f32(value: ir.Value | None) -> bool:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
+from narrowcast.backends.onnx.analysis.operands import is_random
 from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, operand, trace_back
 from narrowcast.backends.onnx.passes.cleanup import name_uniquely
 from narrowcast.backends.onnx.passes.reshapes import fold_shapes
@@ -39,7 +40,10 @@ def _is_cut_from_a_weight(value: ir.Value | None) -> bool:
 
 
 def fold_where(model: ir.Model, should_fold: Callable[[ir.Node], bool | None]) -> None:
-    optimizer.fold_constants(model, onnx_shape_inference=False, should_fold=should_fold)
+    # The library would draw a Bernoulli or a Dropout of constants once and for all.
+    optimizer.fold_constants(
+        model, onnx_shape_inference=False, should_fold=lambda node: not is_random(node) and should_fold(node)
+    )
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.IdentityEliminationPass()(model)
 
