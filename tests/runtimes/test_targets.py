@@ -64,6 +64,11 @@ def needs_free_shapes(target):
         pytest.skip(f"{target.name} fixes shapes, and test_devices.py covers it")
 
 
+def needs_python(target):
+    if target.name == "ort-web":
+        pytest.skip("it is JavaScript, and test_web.py covers it")
+
+
 @pytest.fixture(params=["here", "in a worker"])
 def runner(request, target, tmp_path):
     needs_free_shapes(target)
@@ -88,6 +93,13 @@ def test_outputs_come_in_order_at_any_size_and_later_calls_leave_them_alone(runn
         np.testing.assert_array_equal(total, feed["a"] + feed["b"], strict=True)
         np.testing.assert_array_equal(product, feed["a"] * feed["b"], strict=True)
         np.testing.assert_array_equal(largest, feed["a"].argmax(axis=1), strict=True)
+
+
+def test_the_model_is_the_runtimes_own_object(target, tmp_path):
+    needs_python(target)
+    runner = target.runtime.open(
+        saved(fitted(mlp(), target), tmp_path / "model.onnx"), target.capabilities.float_options, 1
+    )
     assert type(runner.model).__name__ in ("InferenceSession", "CompiledModel")
 
 
@@ -179,6 +191,7 @@ def test_the_probe_tells_exact_sums_from_saturated_ones(tmp_path):
 
 
 def test_the_printed_code_runs_the_file(target, tmp_path):
+    needs_python(target)
     file, names = saved(fitted(mlp(), target), tmp_path / "it's a model.onnx"), {"feeds": mlp_feeds(1)[0]}
     exec("\n".join(target.runtime.plain_code(str(file), target.capabilities.float_options, 1)), names)
     assert error_energy(run(file, names["feeds"]), names["outputs"]) < lowest_error(target)

@@ -18,10 +18,13 @@ from narrowcast.runtimes.stand_in import StandIn
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.torch.capabilities import Torch
 from narrowcast.runtimes.torch.runtime import TorchGpuRuntime, TorchRuntime
+from narrowcast.runtimes.web.capabilities import OrtWeb
+from narrowcast.runtimes.web.runtime import WebRuntime
 
 _RUNTIMES = (
     OrtRuntime(OrtCpu()),
     OpenVinoRuntime(OpenVinoCpu()),
+    WebRuntime(OrtWeb()),
     *(OrtProvider(OrtDevice(row)) for row in ORT_DEVICES),
     *(OpenVinoPlugin(OpenVinoDevice(row)) for row in OPENVINO_DEVICES),
     TorchRuntime(Torch("cpu")),
@@ -56,7 +59,7 @@ def find_target(name: str, op_libraries: OpLibraries = (), cross: bool = False) 
 def find_targets(
     names: str | Iterable[str] | None, op_libraries: OpLibraries = (), cross: bool = False
 ) -> list[Target]:
-    """Those named, or the CPU's own ONNX runtimes. A device is used only where it is asked for."""
+    """Those named, or the CPU's own ONNX runtimes. Any other is used only where it is asked for."""
     if names is not None:
         names = list(dict.fromkeys([names] if isinstance(names, str) else names))
     if cross and len(names or ()) != 1:
@@ -71,7 +74,7 @@ def find_targets(
 
 def cpu_targets(reads: str, op_libraries: OpLibraries = ()) -> list[Target]:
     """Those that run a backend's files here, whatever device a result is for."""
-    usual = [t for t in TARGETS.values() if t.capabilities.reads == reads and t.capabilities.stand_in is None]
+    usual = [t for t in TARGETS.values() if t.capabilities.reads == reads and not t.on_request]
     return [find_target(t.name, op_libraries) for t in [t for t in usual if not t.runtime.absence()] or usual]
 
 

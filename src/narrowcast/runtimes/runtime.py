@@ -51,6 +51,8 @@ class Runtime(ABC):
     """Its profile shows which layers ran on integer kernels."""
     stands_in = False
     """It runs the files of a device that is not here, so they can be scored but not timed."""
+    on_request = False
+    """Though it is no device's, it is used only where it is named."""
     yielding_options = NO_OPTIONS
     """Those under which its threads stop spinning as soon as a call ends."""
 

@@ -22,6 +22,11 @@ class Target:
     def name(self) -> str:
         return self.capabilities.name
 
+    @property
+    def on_request(self) -> bool:
+        """It joins no search unless it is named, and its own float model is the reference for its results."""
+        return self.capabilities.stand_in is not None or self.runtime.on_request
+
     def with_libraries(self, libraries: tuple[Path, ...]) -> Target:
         return replace(self, runtime=self.runtime.with_libraries(libraries))
 

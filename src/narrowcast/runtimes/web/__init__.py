@@ -1,0 +1,1 @@
+"""ONNX Runtime Web: WebAssembly, as a browser runs it, under Node."""
