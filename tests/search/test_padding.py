@@ -1,9 +1,11 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
+from narrowcast.data.samples import Sample, Samples
+from narrowcast.data.signature import TensorSpec
+from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.filled import Filled
+from narrowcast.progress import Progress
 from narrowcast.quantization.unpadding import LOW_LOGIT, Padding, Unpadding
 from narrowcast.runtimes.runner import Runner
 from narrowcast.search.padding import choose_unpadding, fill_refusal, padding_shares, score_by_metric
@@ -78,6 +80,8 @@ def test_otherwise_the_user_must_ask(score, reason):
 
 
 @pytest.mark.parametrize(("padded_label", "is_allowed"), [(-100, True), (1, False)])
-def test_a_metric_allows_fills_if_it_ignores_padding(padded_label, is_allowed):
-    sample = SimpleNamespace(feeds=PADDED, label=np.where(PADDED["mask"], 1, padded_label))
-    assert (refusal(score_by_metric(METRICS["accuracy"], [sample], "mask")) is None) == is_allowed
+def test_a_metric_allows_fills_if_it_ignores_padding(padded_label, is_allowed, tmp_path):
+    samples = Samples([Sample(PADDED, np.where(PADDED["mask"], 1, padded_label))], tmp_path / "samples")
+    outputs, metric = [TensorSpec("y", np.dtype(np.float32), None)], METRICS["accuracy"]
+    comparison = Comparison(samples, outputs, Tagger, {}, metric, tmp_path / "outputs", Progress())
+    assert (refusal(score_by_metric(metric, comparison, "mask")) is None) == is_allowed

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from narrowcast.data.generation_samples import GenerationReader
 from narrowcast.data.samples import Labels, SampleReader, Samples
+from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.measure.budget import Budget
+from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.evaluator import Evaluate
 from narrowcast.quantization.methods.settings import MethodSettings
 from narrowcast.quantization.recipe import FAMILIES
@@ -21,7 +24,7 @@ from narrowcast.search.objective import OBJECTIVES, Objective
 from narrowcast.search.policy import Policy
 from narrowcast.store.folder import PLAN, read_stored
 from narrowcast.store.plan_file import PlanFile
-from narrowcast.tasks.registry import KINDS, METRICS
+from narrowcast.tasks.registry import KINDS, METRICS, MODEL_TASKS, NO_TASK, task_of
 
 StrPath = str | os.PathLike[str]
 
@@ -45,7 +48,12 @@ class Scoring:
             raise InputError(f"evaluate is a {type(evaluate).__name__}. Give a function from a Runner to a number.")
         if evaluate is not None and metric is not None:
             raise InputError("Both evaluate and a metric were given, and only one can set the loss. Leave one out.")
-        if evaluate is None and (metric is None or METRICS[metric].counts_answers) and self.budget.amount >= 1:
+        if self.task is not None:
+            require_one_of("task", self.task, [*MODEL_TASKS, NO_TASK])
+            if metric and (task_of(metric) or NO_TASK) != self.task:
+                raise InputError(f"The metric {metric} is not one of the task {self.task}. Leave out --task.")
+        is_share = metric is None or METRICS[metric].counts_answers or not METRICS[metric].adds_up
+        if evaluate is None and is_share and self.budget.amount >= 1:
             raise InputError(
                 f"The budget {self.budget} would allow any loss, as this loss is a share. Did you mean {self.budget}%?"
             )
@@ -55,6 +63,18 @@ class Scoring:
     @property
     def method(self) -> str:
         return "evaluate" if self.evaluate else self.metric or "distance"
+
+    @property
+    def named_task(self) -> str | None:
+        """By the user or by their metric."""
+        return task_of(self.metric) or (None if self.task == NO_TASK else self.task)
+
+    def settle_task(self, comparison: Comparison, inputs: Sequence[TensorSpec], reader: SampleReader) -> None:
+        """A guess is made only for plain calls, and where no metric says what the outputs are."""
+        samples = comparison.samples
+        may_guess = not (self.task or self.metric or samples.decoder or samples.state or reader.synthetic)
+        if not isinstance(reader, GenerationReader) and (self.named_task or may_guess):
+            comparison.choose_task(self.named_task, inputs, reader.files)
 
     @property
     def labels(self) -> Labels:

@@ -12,10 +12,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from narrowcast.api.arguments import Scoring, StrPath, check_numbers, parse_outputs
-from narrowcast.api.saved_settings import add_saved_probes, read_new_data, saved_options, saved_scoring
+from narrowcast.api.saved_settings import add_saved_probes, read_new_data, saved_options, saved_scoring, saved_task
 from narrowcast.data.generation_samples import GenerationReader
 from narrowcast.data.options import DataOptions, check_keywords
-from narrowcast.data.samples import Data, Samples
+from narrowcast.data.samples import Data, SampleReader, Samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.evaluator import Evaluate, Evaluator
@@ -35,7 +35,7 @@ from narrowcast.store.folder import PLAN, REPORT, read_stored
 from narrowcast.store.plan_file import PlanFile
 from narrowcast.store.report import Report
 from narrowcast.store.workdir import Workdir
-from narrowcast.tasks.registry import METRICS
+from narrowcast.tasks.registry import METRICS, task_of
 
 
 class CheckResult:
@@ -93,14 +93,16 @@ def check(
             source, artifact, sha256, context, examples, parse_outputs(report.repeat.settings.get("outputs"))
         )
         assert examples.data is not None
-        likely = None if evaluate else METRICS.get(metric or report.quality.method or "")
+        method = "" if evaluate else metric or report.quality.method or ""
+        likely = METRICS.get(method)
         reader, samples, notes = read_new_data(
             original,
             examples.data,
             examples.options,
             data_options,
             artifact.preparation,
-            likely.labels if likely else "given",
+            labels=likely.labels if likely else "given",
+            task=task_of(method) or saved_task(report),
         )
         scoring, fallbacks = saved_scoring(report, samples, reader, budget, metric, evaluate, higher_is_better)
         scoring.check_samples(samples, reader, data_options.get("labels"))
@@ -109,7 +111,7 @@ def check(
             reader.add_long_texts(samples)
         else:
             add_saved_probes(report, samples, replace(original.in_float, running=open_float))
-        evaluator = _evaluator(original, open_float, samples, scoring, plan.unpadded if plan else None)
+        evaluator = _evaluator(original, open_float, samples, reader, scoring, plan.unpadded if plan else None)
         try:
             runner = stack.enter_context(context.open(launch))
             candidate = _Saved(runner, plan is None or plan.plan.mixes_rows)
@@ -130,6 +132,7 @@ def _evaluator(
     original: Model[Any],
     open_float: Callable[[], Runner],
     samples: Samples,
+    reader: SampleReader,
     scoring: Scoring,
     unpadding: Unpadding | None,
 ) -> Evaluator:
@@ -137,6 +140,7 @@ def _evaluator(
     context, metric = original.context, METRICS.get(scoring.metric or "")
     outputs, file = original.network.outputs, context.scratch / "outputs"
     comparison = Comparison(samples, outputs, open_float, scoring.output_kinds, metric, file, context.progress)
+    scoring.settle_task(comparison, original.network.inputs, reader)
     comparison.fit_tasks()
     compare_filled(comparison, original.network, unpadding)
     comparison.prepare([*samples.search, *(index for probe in samples.probes for index in probe.checks)])

@@ -17,7 +17,10 @@ from narrowcast.runtimes.target import Target
 
 
 def _held(sample: Sample) -> list[np.ndarray | None]:
-    return [*sample.feeds.values(), sample.sequence.tokens if sample.sequence else sample.label]
+    return [
+        *(array for feeds in sample.calls for array in feeds.values()),
+        sample.sequence.tokens if sample.sequence else sample.label,
+    ]
 
 
 def samples_digest(samples: Samples) -> str:

@@ -77,7 +77,9 @@ class Job:
     def prepare(self, data: Data, options: DataOptions, serving: Serving, cluster: ClusterScoring | None) -> None:
         """Read the samples, open the float model, and make the samples that stand for other lengths and batches."""
         model, network, scoring, policy = self.model, self.model.network, self.scoring, self.candidates.policy
-        self.reader = reader = model.reader(data, options, shapes=serving.input_dims, labels=scoring.labels)
+        self.reader = reader = model.reader(
+            data, options, shapes=serving.input_dims, labels=scoring.labels, task=scoring.named_task
+        )
         samples = self._read_samples(reader, options)
         timed = self._typical_call(samples, serving)
         fit_shapes(network, [target.capabilities for target in self.targets], samples, timed)
@@ -108,6 +110,8 @@ class Job:
         comparison = Comparison(
             samples, network.outputs, open_float, scoring.output_kinds, metric, file, progress, anywhere
         )
+        if not policy.at_face_value:
+            scoring.settle_task(comparison, network.inputs, reader)
         self.evaluator = Evaluator(
             comparison, scoring.budget, scoring.evaluate, scoring.higher_is_better, metric, progress
         )

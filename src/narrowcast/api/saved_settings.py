@@ -13,14 +13,14 @@ from narrowcast.api.arguments import Scoring
 from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.probes import Prober
-from narrowcast.data.samples import Data, Labels, SampleReader, Samples
+from narrowcast.data.samples import Data, SampleReader, Samples
 from narrowcast.data.serving import rows_in, serving_feed
 from narrowcast.errors import InputError
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.evaluator import Evaluate
 from narrowcast.models.model import Model
 from narrowcast.store.report import Report
-from narrowcast.tasks.registry import KINDS, METRICS
+from narrowcast.tasks.registry import KINDS, METRICS, NO_TASK
 
 _COLUMNS = ("labels", "text_column", "pair_column")
 
@@ -29,7 +29,8 @@ def saved_options(report: Report, data: Data, given: DataOptions) -> DataOptions
     """Those that the result's `preparation` does not hold, under the ones that were given."""
     settings = report.repeat.settings
     saved = {name: settings[name] for name in ("max_length", *_COLUMNS) if settings.get(name) is not None}
-    if isinstance(data, str | os.PathLike) and Path(data).is_dir() and Path(saved.get("labels", "")).suffix:
+    labels = Path(saved.get("labels", "none"))
+    if isinstance(data, str | os.PathLike) and Path(data).is_dir() and (labels.suffix or labels.is_dir()):
         del saved["labels"]  # it lists the files of another folder
     return cast(DataOptions, saved | {name: value for name, value in given.items() if value is not None})
 
@@ -40,7 +41,7 @@ def read_new_data(
     options: DataOptions,
     given: DataOptions,
     earlier: Preparation | None,
-    labels: Labels,
+    **settings: Any,
 ) -> tuple[SampleReader, Samples, list[str]]:
     """With notes. A new file need not have the old one's columns, so those that were not `given` may be dropped."""
     is_path = isinstance(data, str | os.PathLike)
@@ -49,7 +50,7 @@ def read_new_data(
     for count in range(len(inherited) + 1):
         kept = cast(DataOptions, {name: value for name, value in options.items() if name not in inherited[:count]})
         context = original.context.inside(f"reading{count}")
-        reader = replace(original, context=context).reader(data, kept, capped=False, earlier=earlier, labels=labels)
+        reader = replace(original, context=context).reader(data, kept, capped=False, earlier=earlier, **settings)
         try:
             with context.progress.stage("Reading the samples"):
                 samples = Samples(reader, context.scratch / "samples", holds_out=False)
@@ -63,6 +64,12 @@ def read_new_data(
             [f"The result's {flags} did not fit this data, which was read without."] if count else [],
         )
     raise refusals[0]
+
+
+def saved_task(report: Report) -> str | None:
+    """Unless it was a guess, which is made again."""
+    task = report.quality.task
+    return task.name if task and not task.guessed else None
 
 
 def saved_scoring(
@@ -95,7 +102,8 @@ def saved_scoring(
         higher_is_better = report.repeat.settings.get("higher_is_better", True)
     cache = samples.decoder.state if samples.decoder else ()
     kinds = {name: kind for name, kind in report.quality.output_kinds.items() if kind in KINDS and name not in cache}
-    return Scoring(allowed, evaluate, higher_is_better, metric, kinds), notes
+    task = None if metric else saved_task(report) or (None if report.quality.task else NO_TASK)
+    return Scoring(allowed, evaluate, higher_is_better, metric, kinds, task), notes
 
 
 def add_saved_probes(report: Report, samples: Samples, graph: RunnableGraph) -> None:

@@ -12,7 +12,10 @@ from typer import Option
 DATA = Option(
     "--data",
     metavar="PATH",
-    help="Samples: .npz, .npy, .txt, .jsonl, .csv, .tsv, a folder of arrays, images or sound, or `random`.",
+    help=(
+        "Samples: .npz, .npy, .txt, .jsonl, .csv, .tsv, .conll, SQuAD's .json, "
+        "a folder of arrays, images or sound, or `random`."
+    ),
 )
 
 
@@ -21,7 +24,7 @@ def _flag(kind: type, metavar: str, help: str) -> Any:
 
 
 _FLAGS = {
-    "labels": _flag(str, "NAME", "The labels' array or column, or a folder's `name label` list. Default: label."),
+    "labels": _flag(str, "NAME", "The labels' array or column, or a folder's list, YOLO folder or COCO JSON."),
     "tokenizer": _flag(str, "PATH", "For text: a tokenizer.json or hf://owner/name. Default: the model's."),
     "max_length": _flag(int, "TOKENS", "Cut text to this many tokens. Default: the most that the model takes."),
     "text_column": _flag(str, "NAME", "The column that holds the text."),
@@ -29,6 +32,7 @@ _FLAGS = {
     "preprocessor": _flag(str, "PATH", "A preprocessor_config.json or hf://owner/name. Default: the model's."),
     "resize": _flag(str, "SIZE", "Resize images: 256 for the shorter side, or HEIGHTxWIDTH."),
     "crop": _flag(str, "SIZE", "Then keep their centre: 224, or HEIGHTxWIDTH."),
+    "letterbox": _flag(str, "PLACE", "Or fit the whole image into that size, and pad it: centre or corner."),
     "pixel_scale": _flag(float, "FACTOR", "Then multiply the pixels, 0 to 255, by this. Default: 1/255."),
     "mean": _flag(str, "R,G,B", "Then subtract this."),
     "std": _flag(str, "R,G,B", "Then divide by this."),

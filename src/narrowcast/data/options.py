@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-IMAGE_OPTIONS = ("resize", "crop", "pixel_scale", "mean", "std", "layout", "channel_order")
+IMAGE_OPTIONS = ("resize", "crop", "letterbox", "pixel_scale", "mean", "std", "layout", "channel_order")
 
 
 class Preparation(TypedDict):
@@ -25,6 +25,7 @@ class DataOptions(TypedDict, total=False):
     preprocessor: str | os.PathLike[str] | None
     resize: int | Sequence[int] | str | None
     crop: int | Sequence[int] | str | None
+    letterbox: str | None
     pixel_scale: float | None
     mean: float | Sequence[float] | str | None
     std: float | Sequence[float] | str | None

@@ -21,9 +21,10 @@ from narrowcast.data.feeds import Feeds
 from narrowcast.data.generated import generate_feeds
 from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.readers.lengths import cut_length
+from narrowcast.data.readers.model_files import ModelFiles
 from narrowcast.data.readers.objects import SOURCE, as_item, check_collated, names_in, read_objects
 from narrowcast.data.readers.paths import read_path
-from narrowcast.data.readers.reading import Reading
+from narrowcast.data.readers.reading import PAIR, Reading
 from narrowcast.data.signature import TensorSpec, as_numpy, kind_of, require_names
 from narrowcast.data.spool import Spool
 from narrowcast.data.stacking import Stacker
@@ -65,6 +66,12 @@ class Sample:
     sequence: TokenSequence | None = None
     """For a decoder whose steps were built here: all of them. `feeds` is the first."""
     stream: Stream | None = None
+    pair: dict[str, np.ndarray] | None = None
+    """The second of two texts that are embedded apart, and share the label."""
+
+    @property
+    def calls(self) -> list[dict[str, np.ndarray]]:
+        return [self.feeds, self.pair] if self.pair else [self.feeds]
 
     def steps(self) -> Iterable[dict[str, np.ndarray]]:
         return map(self.sequence.step, self.sequence.starts) if self.sequence else [self.feeds]
@@ -98,11 +105,14 @@ class SampleReader:
         earlier: Preparation | None = None,
         labels: Labels = "given",
         is_causal: bool = False,
+        task: str | None = None,
     ) -> None:
         """`model` is the user's name for it, beside which its own files may lie. `shapes` are for random data."""
         self._inputs, self._decoding, self._labels = inputs, decoding, labels
         self._reading = Reading(self._inputs_for, options, model, earlier)
         self._reading.is_causal = is_causal or labels == "next tokens"
+        self._reading.task = task
+        self.files = ModelFiles(self._reading)
         if isinstance(data, str) and data == "random" and not Path(data).exists():
             # The rest of a decoder's shapes follow from its tokens.
             own = {name: shape for name, shape in (shapes or {}).items() if not decoding or name in (TOKENS, ENCODED)}
@@ -199,7 +209,7 @@ class SampleReader:
         if self._labels == "next tokens":
             return Sample(feeds, _next_tokens(feeds))
         label = next((item[name] for name in reading.label_names if name in item), None)
-        return Sample(feeds, None if label is None else _label(label))
+        return Sample(feeds, None if label is None else _label(label), pair=item.get(PAIR))
 
 
 def _next_tokens(feeds: Feeds) -> np.ndarray:
@@ -262,6 +272,8 @@ class Samples:
         self.steps = 0
         self.fills: tuple[tuple[str, float], ...] = ()
         """What the outputs are taken to hold at padded positions."""
+        self.task: str | None = None
+        """The one by which the outputs are judged, if any."""
         self.shapes: dict[str, tuple[list[int], list[int]]] = {}
         """The least and the greatest size along each axis of each input, over the samples and the probes."""
         for sample in samples:
@@ -313,7 +325,7 @@ class Samples:
     def conditions(self) -> list[object]:
         """What a measurement on these samples depends on, besides the data."""
         probes = [[probe.what, len(probe.calibration), len(probe.checks)] for probe in self.probes]
-        return [probes, dict(self.state), self.stacker and self.stacker.rows, *self.fills]
+        return [probes, dict(self.state), self.stacker and self.stacker.rows, *self.fills, *filter(None, [self.task])]
 
     def calibration_feeds(self, index: int) -> Iterable[dict[str, np.ndarray]]:
         sample = self[index]

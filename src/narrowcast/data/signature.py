@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
@@ -39,6 +39,11 @@ class TensorSpec:
     """The input indexes a table with this many rows, so its values must be below it."""
     length_limit: int | None = None
     """The input holds tokens, and the graph's position table has room for this many."""
+
+    computed_shape: bool = field(default=False, compare=False)
+    """The output's shape depends on what the model's layers compute."""
+    is_ranked: bool = field(default=False, compare=False)
+    """So does the order of its rows."""
 
     def __str__(self) -> str:
         dimensions = "..." if self.shape is None else ", ".join(map(str, self.shape))

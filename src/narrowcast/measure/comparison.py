@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from narrowcast.data.drivers.script import SCORED, WITH_TEXT
 from narrowcast.data.feeds import Run
+from narrowcast.data.readers.model_files import ModelFiles
 from narrowcast.data.samples import Sample, Samples
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.data.spool import Spool
@@ -21,9 +25,11 @@ from narrowcast.measure.slices import UNKNOWN
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tasks.language_modelling import Cache, LanguageModelling
+from narrowcast.tasks.matching import align_rows
 from narrowcast.tasks.metrics import Metric
-from narrowcast.tasks.registry import TASKS, fit_task
-from narrowcast.tasks.task import Task
+from narrowcast.tasks.model_task import UNSOUND, Clues, Example, ModelTask
+from narrowcast.tasks.registry import MODEL_TASKS, TASKS, fit_task, guess_task
+from narrowcast.tasks.task import EXPECTED, Task
 
 _EXAMPLES = 8
 # A language model's logits run to tens of megabytes a sample. Past this, only some of their positions are compared.
@@ -78,6 +84,30 @@ class Comparison:
         """Of each sample's outputs when it is run alone, to which those from a padded batch are trimmed."""
         self.tasks: list[Task] = []
         """For each output. A decoder's come twice."""
+        self.task: ModelTask | None = None
+        """Its answer comes after the outputs, as one more."""
+        self.is_guess = False
+        self._replaced: set[int] = set()
+        """The outputs that are judged only by the task."""
+
+    def choose_task(self, name: str | None, inputs: Sequence[TensorSpec], files: ModelFiles) -> None:
+        """Before anything is compared. Without a `name` it is a guess, which only adds to the outputs' own checks."""
+        clues = Clues(inputs, self.outputs, files, self._run_examples)
+        self.task, self.is_guess = MODEL_TASKS[name].of(clues) if name else guess_task(clues), not name
+        if self.task:
+            self.samples.task = f"{'guessed ' * self.is_guess}{self.task.name}"
+            read = [place for place in self.task.places if self.outputs[place].name not in self._kinds]
+            is_picked = any(self.outputs[place].computed_shape or self.outputs[place].is_ranked for place in read)
+            self._replaced = set(read if name or is_picked else ())
+
+    def _run_examples(self) -> list[Example]:
+        examples = []
+        with self._progress.stage("Running the float model"), self.open_float() as runner:
+            for index in self.samples.search[:_EXAMPLES]:
+                with _blaming_sample(index):
+                    sample = self.samples[index]
+                    examples.append(Example(sample.feeds, runner(sample.feeds), sample.label))
+        return examples
 
     def overwrite(self, wrap: Callable[[Runner], Runner]) -> None:
         """From here on, the reference is the float model as `wrap` changes its outputs."""
@@ -102,17 +132,15 @@ class Comparison:
                 advance()
 
     def _float_answers(self, run: Run, index: int) -> tuple[list[list[np.ndarray]], np.ndarray | None]:
-        try:
+        with _blaming_sample(index):
             calls = self._calls(run, index)
             if self.samples.stacker and index < len(self.samples):
                 calls = list(calls)
                 self._shapes[index] = [output.shape for output in calls[0]]
             steps, tally = self._compared(calls, index)
-        except TrialError as error:
-            raise InputError(f"The float model fails on sample {index + 1}: {error} Check that sample.") from error
         if tally is not None and not np.isfinite(tally).all():
             raise InputError(
-                f"Sample {index + 1} has NaN or inf in its label or in the float model's first output, "
+                f"Sample {index + 1} has NaN or inf in its label or in the float model's output, "
                 "so the metric cannot score it. Leave that sample out."
             )
         return steps, tally
@@ -133,30 +161,51 @@ class Comparison:
             pairs = zip(self.tasks, is_state, strict=True)
             self.tasks = [task.without_channels() if fed_back else task for task, fed_back in pairs]
 
+    def _judges(self, phase: int) -> dict[int, Task]:
+        """By the place of what each compares."""
+        count = len(self.outputs)
+        own = {place: self.tasks[phase * count + place] for place in range(count) if place not in self._replaced}
+        return own | ({count: self.task} if self.task else {})
+
+    @property
+    def judges(self) -> list[tuple[int, Task]]:
+        """In the order of their terms."""
+        return [judge for phase in range(self._phases) for judge in self._judges(phase).items()]
+
+    @property
+    def output_kinds(self) -> dict[str, str]:
+        return {self.outputs[place].name: task.name for place, task in self._judges(0).items() if task is not self.task}
+
     @property
     def is_channel(self) -> np.ndarray:
         """For each part of every output."""
-        return np.array([index >= task.parts for task in self.tasks for index in range(task.parts + task.channels)])
+        tasks = [task for _, task in self.judges]
+        return np.array([index >= task.parts for task in tasks for index in range(task.parts + task.channels)])
 
     @property
     def is_answer(self) -> np.ndarray:
-        return np.asarray(self._by_part([task.picks_answers for task in self.tasks]) & ~self.is_channel)
+        return np.asarray(self._by_part([task.picks_answers for _, task in self.judges]) & ~self.is_channel)
 
     @property
-    def part_outputs(self) -> np.ndarray:
-        """The place of the output that each part is of."""
-        return self._by_part(np.arange(len(self.tasks)) % len(self.outputs))
+    def is_scored(self) -> np.ndarray:
+        """The part is of what a metric reads."""
+        return self._by_part([place == self._scored_place for place, _ in self.judges])
+
+    @property
+    def _scored_place(self) -> int:
+        return len(self.outputs) if self.task else 0
 
     def _by_part(self, by_task: ArrayLike) -> np.ndarray:
-        return np.repeat(by_task, [task.parts + task.channels for task in self.tasks])
+        return np.repeat(by_task, [task.parts + task.channels for _, task in self.judges])
 
     def confidence(self, indices: Sequence[int]) -> float:
-        """The float model's mean probability of its own answers, in its first output of classes."""
+        """The float model's mean probability of its own answers, in its first output of classes. NaN without one."""
         self.prepare(indices)
-        place = next(place for place, task in enumerate(self.tasks) if task.picks_answers)
-        outputs = (self._spool[self._places[index]][0][0][place % len(self.outputs)] for index in indices)
-        best = np.concatenate([self.tasks[place].confidence(output) for output in outputs])
-        return float(np.nanmean(best)) if np.isfinite(best).any() else 1.0
+        for place, task in self.judges:
+            if task.picks_answers and task is not self.task:
+                best = np.concatenate([task.confidence(self._spool[self._places[i]][0][0][place]) for i in indices])
+                return float(np.nanmean(best)) if np.isfinite(best).any() else 1.0
+        return math.nan
 
     def batches(self, indices: Sequence[int]) -> list[list[int]]:
         """The samples that share a call. A probe is already in the shape that it stands for."""
@@ -183,27 +232,42 @@ class Comparison:
 
     def _result(self, index: int, steps: list[list[np.ndarray]], tally: np.ndarray | None) -> SampleResult:
         references, float_tally = self._spool[self._places[index]]
-        phases, count = [], len(self.outputs)
-        for number, (wanted, outputs) in enumerate(zip(references, steps, strict=True)):
-            tasks = self.tasks[-count:] if number else self.tasks[:count]
-            pairs = zip(tasks, wanted, outputs, strict=True)
-            phases.append(np.concatenate([task.terms(reference, output) for task, reference, output in pairs], 1))
+        phases = []
+        for number, step in enumerate(zip(references, steps, strict=True)):
+            judges = self._judges(min(number, self._phases - 1))
+            wanted, got = align_rows({p: spec for p, spec in enumerate(self.outputs) if p in judges}, *step)
+            phases.append(np.concatenate([task.terms(wanted[place], got[place]) for place, task in judges.items()], 1))
         terms = np.concatenate([*phases[: self._phases - 1], sum(phases[self._phases - 1 :])], axis=1)
         sample = self.samples[index]
         traits = np.array([self._class_of(sample, references[0]), self._length_of(sample)])
         if self._metric is None or float_tally is None or tally is None:
             return SampleResult(terms, None, None, traits)
-        label = np.asarray(sample.label)
-        own, other = references[0][0], steps[0][0]
-        is_thinned = own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1])
-        if own.shape != other.shape or (is_thinned and self._metric.labels == "given"):  # the others' need no labels
-            own, other, label = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)  # it was thinned, or is unsound
-        evidence = self._metric.forecast.evidence(own, other, label)
+        if self._metric.forecast.evidence is None:
+            evidence = terms[EXPECTED, self.is_scored][0]
+        else:
+            own, other, label = self._scored(references), self._scored(steps), np.asarray(sample.label)
+            is_thinned = own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1]) and not self.task
+            if own.shape != other.shape or (is_thinned and self._metric.labels == "given"):  # the others need no labels
+                own, other, label = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)  # it was thinned, or is unsound
+            evidence = self._metric.forecast.evidence(own, other, label)
+        # An answer that cannot be scored has an infinite distance, which rules it out.
+        tally = tally if tally.shape == float_tally.shape else float_tally
         return SampleResult(terms, np.stack([float_tally, tally]), evidence, traits)
+
+    def _scored(self, steps: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+        """What the metric reads. The two calls of a pair give their answers together."""
+        if not self.task:
+            return steps[0][0]
+        answers = [step[-1] for step in steps]
+        return np.concatenate(answers) if all(answer.ndim for answer in answers) else UNSOUND
+
+    def tally(self, run: Run, index: int) -> np.ndarray | None:
+        """The metric's counts alone."""
+        return self._compared(self._calls(run, index), index)[1]
 
     def _class_of(self, sample: Sample, references: Sequence[np.ndarray]) -> int:
         """Its label, or else the float model's answer, where an output gives one answer for the sample."""
-        answers = (task.answer(output) for task, output in zip(self.tasks, references, strict=False))
+        answers = (task.answer(references[place]) for place, task in self._judges(0).items())
         if (answer := next((answer for answer in answers if answer is not None), None)) is None:
             return UNKNOWN
         label = sample.label
@@ -228,23 +292,35 @@ class Comparison:
     def _calls(self, run: Run, index: int) -> Iterable[list[np.ndarray]]:
         sample = self.samples[index]
         sequence = sample.sequence or sample.stream
-        return sequence.follow(run) if sequence else [run(sample.feeds)]
+        return sequence.follow(run) if sequence else [run(feeds) for feeds in sample.calls]
 
     def _compared(
         self, calls: Iterable[list[np.ndarray]], index: int
     ) -> tuple[list[list[np.ndarray]], np.ndarray | None]:
         """What is compared of each step's outputs, and the metric's counts."""
-        steps, fed = [], self.samples.shapes
-        for answer in calls:
+        steps, fed, sample = [], self.samples.shapes, self.samples[index]
+        for answer, feeds in zip(calls, cycle(sample.calls)):
             text = answer.pop() if WITH_TEXT in fed and index < len(self.samples) else None
             outputs = [
                 TASKS.get(self._kinds.get(spec.name, ""), Task).keep(output)
                 for spec, output in zip(self.outputs, answer, strict=True)
             ]
             steps.append(outputs if SCORED in fed else _thinned(outputs, index))  # a script scores few positions
-        if self._metric is None or (label := self.samples[index].label) is None:
+            steps[-1] += [self.task.keep_decoded(feeds, answer)] if self.task else []
+        if self._metric is None or (label := sample.label) is None:
             return steps, None
-        return steps, self._metric.tally(outputs[0] if text is None else text, label)
+        if self.task is None:
+            return steps, self._metric.tally(outputs[0] if text is None else text, label)
+        decoded = self._scored(steps)
+        return steps, self._metric.tally(*self.task.for_metric(decoded, label)) if decoded.ndim else UNSOUND
+
+
+@contextmanager
+def _blaming_sample(index: int) -> Iterator[None]:
+    try:
+        yield
+    except TrialError as error:
+        raise InputError(f"The float model fails on sample {index + 1}: {error} Check that sample.") from error
 
 
 def _thinned(outputs: list[np.ndarray], index: int) -> list[np.ndarray]:

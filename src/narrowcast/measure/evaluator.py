@@ -11,7 +11,7 @@ from itertools import chain, pairwise, zip_longest
 import numpy as np
 
 from narrowcast.data.samples import Probe
-from narrowcast.errors import EvaluatorError, TrialError, brief
+from narrowcast.errors import EvaluatorError, InputError, TrialError, brief
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.comparison import Comparison, SampleResult
 from narrowcast.measure.estimate import Estimate, bootstrap
@@ -36,6 +36,7 @@ _FEWEST_TO_TELL = 20
 _FEW_ANSWERS = 13
 _SAME_DISTANCE = 1.5
 """Distances within this ratio are taken to cost the same by `evaluate`."""
+_NEAR_ZERO = 0.02
 _RUINED = 0.5
 """No score of the user's excuses this distance in an output that it may not read."""
 
@@ -213,7 +214,7 @@ class Evaluator:
             return 1.0
         wrong = 1 - self.baseline / (1 if self.baseline <= 1 else 100)
         unsure = 1 - self.comparison.confidence(self._samples.search[: self._forecast_samples])
-        return float(np.clip((unsure / max(wrong, 1e-3)) ** 3, 0.5, 8))
+        return 1.0 if math.isnan(unsure) else float(np.clip((unsure / max(wrong, 1e-3)) ** 3, 0.5, 8))
 
     def evaluated(self, runner: Runner, name: str) -> float:
         assert self.evaluate is not None
@@ -261,17 +262,19 @@ class Evaluator:
         def loss(own: float, other: float) -> float:
             return self.budget.loss(other, own, metric.higher_is_better) if math.isfinite(other) else math.inf
 
-        own, score = map(metric.score, tallies.sum(axis=0))
+        own, score = map(metric.score_all, tallies.swapaxes(0, 1))
+        if metric.why_near_zero and own < _NEAR_ZERO and self.baseline is None:
+            raise InputError(f"The float model itself scores only {own:.3f} on these labels. {metric.why_near_zero}")
         self.baseline = own
         if not math.isfinite(distance.value):
             return Quality(distance, score, distance, None, own)
         one_answer = 1 / len(tallies) / (max(own, 1e-9) if self.budget.relative else 1)
         unseen = one_answer if metric.counts_answers else 0.0
-        measured = bootstrap(tallies, lambda rows: loss(*map(metric.score, rows.sum(axis=0))), unseen)
+        measured = bootstrap(tallies, lambda rows: loss(*map(metric.score_all, rows.swapaxes(0, 1))), unseen)
         rows = metric.forecast.rows(np.stack([result.evidence for result in results if result.evidence is not None]))
 
         def estimated(picks: np.ndarray) -> float:
-            baseline = metric.score(tallies[picks, 0].sum(axis=0))
+            baseline = metric.score_all(tallies[picks, 0]) if metric.adds_up else own
             return loss(baseline, metric.forecast.score(baseline, rows[picks]))
 
         expected = bootstrap(np.arange(len(rows)), estimated)
@@ -327,7 +330,7 @@ class Evaluator:
         usual = self._read(candidate, indices, "Comparing with the float model")
         if self.evaluate and (distance := _worst(usual, LOSS)) > _RUINED:
             risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
-        unscored = self.comparison.part_outputs > 0
+        unscored = ~self.comparison.is_scored
         if self.metric and unscored.any():
             loss = self._in_budget_terms(_worst(usual, EXPECTED, unscored))
             risks.append(Risk("in the outputs that the metric does not read", loss, indices))
@@ -363,7 +366,7 @@ class Evaluator:
     ) -> float:
         """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
         whole, probed = ~self.comparison.is_channel, _without_closest_call(probed, self.comparison.is_answer)
-        distance, first = _worst(probed, EXPECTED), self.comparison.part_outputs == 0
+        distance, first = _worst(probed, EXPECTED), self.comparison.is_scored
         if not math.isfinite(distance) or not (self.evaluate or self.metric):
             return margin * distance
 

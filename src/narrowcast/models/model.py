@@ -182,6 +182,7 @@ def sample_reader(
     capped: bool = True,
     earlier: Preparation | None = None,
     labels: Labels = "given",
+    task: str | None = None,
 ) -> SampleReader:
     """The one way in which a command reads its data. A decoder's steps need its graphs to be run as well."""
 
@@ -191,13 +192,13 @@ def sample_reader(
 
     decoder = Decoder.of(graph.inputs, graph.outputs)
     decoding = Decoding(decoder, graph, other_graph, capped) if decoder else None
-    if labels == "transcripts":
+    if decoder and task:
         raise InputError(
-            "wer is for a speech model with an encoder and a decoder, such as Whisper. Give its name or folder."
+            f"The task {task} is not for a model with a KV cache. Give the name or folder of the whole model."
         )
     is_causal = not decoder.follows_encoder if decoder else _is_text_file(data) and _continues_text(graph, name)
     settings: dict[str, Any] = {"shapes": shapes, "earlier": earlier, "labels": labels, "is_causal": is_causal}
-    return SampleReader(data, graph.inputs, options, name, decoding=decoding, **settings)
+    return SampleReader(data, graph.inputs, options, name, decoding=decoding, task=task, **settings)
 
 
 def _is_text_file(data: Data | Generated) -> bool:

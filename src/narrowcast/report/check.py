@@ -10,9 +10,9 @@ from rich.console import Console
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.measure.quality import Quality
 from narrowcast.report.slices import describe_slices
-from narrowcast.report.summary import RANDOM_DATA
+from narrowcast.report.summary import RANDOM_DATA, describe_task
 from narrowcast.report.terminal import estimate_text, kinds_text, say, show_labelled, show_slices
-from narrowcast.store.report import Figure, finite
+from narrowcast.store.report import Figure, TaskRecord, finite
 from narrowcast.store.slices import Slices
 
 
@@ -30,6 +30,7 @@ class CheckReport(BaseModel):
     score: float | None
     slices: Slices
     output_kinds: dict[str, str]
+    task: TaskRecord | None
     model: str | None
     notes: list[str]
 
@@ -50,7 +51,8 @@ def describe_check(
         float_score=finite(quality.float_score),
         score=finite(quality.score),
         slices=describe_slices(quality.slices),
-        output_kinds={spec.name: task.name for spec, task in zip(comparison.outputs, comparison.tasks, strict=False)},
+        output_kinds=comparison.output_kinds,
+        task=describe_task(comparison),
         model=model,
         notes=notes,
     )
@@ -82,7 +84,10 @@ def show_check(out: Console, report: CheckReport) -> None:
         lines["Score"] = f"{report.float_score:.4g} to {report.score:.4g}"
     if report.distance and report.method != "distance":
         lines["Distance"] = estimate_text(report.distance, True)
-    lines["Compared"] = kinds_text(report.output_kinds)
+    if report.task:
+        lines["Task"] = str(report.task)
+    if report.output_kinds:
+        lines["Compared"] = kinds_text(report.output_kinds)
     if report.model:
         lines["Original"] = report.model
     show_labelled(out, lines)

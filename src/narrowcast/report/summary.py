@@ -10,13 +10,14 @@ import psutil
 
 from narrowcast.data.drivers.decoder import TOKENS, Decoder
 from narrowcast.data.feeds import Feeds
+from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.quantization.network import Network
 from narrowcast.report.slices import describe_slices
 from narrowcast.runtimes.target import Target
 from narrowcast.search.outcome import Outcome
 from narrowcast.search.trial import Trial, milliseconds
-from narrowcast.store.report import DecoderStep, Figure, Host, QualityRecord, finite
+from narrowcast.store.report import DecoderStep, Figure, Host, QualityRecord, TaskRecord, finite
 from narrowcast.version import __version__
 
 RANDOM_DATA = "The data is random, so the accuracy means nothing."
@@ -73,6 +74,19 @@ def second_choice(trials: Sequence[Trial], winner: Trial) -> Trial | None:
     return min(others, key=milliseconds, default=None)
 
 
+def describe_task(comparison: Comparison) -> TaskRecord | None:
+    task = comparison.task
+    return TaskRecord(name=task.name, guessed=comparison.is_guess, reading=task.reading) if task else None
+
+
+def _explain_loss(evaluator: Evaluator) -> str:
+    if evaluator.evaluate or evaluator.metric:
+        score = f"{evaluator.metric.meaning} on your labels" if evaluator.metric else "the score from your evaluate"
+        return f"The loss is how much worse {score} gets{', as a share of the original' * evaluator.budget.relative}."
+    meanings = list(dict.fromkeys(task.meaning for _, task in evaluator.comparison.judges[::-1] if task.meaning))
+    return f"The loss is {'the greater of: ' * (len(meanings) > 1)}{'; and '.join(meanings)}."
+
+
 def describe_quality(outcome: Outcome, evaluator: Evaluator | None, method: str, synthetic: bool) -> QualityRecord:
     if evaluator is None:
         return QualityRecord()
@@ -99,7 +113,9 @@ def describe_quality(outcome: Outcome, evaluator: Evaluator | None, method: str,
     is_shown = final is None or (in_budget and bool(samples.held_out) and evaluator.tells(final.loss))
     return QualityRecord(
         method=method,
-        output_kinds={spec.name: task.name for spec, task in zip(comparison.outputs, comparison.tasks, strict=False)},
+        output_kinds=comparison.output_kinds,
+        task=describe_task(comparison),
+        meaning=_explain_loss(evaluator),
         float_score=final.float_score if final else evaluator.baseline,
         score=finite(final.score if final else evaluator.baseline),
         loss=Figure.of(final.loss if final else outcome.baseline.loss),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -154,7 +155,7 @@ class LessWork:
         An answer that the model is sure of hardly moves, so those are left out.
         """
         comparison, pools = self._evaluator.comparison, [pool for pool in pools if pool]
-        if not comparison.is_answer.any():
+        if not comparison.is_answer.any() or math.isnan(comparison.confidence(pools[0][:1])):
             return list(pools[0][:count]), 1.0
         comparison.prepare([index for pool in pools for index in pool])
         ranked = [sorted(pool, key=lambda index: comparison.confidence([index])) for pool in pools]

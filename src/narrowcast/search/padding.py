@@ -10,7 +10,6 @@ from functools import partial
 import numpy as np
 
 from narrowcast.data.feeds import Feeds
-from narrowcast.data.samples import Sample
 from narrowcast.errors import EvaluatorError, TrialError
 from narrowcast.measure.comparison import Comparison
 from narrowcast.measure.evaluator import Evaluate, Evaluator
@@ -54,14 +53,14 @@ def _fill(task: Task) -> float:
     return LOW_LOGIT if isinstance(task, ScoresTask) and not task.probabilities else 0.0
 
 
-def score_by_metric(metric: Metric, samples: Iterable[Sample], mask: str) -> Evaluate:
-    """The metric on the first few labelled samples that have padding."""
-    padded = (sample for sample in samples if sample.label is not None and not np.all(sample.feeds[mask]))
-    labelled = [(sample.feeds, np.asarray(sample.label)) for sample in itertools.islice(padded, _METRIC_SAMPLES)]
+def score_by_metric(metric: Metric, comparison: Comparison, mask: str) -> Evaluate:
+    """The metric on the first few samples that have padding."""
+    samples = comparison.samples
+    padded = (index for index in samples.search if not np.all(samples[index].feeds[mask]))
+    indices = list(itertools.islice(padded, _METRIC_SAMPLES))
 
     def score(runner: Runner) -> float:
-        tallies = [metric.tally(runner(feeds)[0], label) for feeds, label in labelled]
-        return metric.score(np.sum(tallies, axis=0)) if tallies else math.nan
+        return metric.score_all(np.array([comparison.tally(runner, i) for i in indices])) if indices else math.nan
 
     return score
 
@@ -113,7 +112,7 @@ def skip_padding(testbed: Testbed, evaluator: Evaluator, targets: Sequence[Targe
     if evaluator.evaluate:
         score = partial(evaluator.evaluated, name="the float model with its padding filled")
     elif evaluator.metric:
-        score = score_by_metric(evaluator.metric, map(samples.__getitem__, samples.search), padding.mask)
+        score = score_by_metric(evaluator.metric, comparison, padding.mask)
     baseline = evaluator.baseline if evaluator.evaluate else None
     refuse = partial(fill_refusal, padding, unpadding, list(tasks), comparison.open_float, score, baseline, bool(asked))
     if refusal := testbed.journal.recall("fills", [unpadding.fills, baseline, asked], refuse):

@@ -80,6 +80,8 @@ class ScoresTask(FloatTask):
         first = examples[0]
         if not first.ndim or first.shape[-1] < 2 or _MAPS.search(spec.name):  # a map's rows sum to 1, but pick nothing
             return False
+        if spec.computed_shape and spec.fixed(first.ndim - 1) is None:  # one score for each thing that was found
+            return False
         # Scores that all lie in 0..1 without summing to 1 are separate probabilities, not rivals.
         separate = all(((example >= 0) & (example <= 1)).all() for example in examples)
         return _are_probabilities(examples) or bool(_SCORES.search(spec.name) and first.ndim <= 3 and not separate)
@@ -111,10 +113,13 @@ class ScoresTask(FloatTask):
 @dataclass(frozen=True)
 class Classification(ScoresTask):
     name = "classes"
+    meaning = "the share of right answers that would be lost, going by the float model's probabilities"
     metrics: ClassVar = {
-        "accuracy": Metric(top_k(1), mean_of, True, _ANSWERS, counts_answers=True),
-        "top5": Metric(top_k(5), mean_of, True, _ANSWERS, counts_answers=True),
-        "f1": Metric(_confusion, _macro_f1, True, _ANSWERS, counts_answers=True, fits_slices=False),
+        "accuracy": Metric("the accuracy", top_k(1), mean_of, True, _ANSWERS, counts_answers=True),
+        "top5": Metric("the top-5 accuracy", top_k(5), mean_of, True, _ANSWERS, counts_answers=True),
+        "f1": Metric(
+            "the mean F1 of the classes", _confusion, _macro_f1, True, _ANSWERS, counts_answers=True, fits_slices=False
+        ),
     }
     picks_answers = True
 

@@ -15,6 +15,7 @@ from narrowcast.tasks.task import Task, Terms
 @dataclass(frozen=True)
 class Exact(Task):
     name = "exact"
+    meaning = "the share of the output values that differ from the float model's"
 
     answers: Answers | None = None
 

@@ -45,8 +45,9 @@ _FORECAST = Forecast(_divergence, lambda perplexity, rows: perplexity * _perplex
 
 class LanguageModelling(ScoresTask):
     name = "tokens"
+    meaning = "the KL divergence of the next token from the float model's, which is about the rise in perplexity"
     metrics: ClassVar = {
-        "perplexity": Metric(_log_likelihood, _perplexity, False, _FORECAST, labels="next tokens"),
+        "perplexity": Metric("the perplexity", _log_likelihood, _perplexity, False, _FORECAST, labels="next tokens"),
         "wer": WER,
     }
 

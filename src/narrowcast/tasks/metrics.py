@@ -1,4 +1,4 @@
-"""What a named metric has. It scores a model's first output against the labels in the data."""
+"""What a named metric has. It scores a model's first output, or its task's answer, against the labels."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from narrowcast.errors import InputError
 class Forecast:
     """The score to expect on many samples. On a few, whether an error happens to help or to hurt is mostly chance."""
 
-    evidence: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-    """From one sample's float output, other output and label."""
+    evidence: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None
+    """From one sample's float output, other output and label. None stands for the task's own expected terms."""
     score: Callable[[float, np.ndarray], float]
     """From the float model's score, and the `rows` of any of the samples."""
     rows: Callable[[np.ndarray], np.ndarray] = np.asarray
@@ -25,15 +25,23 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Metric:
+    meaning: str
     tally: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    """One sample's counts. They add up over the samples."""
+    """One sample's counts."""
     score: Callable[[np.ndarray], float]
+    """From their sum or, unless the metric `adds_up`, from their stack."""
     higher_is_better: bool
     forecast: Forecast
     counts_answers: bool = False
     fits_slices: bool = True
     """It means the same on a part of the samples. A mean over the classes does not."""
     labels: Labels = "given"
+    adds_up: bool = True
+    why_near_zero: str = ""
+    """The likely causes, if the float model scores next to nothing. Any loss would then look small."""
+
+    def score_all(self, tallies: np.ndarray) -> float:
+        return self.score(tallies.sum(axis=0) if self.adds_up else tallies)
 
 
 def label_mismatch(output: np.ndarray, label: np.ndarray, wanted: str) -> InputError:
@@ -45,3 +53,7 @@ def label_mismatch(output: np.ndarray, label: np.ndarray, wanted: str) -> InputE
 
 def mean_of(counts: np.ndarray) -> float:
     return float(counts[0] / max(counts[1], 1))
+
+
+BY_TASK = Forecast(None, lambda score, rows: score * (1 - mean_of(rows.sum(axis=0))))
+"""For a task whose label-free loss is an estimate of the share of this score that is lost."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_RIVALS = 8
+RIVALS = 8
 _NEIGHBOURS = 256
 # Labels may follow the scores more sharply than their probabilities say, and some may be wrong whatever the scores.
 _TEMPERATURES = np.array([*2 ** np.arange(1, -4.5, -0.5), 0.01, 1e-4])
@@ -36,7 +36,7 @@ class NearMisses:
     @classmethod
     def of(cls, own: np.ndarray, other: np.ndarray) -> NearMisses:
         """From two models' log-probabilities [rows, classes]."""
-        rivals = np.argsort(-own, axis=1)[:, :_RIVALS]
+        rivals = np.argsort(-own, axis=1)[:, :RIVALS]
         top, error = (np.take_along_axis(scores, rivals, 1) for scores in (own, other - own))
         spread = np.minimum(0.5, 0.5 * top.std(axis=1, keepdims=True))
         # Seeded by the float model alone, so that candidates meet the same draws, and no two samples do.
@@ -44,14 +44,20 @@ class NearMisses:
         nearby = top + spread * random.standard_normal((int(np.clip(4096 // len(own), 4, _NEIGHBOURS)), *top.shape))
         return cls(top, error - error.mean(axis=1, keepdims=True), nearby)
 
-    def loss(self, temperature: float = 1.0) -> tuple[float, float]:
-        """The right answers that are lost, and that there were, if labels follow the scores at this temperature."""
+    def loss(self, temperature: float = 1.0, credit: np.ndarray | None = None) -> tuple[float, float]:
+        """The right answers that are lost, and that there were, if labels follow the scores at this temperature.
+
+        `credit` [rivals, rivals] is what each answer earns when another is the right one.
+        """
         chances = np.exp(log_probabilities(self.nearby / temperature))
         if temperature >= 1:
             chances *= np.exp(self.top).sum(axis=1, keepdims=True)
-        chosen = np.take_along_axis(chances, (self.nearby + self.error).argmax(axis=-1)[..., None], -1)
-        best = chances.max(axis=-1).sum() / len(chances)
-        return best - chosen.sum() / len(chances), best
+        earned = chances if credit is None else chances @ credit
+        best, chosen = (
+            np.take_along_axis(earned, scores.argmax(axis=-1)[..., None], -1).sum() / len(chances)
+            for scores in (self.nearby, self.nearby + self.error)
+        )
+        return best - chosen, best
 
     def output_error(self) -> tuple[float, float]:
         return np.sum(np.exp(self.top / 2) * self.error**2), np.sum(np.exp(self.top / 2))

@@ -45,10 +45,11 @@ _ROOT = Forecast(_change, lambda score, rows: _SQUARES.score(score**2, rows) ** 
 @dataclass(frozen=True)
 class Regression(FloatTask):
     name = "values"
+    meaning = "the squared error of the outputs, as a share of the float model's energy"
     metrics: ClassVar = {
-        "mae": Metric(_error(1), mean_of, False, Forecast(_change, _absolute_error_with)),
-        "mse": Metric(_error(2), mean_of, False, _SQUARES),
-        "rmse": Metric(_error(2), lambda counts: mean_of(counts) ** 0.5, False, _ROOT),
+        "mae": Metric("the mean absolute error", _error(1), mean_of, False, Forecast(_change, _absolute_error_with)),
+        "mse": Metric("the mean squared error", _error(2), mean_of, False, _SQUARES),
+        "rmse": Metric("the root mean squared error", _error(2), lambda counts: mean_of(counts) ** 0.5, False, _ROOT),
     }
 
     part_axis: int = -1

@@ -28,6 +28,8 @@ Terms = tuple[ArrayLike, ArrayLike]
 class Task:
     name: ClassVar[str]
     """As `--output-kind` takes it, and reports store it."""
+    meaning: ClassVar[str] = ""
+    """It ends a sentence that begins: The loss is."""
     metrics: ClassVar[Mapping[str, Metric]] = {}
     """Those that score such an output against labels."""
     picks_answers: ClassVar[bool] = False
@@ -73,13 +75,16 @@ class Task:
     def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
         raise NotImplementedError
 
+    def is_comparable(self, reference: np.ndarray, output: np.ndarray) -> bool:
+        return reference.shape == output.shape
+
     def terms(self, reference: np.ndarray, output: np.ndarray) -> np.ndarray:
         """[measure, part, (numerator, denominator)]. Each measure is a ratio of sums over the samples."""
         terms = np.zeros((3, self.parts + self.channels, 2))
         whole, by_channel = terms[:, : self.parts], terms[:, self.parts :]
-        if reference.shape != output.shape:
+        if not self.is_comparable(reference, output):
             whole[:] = np.inf, 1
-        elif reference.size:
+        elif reference.size or output.size:
             with np.errstate(all="ignore"):
                 of_whole, by_channel[:] = self.compare(reference, output)
             assert np.shape(of_whole)[-1:] == (2,), "compare returns ((numerator, denominator), channels)"

@@ -55,4 +55,4 @@ def _evidence(own: np.ndarray, other: np.ndarray, label: np.ndarray) -> np.ndarr
 
 
 _FORECAST = Forecast(_evidence, lambda rate, rows: rate + mean_of(rows.sum(axis=0)))
-WER = Metric(_tally, mean_of, False, _FORECAST, labels="transcripts")
+WER = Metric("the word error rate", _tally, mean_of, False, _FORECAST, labels="transcripts")

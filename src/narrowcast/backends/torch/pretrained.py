@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 from typing import Any
 
@@ -22,12 +23,17 @@ def load_pretrained(name: str) -> Any:
     import transformers
 
     source, revision = hub.pretrained_source(name)
+    is_timm = "pretrained_cfg" in Reading(lambda _: [], {}, name).config_beside(name, "config.json")
+    if is_timm and not importlib.util.find_spec("timm"):
+        raise InputError(f"{name} is a model of timm, which is not installed: pip install timm")
     shows_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
         with silence_warnings():
             config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
             kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+            if is_timm and config.num_labels:
+                kind = transformers.TimmWrapperForImageClassification
             model, loading = kind.from_pretrained(
                 source, revision=revision, dtype="float32", use_safetensors=True, output_loading_info=True
             )

@@ -43,6 +43,8 @@ _CONVNEXT_SQUARE_FROM = 384
 def is_known(preprocessor: Preprocessor) -> bool:
     """Whether `stated_steps` gives all that transformers would do."""
     settings = preprocessor.settings
+    if preprocessor.family == "timm":
+        return True
     size = settings.get("size")
     is_unusual = settings.get("pad_size") or settings.get("use_square_size") or "max_height" in str(size)
     return not preprocessor.class_name or (preprocessor.family in _DEFAULTS and not is_unusual)
@@ -50,6 +52,8 @@ def is_known(preprocessor: Preprocessor) -> bool:
 
 def stated_steps(preprocessor: Preprocessor) -> dict[str, Any]:
     family = preprocessor.family
+    if family == "timm":
+        return _timm_steps(preprocessor.settings)
     config = _DEFAULTS.get(family, {}) | {
         key: value
         for key, value in preprocessor.settings.items()
@@ -66,6 +70,21 @@ def stated_steps(preprocessor: Preprocessor) -> dict[str, Any]:
     if config.get("do_flip_channel_order") or config.get("do_flip_channels"):
         stated["channel_order"] = "bgr"
     return stated
+
+
+def _timm_steps(config: Mapping[str, Any]) -> dict[str, Any]:
+    """timm's transform for evaluation."""
+    size, mode = tuple(config.get("input_size", (3, 224, 224))[-2:]), config.get("crop_mode") or "center"
+    if mode == "border" or (mode != "squash" and size[0] != size[1]):
+        raise ValueError(f"timm's crop_mode {mode} at {size[0]}x{size[1]} is not known here")
+    grown = tuple(int(side / (config.get("crop_pct") or 0.875)) for side in size)
+    return {
+        "resize": grown if mode == "squash" else grown[0],
+        "crop": size,
+        "rounds_crop": True,
+        "resample": [name.lower() for name in FILTERS].index(config.get("interpolation") or "bicubic"),
+        **{name: config.get(name) or _IMAGENET[f"image_{name}"] for name in ("mean", "std")},
+    }
 
 
 def _is_read(key: str, family: str) -> bool:

@@ -36,6 +36,9 @@ class ImageSteps:
     scale: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    letterbox: str | None = None
+    """centre or corner: the whole image is fitted into `crop`, and lies there."""
+    rounds_crop: bool = False
 
     def __str__(self) -> str:
         size = "x".join(str(side or "any") for side in self.resize)
@@ -43,6 +46,8 @@ class ImageSteps:
             size += " on the shorter side"
         steps = [f"resized to {size} ({FILTERS[self.resample]})" if self.resize else "not resized"]
         steps += [f"cropped to {self.crop[0]}x{self.crop[1]}"] if self.crop else []
+        if self.letterbox:
+            steps = [f"fitted into {size} at its {self.letterbox} and padded with grey"]
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         return ", ".join(
             [*steps, f"scaled to 0..{255 * self.scale:g}", f"mean {mean}", f"std {std}", self.colours, self.layout]
@@ -55,10 +60,15 @@ def image_steps(spec: TensorSpec, preprocessor: Preprocessor | None, reading: Re
     order = channel_order(reading, stated.get("channel_order", "rgb"))
     grey = "c" not in layout or spec.fixed(layout.index("c")) == 1
     resize, crop = _sizes(spec, layout, *(reading.option(name, stated.get(name)) for name in ("resize", "crop")))
+    if letterbox := _letterbox(reading):
+        resize = crop = ((crop or resize) * 2)[:2]
+        if not crop or not all(crop):
+            raise InputError(f"--letterbox needs a size, and the model takes {spec}. Give one with --resize.")
     scale, mean, std = _normalization(spec, stated, 1 if grey else 3, reading)
     longest = stated.get("longest") if reading.option("resize") is None else None
     colours = "grey" if grey else order
-    steps = ImageSteps(layout, colours, resize, longest, stated.get("resample", 2), crop, scale, mean, std)
+    resample, rounds_crop = stated.get("resample", 2), stated.get("rounds_crop", False)
+    steps = ImageSteps(layout, colours, resize, longest, resample, crop, scale, mean, std, letterbox, rounds_crop)
     note = f"Images were {steps}."
     if preprocessor:
         note += f" What no option set is from {preprocessor.file}."
@@ -72,6 +82,14 @@ def image_steps(spec: TensorSpec, preprocessor: Preprocessor | None, reading: Re
         )
     reading.notes.append(note)
     return steps
+
+
+def _letterbox(reading: Reading) -> str | None:
+    if (given := reading.option("letterbox")) is None:
+        return None
+    place = str(given).lower().replace("center", "centre")
+    require_one_of("letterbox", place, ("centre", "corner"))
+    return place
 
 
 def channel_order(reading: Reading, default: str = "rgb") -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from narrowcast.data import limits
+from narrowcast.data.readers.boxes import Placement, place_boxes
 from narrowcast.data.readers.image_classes import is_known
 from narrowcast.data.readers.image_processor import PIXELS, ImageProcessor
 from narrowcast.data.readers.image_steps import ImageSteps, final_size, image_layout, image_steps
@@ -22,6 +23,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", "
 # Pillow goes by the content, and would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MASK = "pixel_mask"
+_LETTERBOX_GREY = "rgb(114, 114, 114)"  # as YOLO models are trained
 
 
 def read_images(files: Labelled, source: Path, reading: Reading) -> Iterator[Item]:
@@ -42,7 +44,7 @@ def stated_size(reading: Reading) -> tuple[int, ...] | None:
 
 def _needs_transformers(preprocessor: Preprocessor, reading: Reading) -> bool:
     given = {name for name in ("resize", "mean", "std") if reading.option(name) is not None}
-    return not is_known(preprocessor) and len(given) < 3
+    return not is_known(preprocessor) and len(given) < 3 and not reading.option("letterbox")
 
 
 def _by_transformers(files: Labelled, source: Path, preprocessor: Preprocessor, reading: Reading) -> Iterator[Item]:
@@ -64,7 +66,10 @@ def _by_transformers(files: Labelled, source: Path, preprocessor: Preprocessor, 
                 arrays[_MASK] = np.ones([pixels.shape[layout.index(axis)] for axis in "nhw"], np.int64)
         require_names(arrays, reading.inputs, f"What {preprocessor.class_name} makes of the images in {source}")
         feeds = {spec.name: arrays[spec.name] for spec in reading.inputs}
-        yield reading.labelled(feeds, [label for _, label in batch])
+        height, width = (
+            (feeds[spec.name].shape[(layout or "nchw").index(axis) - 4] for axis in "hw") if is_plain else (1, 1)
+        )
+        yield reading.labelled(feeds, place_boxes([label for _, label in batch], [(0, 0, width, height)] * len(batch)))
 
 
 def _by_steps(files: Labelled, source: Path, preprocessor: Preprocessor | None, reading: Reading) -> Iterator[Item]:
@@ -76,7 +81,7 @@ def _by_steps(files: Labelled, source: Path, preprocessor: Preprocessor | None, 
     # Axes that the layout lacks have size 1, so they are moved to the end and dropped.
     order = ["nhwc".index(axis) for axis in dict.fromkeys(steps.layout + "nhwc")]
     for batch in reading.batches(files, spec.fixed(0) if "n" in steps.layout else 1):
-        images = [_pixels(file, steps) for file, _ in batch]
+        images, placements = zip(*(_pixels(file, steps) for file, _ in batch), strict=True)
         if len({image.shape for image in images}) > 1:
             raise InputError(f"The images in {source} differ in size, but must share a batch. Give --crop.")
         array = np.stack(images)
@@ -86,22 +91,32 @@ def _by_steps(files: Labelled, source: Path, preprocessor: Preprocessor | None, 
         feeds = {spec.name: ordered.reshape(ordered.shape[: len(steps.layout)])}
         if mask:
             feeds[_MASK] = np.ones([mask.fixed(axis) or array.shape[axis] for axis in range(3)], mask.dtype)
-        yield reading.labelled(feeds, [label for _, label in batch])
+        yield reading.labelled(feeds, place_boxes([label for _, label in batch], placements))
 
 
-def _pixels(file: Path, steps: ImageSteps) -> np.ndarray:
+def _pixels(file: Path, steps: ImageSteps) -> tuple[np.ndarray, Placement]:
     """uint8 [height, width, channels]."""
     image = _decode(file, "L" if steps.colours == "grey" else "RGB")
     if steps.resize:
         height, width = _resize(image.height, image.width, steps)
         limits.check_shape(f"Once resized, {file}", (height, width, 3))
         image = image.resize((width, height), steps.resample)
+    (left, top), size = (0, 0), image.size
     if steps.crop:
         height, width = steps.crop
         limits.check_shape("The crop", (height, width, 3))
-        top, left = (image.height - height) // 2, (image.width - width) // 2
-        image = image.crop((left, top, left + width, top + height))
-    return np.atleast_3d(np.asarray(image))[..., :: -1 if steps.colours == "bgr" else 1]
+        left, top = (_offset(side - own, steps) for side, own in zip((width, height), size, strict=True))
+        canvas = Image.new(image.mode, (width, height), _LETTERBOX_GREY if steps.letterbox else "black")
+        canvas.paste(image, (left, top))
+        image = canvas
+    return np.atleast_3d(np.asarray(image))[..., :: -1 if steps.colours == "bgr" else 1], (left, top, *size)
+
+
+def _offset(room: int, steps: ImageSteps) -> int:
+    """Of an image in its frame. Each library splits an odd pixel in its own way."""
+    if steps.letterbox:
+        return room // 2 if steps.letterbox == "centre" else 0
+    return round(room / 2) if steps.rounds_crop else -(-room // 2)
 
 
 def _decode(file: Path, mode: str) -> Image.Image:
@@ -119,6 +134,9 @@ def _decode(file: Path, mode: str) -> Image.Image:
 
 
 def _resize(height: int, width: int, steps: ImageSteps) -> tuple[int, int]:
+    if steps.letterbox:
+        factor = min(steps.crop[0] / height, steps.crop[1] / width)
+        return max(round(height * factor), 1), max(round(width * factor), 1)
     if len(steps.resize) == 2:
         tall, wide = steps.resize
         return tall or max(height * wide // width, 1), wide or max(width * tall // height, 1)

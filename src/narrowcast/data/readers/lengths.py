@@ -57,10 +57,10 @@ def note_cut(reading: Reading, cut: int, count: int, length: int | None) -> None
         reading.note_count(cut, count, f"texts were cut to {length} tokens, {why}.")
 
 
-def model_config(reading: Reading) -> Mapping[str, Any]:
+def model_config(reading: Reading, file: str = "config.json") -> Mapping[str, Any]:
     """A saved result has none beside it, and then the tokenizer's folder may."""
     names = reading.model, os.fspath(reading.option("tokenizer") or "")
-    return next(filter(None, (reading.config_beside(name, "config.json") for name in names)), {})
+    return next(filter(None, (reading.config_beside(name, file) for name in names)), {})
 
 
 def first_position(config: Mapping[str, Any]) -> int:

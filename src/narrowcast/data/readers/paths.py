@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from narrowcast.data import limits
-from narrowcast.data.readers import arrays, audio, images, text_rows
+from narrowcast.data.readers import arrays, audio, images, text, text_rows
+from narrowcast.data.readers.boxes import label_boxes
 from narrowcast.data.readers.listing import LIST_SUFFIXES, Labelled, files_in, label_files, listed_files
+from narrowcast.data.readers.model_files import ModelFiles
 from narrowcast.data.readers.protos import INPUT_FILE, read_test_sets
 from narrowcast.data.readers.reading import Item, Reading
 from narrowcast.data.readers.text import read_text, takes_text
@@ -17,7 +19,10 @@ from narrowcast.errors import InputError
 _KINDS = {"arrays": arrays.SUFFIXES, "images": images.SUFFIXES, "sound": audio.SUFFIXES}
 # Leaving out any other file earns a note, as it may have been meant as a sample.
 _CLUTTER = {".db", ".ini", ".md", ".json", ".onnx", ".pb", ".xml", ".yaml", *text_rows.SUFFIXES}
-_FORMS = f"an .npz, .npy, {', '.join(text_rows.SUFFIXES)} file, or a folder of arrays, images, sound or test_data_set_*"
+_FORMS = (
+    f"an .npz, .npy, {', '.join(text_rows.SUFFIXES)}, .conll or SQuAD .json file, "
+    "or a folder of arrays, images, sound or test_data_set_*"
+)
 
 
 def read_path(path: Path, reading: Reading) -> Iterator[Item]:
@@ -36,12 +41,15 @@ def _kind(file: Path) -> str | None:
 def _file(path: Path, reading: Reading) -> Iterable[Item]:
     if not path.exists():
         raise InputError(f"The data {path} does not exist. Give {_FORMS}.")
-    if not path.is_file() or not (_kind(path) or path.suffix.lower() in text_rows.SUFFIXES):
+    if not path.is_file() or not (_kind(path) or path.suffix.lower() in text.SUFFIXES):
         raise InputError(f"The data {path} is in no form that can be read. Give {_FORMS}.")
     if _kind(path) == "arrays":
         return arrays.read_rows(path, reading)
     if _kind(path):
         return _media([(path, None)], path, reading)
+    if path.suffix.lower() == ".json" and reading.task == "detection":
+        raise InputError(f"Give the folder of the images as --data, and {path} as --labels.")
+    reading.takes_transcripts |= reading.task == "ctc"
     if path.suffix.lower() in LIST_SUFFIXES and not takes_text(reading.inputs) and _may_list_files(path, reading):
         return _media(listed_files(path, reading), path, reading)
     return read_text(path, reading)
@@ -71,6 +79,9 @@ def _folder(folder: Path, reading: Reading) -> Iterable[Item]:
     if kind == "arrays":
         _check_size(files, folder)
         return (arrays.read_feed(file, reading) for file in files)
+    if reading.task == "detection":
+        return _media([(file, None) for file in files], folder, reading)
+    reading.takes_transcripts |= kind == "sound" and (reading.task == "ctc" or ModelFiles(reading).has_head("ForCTC"))
     return _media(label_files(folder, files, reading), folder, reading)
 
 
@@ -83,5 +94,7 @@ def _check_size(files: Sequence[Path], folder: Path) -> None:
 
 
 def _media(files: Labelled, source: Path, reading: Reading) -> Iterable[Item]:
+    if reading.task == "detection":
+        files = label_boxes([file for file, _ in files], source, reading)
     read = audio.read_audio if _kind(files[0][0]) == "sound" else images.read_images
     return read(files, source, reading)

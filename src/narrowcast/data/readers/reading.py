@@ -20,6 +20,8 @@ from narrowcast.errors import InputError, brief
 Row = TypeVar("Row")
 Item = dict[str, Any]
 """One feed, unchecked, and its label if it has one."""
+PAIR = "\0pair"
+"""An item's key for a second feed. No input has such a name."""
 _KEPT = ("tokenizer", *IMAGE_OPTIONS)
 
 
@@ -48,6 +50,8 @@ class Reading:
         self._configs: dict[tuple[str | None, str], dict[str, Any]] = {}
         self.is_causal = False
         """The model continues a text, so the lines of a .txt file are one text."""
+        self.task: str | None = None
+        """As the user or their metric named it. It says which form the labels have."""
         self.takes_transcripts = False
         """A clip's label is its words, and not its class."""
         self.notes: list[str] = []
@@ -83,7 +87,7 @@ class Reading:
 
     def wanted(self, names: Collection[str]) -> list[str]:
         """Those of `names` that are inputs or labels. The rest are noted as unused."""
-        known = {*(spec.name for spec in self.inputs), *self.label_names}
+        known = {*(spec.name for spec in self.inputs), *self.label_names, PAIR}
         self.unused.update(str(name) for name in names if name not in known)
         return [name for name in names if name in known]
 

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from narrowcast.data.drivers.decoder import from_tokens
+from narrowcast.data.readers import tagged, text_rows
 from narrowcast.data.readers.lengths import cut_length, first_position, model_config, note_cut
-from narrowcast.data.readers.reading import Item, Reading
-from narrowcast.data.readers.text_rows import TextRow, read_rows
+from narrowcast.data.readers.questions import Answers, read_questions
+from narrowcast.data.readers.reading import PAIR, Item, Reading, read_utf8
+from narrowcast.data.readers.tables import column_key
+from narrowcast.data.readers.tagged import Tags, read_tagged
+from narrowcast.data.readers.text_rows import TextRow, json_objects, read_rows
 from narrowcast.data.readers.tokenizer import TextEncoder
 from narrowcast.data.readers.windows import WINDOW, read_windows
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
+SUFFIXES = (*text_rows.SUFFIXES, ".json", *tagged.SUFFIXES)
 _FROM_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
@@ -36,7 +42,7 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
     if is_prose and not reading.option("text_column"):
         yield from _windows(path, reading)
         return
-    rows = read_rows(path, reading)
+    rows = _choose_reader(path, reading)(path, reading)
     batches = reading.batches(rows, _fixed(inputs, 0))
     if takes_strings:
         for batch in batches:
@@ -48,12 +54,39 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
     start = first_position(model_config(reading)) if takes_positions else 0
     left, cut = len(rows), 0
     for batch in batches:
-        arrays, were_cut = _tokens(batch, encoder, start, path)
-        cut += sum(were_cut[:left])  # the last batch may repeat its rows
+        is_apart = reading.task == "embeddings" and batch[0].pair is not None
+        sides = (
+            [[TextRow(row.text) for row in batch], [TextRow(str(row.pair)) for row in batch]] if is_apart else [batch]
+        )
+        calls, were_cut = [], np.zeros(len(batch), bool)
+        for side in sides:
+            encodings, side_was_cut = _encode(side, encoder, path)
+            arrays = _arrays(encodings, start)
+            calls.append({spec.name: arrays[spec.name].astype(spec.dtype) for spec in inputs})
+            were_cut |= side_was_cut
+        cut += int(were_cut[:left].sum())  # the last batch may repeat its rows
         left -= len(batch)
-        feeds = {spec.name: arrays[spec.name].astype(spec.dtype) for spec in inputs}
         note_cut(reading, cut, len(rows) - max(left, 0), length)
-        yield reading.labelled(feeds, [row.label for row in batch])
+        labels = [
+            row.label.for_tokens(encoding) if isinstance(row.label, Tags | Answers) else row.label
+            for row, encoding in zip(batch, encodings, strict=True)
+        ]
+        yield reading.labelled(calls[0] | ({PAIR: calls[1]} if is_apart else {}), labels)
+
+
+def _choose_reader(path: Path, reading: Reading) -> Callable[[Path, Reading], list[TextRow]]:
+    suffix = path.suffix.lower()
+    if suffix == ".json" or (suffix == ".jsonl" and reading.task == "question-answering"):
+        return read_questions
+    if suffix in tagged.SUFFIXES:
+        return read_tagged
+    if suffix == ".jsonl":
+        _, first = next(json_objects(read_utf8(path), path), (0, {}))
+        named = [column_key(given)] if (given := reading.option("text_column")) else tagged.WORDS
+        lists = [name for name, cell in first.items() if isinstance(cell, list) and column_key(name) in named]
+        is_plain = "text" in map(column_key, first) and not given and reading.task != "token-labels"
+        return read_tagged if lists and not is_plain and (reading.task == "token-labels" or not given) else read_rows
+    return read_tagged if reading.task == "token-labels" and tagged.has_tags(read_utf8(path)) else read_rows
 
 
 def _windows(path: Path, reading: Reading) -> Iterator[Item]:
@@ -80,22 +113,25 @@ def _strings(rows: Sequence[TextRow], spec: TensorSpec, path: Path) -> Item:
     return {spec.name: texts.reshape(-1, *[1] * (len(spec.shape or "n") - 1))}
 
 
-def _tokens(rows: Sequence[TextRow], encoder: TextEncoder, start: int, path: Path) -> tuple[Item, list[bool]]:
-    """Every array that text gives, and which rows were cut. `start` is the first token's position."""
+def _encode(rows: Sequence[TextRow], encoder: TextEncoder, path: Path) -> tuple[list[Any], list[bool]]:
+    """With which of the rows were cut."""
     try:
-        encodings, were_cut = encoder.encode([[row.text] if row.pair is None else [row.text, row.pair] for row in rows])
+        return encoder.encode([[row.text] if row.pair is None else [row.text, row.pair] for row in rows])
     except InputError:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise InputError(
             f"The tokenizer fails on {rows[0].text[:60]!r} in {path} ({brief(error, 120)}). Mend or remove that row."
         ) from error
+
+
+def _arrays(encodings: Sequence[Any], start: int) -> Item:
+    """Every array that text gives. `start` is the first token's position."""
     mask = np.array([row.attention_mask for row in encodings], np.int64)
-    arrays = {
+    return {
         "input_ids": np.array([row.ids for row in encodings]),
         "attention_mask": mask,
         "token_type_ids": np.array([row.type_ids for row in encodings]),
         # Padding on the left takes no positions.
         "position_ids": start + np.maximum(np.maximum.accumulate(mask, axis=1).cumsum(axis=1) - 1, 0),
     }
-    return arrays, were_cut

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from narrowcast.data.readers.classes import number_in, number_labels
 from narrowcast.data.readers.reading import Reading, read_utf8, some
@@ -88,8 +88,8 @@ def read_rows(path: Path, reading: Reading) -> list[TextRow]:
     return [row._replace(label=label) for row, label in zip(rows, labels, strict=True)]
 
 
-def _objects(content: str, path: Path) -> tuple[list[str], Records]:
-    objects, names = [], dict[str, str]()
+def json_objects(content: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """With their lines' numbers."""
     for number, line in numbered_lines(content, path):
         try:
             value = json.loads(line.strip())
@@ -99,6 +99,12 @@ def _objects(content: str, path: Path) -> tuple[list[str], Records]:
             ) from error
         if not isinstance(value, dict):
             raise InputError(f'Line {number} of {path} is not an object. Write each line as {{"text": "..."}}.')
+        yield number, value
+
+
+def _objects(content: str, path: Path) -> tuple[list[str], Records]:
+    objects, names = [], dict[str, str]()
+    for number, value in json_objects(content, path):
         objects.append((number, {column_key(name): cell for name, cell in value.items()}))
         if len(objects) <= HEAD_LINES:
             names = {column_key(name): name for name in value} | names

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.positions import TOKEN_INPUTS, length_limit
+from narrowcast.backends.onnx.analysis.selection import Selection
 from narrowcast.backends.onnx.editing import attribute, axis_size, is_op
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
@@ -30,7 +31,12 @@ def signature_of(graph: ir.Graph, source: Path) -> tuple[list[TensorSpec], list[
         replace(_spec(value), index_limit=_index_limit(value), length_limit=lengths.get(str(value.name)))
         for value in fed
     ]
-    return inputs, list(map(_spec, graph.outputs))
+    selection = Selection().follow(graph)
+    outputs = [
+        replace(_spec(value), computed_shape=value in selection.sized, is_ranked=value in selection.ranked)
+        for value in graph.outputs
+    ]
+    return inputs, outputs
 
 
 def _is_tensor(value: ir.Value) -> bool:

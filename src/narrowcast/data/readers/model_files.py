@@ -1,0 +1,40 @@
+"""What the files beside a model say of its outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from narrowcast.data.readers.lengths import model_config
+from narrowcast.data.readers.reading import Reading
+from narrowcast.data.readers.tokenizer import load_tokenizer
+from narrowcast.errors import InputError
+
+
+class ModelFiles:
+    """Those beside a tokenizer that the user named stand in for any that the model lacks."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+
+    def read(self, file: str) -> Mapping[str, Any]:
+        """A JSON object, which is empty if there is no such file."""
+        return model_config(self._reading, file)
+
+    def has_head(self, ending: str) -> bool:
+        """Whether transformers' class for the model ends so."""
+        return any(str(name).endswith(ending) for name in self.read("config.json").get("architectures") or ())
+
+    def class_names(self) -> list[str]:
+        table = self.read("config.json").get("id2label")
+        names = {str(number): str(name) for number, name in table.items()} if isinstance(table, dict) else {}
+        return [names.get(str(number), "") for number in range(len(names))]
+
+    def vocabulary(self) -> dict[int, str]:
+        """The text of each token. Empty if no file gives it."""
+        tokens, given = self.read("vocab.json"), self._reading.option("tokenizer")
+        if not tokens:
+            with suppress(InputError):
+                tokens = load_tokenizer(str(given or "") or self._reading.model, beside_model=not given).get_vocab()
+        return {number: token for token, number in tokens.items() if isinstance(number, int)}

@@ -1,0 +1,125 @@
+"""Sentences with a tag for each word: CoNLL's columns, or JSON Lines of tokens and tags."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from narrowcast.data import limits
+from narrowcast.data.readers.reading import Reading, read_utf8, some
+from narrowcast.data.readers.tables import column_key
+from narrowcast.data.readers.text_rows import TextRow, json_objects
+from narrowcast.errors import InputError
+
+SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
+WORDS = ("tokens", "words")
+_TAGS = ("nertags", "tags", "ner", "labels", "label", "tag")
+_HEAD_LINES = 2000
+_TAG = re.compile(r"O|[BIESLU]([-_].+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Tags:
+    starts: Sequence[int]
+    """Of each word, in the text."""
+    tags: Sequence[str]
+
+    def for_tokens(self, encoding: Any) -> list[str]:
+        """A word's tag goes to its first token. The others get none."""
+        labels, last = [], -1
+        for (start, end), is_special in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
+            word = last if is_special or start == end else int(np.searchsorted(self.starts, end - 1, "right")) - 1
+            labels.append(self.tags[word] if word > last else "")
+            last = max(word, last)
+        return labels
+
+
+def read_tagged(path: Path, reading: Reading) -> list[TextRow]:
+    content = read_utf8(path)
+    sentences = (
+        _from_objects(content, path, reading) if path.suffix.lower() == ".jsonl" else _from_columns(content, path)
+    )
+    rows = []
+    for words, tags in sentences:
+        starts = list(accumulate((len(word) + 1 for word in words[:-1]), initial=0))
+        rows += [TextRow(" ".join(words), None, Tags(starts, tags) if tags else None)] if words else []
+        limits.check_amount(path, len(rows))
+    return rows
+
+
+def _from_objects(content: str, path: Path, reading: Reading) -> Iterator[tuple[list[str], list[str]]]:
+    def column(cells: Mapping[str, Any], option: str, usual: Sequence[str]) -> Any:
+        keys = [column_key(given)] if (given := reading.option(option)) else usual
+        return next((cells[key] for key in keys if key in cells), None)
+
+    for line, given in json_objects(content, path):
+        cells = {column_key(name): cell for name, cell in given.items()}
+        words, tags = column(cells, "text_column", WORDS), column(cells, "labels", _TAGS)
+        if not isinstance(words, list):
+            raise InputError(
+                f"Line {line} of {path} has no list of tokens. Name it with --text-column: {some([*given])}."
+            )
+        if tags is not None and (not isinstance(tags, list) or len(tags) != len(words)):
+            raise InputError(f"Line {line} of {path} has {len(words)} tokens, but not as many tags. Give one for each.")
+        yield list(map(str, words)), [str(tag).strip() for tag in tags or ()]
+
+
+def has_tags(content: str) -> bool:
+    return _find_tags(content)[1] is not None
+
+
+def _find_tags(content: str) -> tuple[str | None, int | None]:
+    """The separator, which is None for spaces, and the last column that holds tags, counted from the end."""
+    head = [line.strip() for line in islice(io.StringIO(content), _HEAD_LINES)]
+    marks = [mark for mark in "\t;,|" if 2 * sum(mark in line for line in head) > sum(map(bool, head))]
+    for separator in (*marks, None):
+        rows = [_cells(line, separator) for line in head]
+        if column := next((column for column in range(-1, -11, -1) if _holds_tags(rows, column)), None):
+            return separator, column
+    return None, None
+
+
+def _from_columns(content: str, path: Path) -> Iterator[tuple[list[str], list[str]]]:
+    """A word on each line, and an empty line after each sentence."""
+    separator, column = _find_tags(content)
+    rows = [_cells(line.strip(), separator) for line in io.StringIO(content)]
+    if column is None:
+        raise InputError(f"No column of {path} holds tags such as O and B-PER. Write a word and its tag on each line.")
+    is_numbered = all(
+        len(cells) > 2 and cells[0].isdecimal() for cells in rows[:_HEAD_LINES] if _is_tagged(cells, column)
+    )
+    words, tags, has_begun = list[str](), list[str](), False
+    for number, cells in enumerate(chain(rows, [[]]), 1):
+        if not any(cells) or cells[0].upper() == "-DOCSTART-":
+            yield words, tags
+            words, tags = [], []
+        elif _is_tagged(cells, column):
+            has_begun = True
+            words.append(cells[is_numbered])
+            tags.append(cells[column])
+        elif has_begun and not cells[0].startswith("#"):  # a title, a header or a comment is no word
+            raise InputError(
+                f"Line {number} of {path}, {some(cells, 4)}, is not a word and its tag. Mend or remove it."
+            )
+
+
+def _cells(line: str, separator: str | None) -> list[str]:
+    """Only a spreadsheet's commas and semicolons come with quotes. Elsewhere a quote is a word."""
+    cells = line.split(separator) if separator in (None, "\t") else next(csv.reader([line], delimiter=separator or ","))
+    return [cell.strip() for cell in cells]
+
+
+def _is_tagged(cells: Sequence[str], column: int) -> bool:
+    return len(cells) > -column and bool(_TAG.fullmatch(cells[column]))
+
+
+def _holds_tags(rows: Sequence[Sequence[str]], column: int) -> bool:
+    return 2 * sum(_is_tagged(cells, column) for cells in rows) > sum(map(any, rows))

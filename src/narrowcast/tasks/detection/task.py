@@ -1,0 +1,150 @@
+"""Boxes with classes and scores. The loss estimates the share of the average precision that is lost."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import ClassVar, Self
+
+import numpy as np
+
+from narrowcast.data.drivers.decoder import Arrays
+from narrowcast.errors import InputError
+from narrowcast.tasks.detection.average_precision import MAP
+from narrowcast.tasks.detection.boxes import MOST_DETECTIONS, iou, suppress
+from narrowcast.tasks.detection.heads import Head, find_head, image_size
+from narrowcast.tasks.matching import pair_up
+from narrowcast.tasks.model_task import Clues, ModelTask
+from narrowcast.tasks.task import Terms
+
+_BOXES = re.compile("box|det", re.IGNORECASE)
+_FORMS = "an image, and the outputs of YOLO, YOLOX, DETR or SSD, or a list of boxes with their scores"
+_OWN_ERROR = 0.2
+"""1 - IoU of a detector's typical hit with its true box."""
+_LEAST_WORTH = 0.05
+"""For each image, so that one without objects has something to lose."""
+_LEAST_FOUND = 0.05
+
+
+def _box_loss(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The share of a hit's precision that moving its box costs: up to 2, for a miss and a false detection.
+
+    The move is independent of the box's own error, so their squares add. A hit counts at the overlaps below its own.
+    """
+    added = np.hypot(_OWN_ERROR, 1 - iou(first, second)) - _OWN_ERROR
+    return np.asarray(np.minimum(added / (0.5 - _OWN_ERROR), 2))
+
+
+@dataclass(frozen=True)
+class Detection(ModelTask):
+    name = "detection"
+    meaning = "an estimate of the share of average precision that is lost, from the float model's own detections"
+    metrics: ClassVar = {"map": MAP}
+    picks_answers = True
+
+    head: Head
+    images: int
+    """In a call."""
+    threshold: float = 0.0
+    """The score below which the graph itself drops a detection."""
+    best_score: float = 1.0
+    numbering: int = 0
+    """Which of the labels' two class numbers is the model's."""
+    is_y_first: bool = False
+
+    @classmethod
+    def is_plain(cls, clues: Clues) -> bool:
+        is_named = any(_BOXES.search(spec.name) or spec.is_ranked for spec in clues.outputs)
+        takes_image = any(len(spec.shape or ()) == 4 for spec in clues.inputs)
+        if not takes_image or not (is_named or any(len(spec.shape or "bnc") == 3 for spec in clues.outputs)):
+            return False
+        return (head := find_head(clues)) is not None and (is_named or head.name.startswith("YOLO"))
+
+    @classmethod
+    def of(cls, clues: Clues) -> Self:
+        if (head := find_head(clues)) is None:
+            raise clues.lacks(cls.name, _FORMS)
+        names = " and ".join(clues.outputs[place].name for place in head.places)
+        images = max(clues.examples[0].feeds.values(), key=np.size)
+        task = cls(head.places, f"{names}, read as {head.name}", head, len(images) if images.ndim == 4 else 1)
+        decoded = [task.keep_decoded(example.feeds, example.outputs) for example in clues.examples]
+        scores = np.concatenate([[], *(task._detections(one)[..., 5].ravel() for one in decoded if one.ndim)])
+        if not (scores > _LEAST_FOUND).any():
+            raise InputError(f"The float model finds nothing in the first images. {MAP.why_near_zero}")
+        scores = scores[scores > 0]
+        if any(clues.outputs[place].computed_shape for place in head.places) and np.ptp(scores):
+            below = 2 * np.ptp(scores) / len(scores)  # a few scores do not reach down to it
+            task = replace(task, threshold=max(scores.min() - below, 0.0), best_score=scores.max())
+        if not all(one.ndim and _has_boxes(e.label) for one, e in zip(decoded, clues.examples, strict=True)):
+            return task
+
+        def precision(way: Detection) -> float:
+            pairs = [(way.keep_decoded(e.feeds, e.outputs), np.asarray(e.label)) for e in clues.examples]
+            return MAP.score(np.concatenate([MAP.tally(*way.for_metric(*pair)) for pair in pairs]))
+
+        ways = product((0, 1), (False, True))
+        task = max((replace(task, numbering=number, is_y_first=flag) for number, flag in ways), key=precision)
+        found = [", with COCO's category ids"] * task.numbering + [", with y before x"] * task.is_y_first
+        return replace(task, reading="".join([task.reading, *found]))
+
+    def decode(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        size = image_size(dict(feeds))
+        assert size is not None
+        return self.head.read(outputs, size[::-1] if self.is_y_first else size)
+
+    def _detections(self, decoded: np.ndarray, images: int = 0) -> np.ndarray:
+        """[images, rows, (box, class, score)], best first. An unused row has the class -1."""
+        found = np.zeros((max(len(decoded), images), MOST_DETECTIONS, 6))
+        found[..., 4] = -1
+        for table, rows in zip(found, decoded, strict=False):
+            if self.head.has_anchors:
+                kept, classes = suppress(rows[:, :4], rows[:, 4:])
+                rows = np.c_[rows[kept, :4], classes, rows[kept, 4 + classes]]
+            rows = rows[rows[:, 5] > 0]
+            table[: len(rows)] = rows[np.argsort(-rows[:, 5], kind="stable")[:MOST_DETECTIONS]]
+        return found
+
+    def is_comparable(self, reference: np.ndarray, output: np.ndarray) -> bool:
+        return reference.shape[2:] == output.shape[2:]
+
+    def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
+        """If scores are probabilities, a detection is worth its score squared, and loses its change squared."""
+        images = max(len(reference), len(output))
+        if self.head.has_anchors and reference.shape == output.shape:
+            lost, worth = np.sum(list(map(_compare_anchors, reference, output)), axis=0)
+        else:
+            lists = self._detections(reference, images), self._detections(output, images)
+            lost, worth = np.sum(list(map(self._compare_lists, *lists)), axis=0)
+        return (np.nan_to_num(lost, nan=np.inf), worth), 0
+
+    def _compare_lists(self, own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+        # Counted from the threshold, so that a detection which slips under it costs next to nothing.
+        wanted, got = ((rows[:, 5] - self.threshold).clip(min=0) for rows in (own, other))
+        gains = np.outer(wanted, got) * (2 - _box_loss(own[:, None, :4], other[:, :4]))
+        gains *= own[:, None, 4] == other[:, 4]
+        lost = wanted @ wanted + got @ got - gains[pair_up(gains)].sum()
+        return max(lost, 0.0), wanted @ wanted + _LEAST_WORTH * (self.best_score - self.threshold) ** 2
+
+    def for_metric(self, decoded: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not _has_boxes(label) or len(label) != self.images:
+            raise InputError("map needs the images' boxes. Give a folder of images with YOLO label files or COCO JSON.")
+        order = [1, 0, 3, 2] if self.is_y_first else [0, 1, 2, 3]
+        return self._detections(decoded, len(label)), label[..., [*order, 4 + self.numbering, 6]]
+
+
+def _has_boxes(label: np.ndarray | None) -> bool:
+    return label is not None and label.ndim == 3 and label.shape[2] == 7 and label.dtype.kind == "f"
+
+
+def _compare_anchors(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+    """Each detection of either model, against the other's score and box at the same anchor."""
+    lost, worth = 0.0, _LEAST_WORTH
+    for side in (own, other):
+        rows, classes = suppress(side[:, :4], side[:, 4:])
+        wanted, got = own[rows, 4 + classes].astype(float), other[rows, 4 + classes].astype(float)
+        moved = _box_loss(own[rows, :4].astype(float), other[rows, :4].astype(float))
+        lost += np.sum(np.square(got - wanted) + wanted * got * moved) / 2
+        worth += wanted @ wanted if side is own else 0
+    return lost, worth
