@@ -1,0 +1,99 @@
+"""Searches that are judged by a task, from the user's files to `check`."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy.stats import spearmanr
+
+import narrowcast
+
+from graphs import mlp, mlp_feeds, normal, parse, run, saved
+from words import write_tokenizer
+
+ON_ORT = {"targets": "ort-cpu", "recipes": "qdq", "threads": 1}
+
+
+def detector(outputs):
+    """Each of 16 cells may hold one box. The graph ends in NonMaxSuppression."""
+    corners = np.array([[x, y, x + 7, y + 7] for y in range(0, 32, 8) for x in range(0, 32, 8)], np.float32)
+    return parse(
+        f"""g (float[1, 3, 32, 32] image) => ({outputs}) {{
+            hidden = Conv <strides = [8, 8]> (image, first)
+            active = Relu(hidden)
+            logits = Conv(active, second)
+            chances = Sigmoid(logits)
+            flat = Reshape(chances, shape)
+            picked = NonMaxSuppression(corners, flat, most, overlap, least)
+            rows = Gather <axis = 1> (picked, two)
+            all_boxes = Squeeze(corners)
+            boxes = Gather(all_boxes, rows)
+            all_scores = Squeeze(flat)
+            scores = Gather(all_scores, rows)
+        }}""",
+        first=normal(32, 3, 8, 8, scale=0.1),
+        second=normal(1, 32, 1, 1, scale=0.3) - 0.02,
+        corners=corners[None],
+        **{"shape": [1, 1, 16], "most": [16], "overlap": [0.5], "least": [0.5], "two": 2},
+    )
+
+
+@pytest.mark.parametrize(
+    ("outputs", "task"), [("float[n, 4] boxes, float[n] scores", "detection"), ("float[n] scores", None)]
+)
+def test_a_graph_that_picks_its_rows_is_quantized(stopwatch, outputs, task):
+    model, feeds = detector(outputs), [{"image": normal(1, 3, 32, 32, seed=seed)} for seed in range(90)]
+    result = narrowcast.optimize(model, feeds, budget="5%", **ON_ORT)
+    quality = result.report["quality"]
+    assert result.report["speedup"]["value"] > 1.5
+    assert (quality["task"] or {}).get("name") == task
+    assert any(len(run(model, feed)[0]) != len(run(result.model, feed)[0]) for feed in feeds)
+
+
+def test_spearman_scores_the_pairs_and_check_does_so_again(stopwatch, tmp_path):
+    table, random = normal(100, 32), np.random.default_rng(0)
+    model = parse(
+        """g (int64[b, t] input_ids) => (float[b, t, 32] last_hidden_state) {
+            embedded = Gather(table, input_ids)
+            last_hidden_state = MatMul(embedded, weights)
+        }""",
+        table=table,
+        weights=np.eye(32),
+    )
+    write_tokenizer(tmp_path)
+    pairs = random.integers(1, 12, (60, 2, 4))
+    vectors = table[pairs].mean(axis=2)
+    cosines = (vectors[:, 0] * vectors[:, 1]).sum(axis=1) / np.linalg.norm(vectors, axis=2).prod(axis=1)
+    scores = cosines + 0.1 * normal(60)
+    rows = [
+        {"text1": " ".join(f"w{n}" for n in one), "text2": " ".join(f"w{n}" for n in other), "score": score}
+        for (one, other), score in zip(pairs, scores, strict=True)
+    ]
+    (data := tmp_path / "pairs.jsonl").write_text("\n".join(json.dumps(row, default=float) for row in rows))
+    result = narrowcast.optimize(saved(model, tmp_path / "model.onnx"), data, metric="spearman", budget="3%", **ON_ORT)
+    result.save(tmp_path / "out")
+    assert result.report["quality"]["output_kinds"] == {}
+    checked = narrowcast.check(tmp_path / "out", data).report
+    assert checked["float_score"] == pytest.approx(spearmanr(cosines, scores).statistic, abs=1e-3)
+    assert checked["task"]["name"] == "embeddings"
+
+
+@pytest.mark.parametrize(("task", "kinds", "guessed"), [(None, 1, True), ("embeddings", 0, False), ("none", 1, None)])
+def test_a_guess_adds_a_check_and_a_named_task_replaces_it(stopwatch, task, kinds, guessed):
+    quality = narrowcast.optimize(mlp("embedding"), mlp_feeds(30), task=task, **ON_ORT).report["quality"]
+    assert (len(quality["output_kinds"]), (quality["task"] or {}).get("guessed")) == (kinds, guessed)
+    assert ("cosine" in quality["meaning"]) == (task != "none")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"task": "boxes"}, "detection, embeddings"),
+        ({"task": "ctc", "metric": "map"}, "not one of the task ctc"),
+        ({"task": "question-answering"}, "needs input_ids.*This model takes x"),
+        ({"metric": "map", "budget": 1}, "would allow any loss"),
+    ],
+)
+def test_a_task_that_does_not_fit_is_refused(stopwatch, arguments, cause):
+    with pytest.raises(narrowcast.InputError, match=cause):
+        narrowcast.optimize(mlp(), mlp_feeds(4), **arguments, **ON_ORT)
