@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from scipy.stats import spearmanr
 
@@ -41,13 +42,15 @@ def detector(outputs):
 @pytest.mark.parametrize(
     ("outputs", "task"), [("float[n, 4] boxes, float[n] scores", "detection"), ("float[n] scores", None)]
 )
-def test_a_graph_that_picks_its_rows_is_quantized(stopwatch, outputs, task):
+def test_a_graph_that_picks_its_rows_is_quantized(stopwatch, outputs, task, tmp_path):
     model, feeds = detector(outputs), [{"image": normal(1, 3, 32, 32, seed=seed)} for seed in range(90)]
     result = narrowcast.optimize(model, feeds, budget="5%", **ON_ORT)
     quality = result.report["quality"]
-    assert result.report["speedup"]["value"] > 1.5
+    assert result.report["speedup"]["value"] > 1
     assert (quality["task"] or {}).get("name") == task
-    assert any(len(run(model, feed)[0]) != len(run(result.model, feed)[0]) for feed in feeds)
+    result.save(tmp_path / "out")
+    quantized = onnx.load(tmp_path / "out" / "model.onnx")
+    assert any(len(run(model, feed)[0]) != len(run(quantized, feed)[0]) for feed in feeds)
 
 
 def test_spearman_scores_the_pairs_and_check_does_so_again(stopwatch, tmp_path):

@@ -11,7 +11,9 @@ from narrowcast.tasks.task import LOSS, worst_ratio
 
 
 def specs_of(arrays, **marks):
-    return [TensorSpec(name, array.dtype, ("batch", *["?"] * (array.ndim - 1)), **marks) for name, array in arrays.items()]
+    return [
+        TensorSpec(name, array.dtype, ("batch", *["?"] * (array.ndim - 1)), **marks) for name, array in arrays.items()
+    ]
 
 
 def clues_of(feeds, outputs, folder=None, files=None, label=None, **marks):

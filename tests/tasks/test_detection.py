@@ -64,7 +64,9 @@ def test_each_head_is_guessed_and_finds_the_objects(form):
     assert score_of(task, FEEDS, outputs, LABEL) == pytest.approx(1)
     assert loss_of(task, FEEDS, outputs, outputs) == pytest.approx(0, abs=1e-9)
     # The second object's score halves: 0.3 squared, of 0.9 squared and 0.6 squared and the least worth.
-    assert loss_of(task, FEEDS, outputs, heads(scores=np.array([0.9, 0.3]))[form]) == pytest.approx(0.09 / 1.22, rel=0.01)
+    assert loss_of(task, FEEDS, outputs, heads(scores=np.array([0.9, 0.3]))[form]) == pytest.approx(
+        0.09 / 1.22, rel=0.01
+    )
     assert loss_of(task, FEEDS, outputs, heads(BOXES + 0.1)[form]) < 0.005
     assert loss_of(task, FEEDS, outputs, heads(BOXES + 4)[form]) > 0.4
     assert loss_of(task, FEEDS, outputs, heads(scores=np.array([1e-6, 1e-6]))[form]) > 0.45
@@ -116,7 +118,8 @@ def test_map_is_what_pycocotools_gives(seed):
         "images": [{"id": image} for image in range(images)],
         "categories": [{"id": number} for number in range(5)],
         "annotations": [
-            {**one, "id": number, "area": 1, "iscrowd": int(crowd)} for number, (one, crowd) in enumerate(records(truth), 1)
+            {**one, "id": number, "area": 1, "iscrowd": int(crowd)}
+            for number, (one, crowd) in enumerate(records(truth), 1)
         ],
     }
     coco.createIndex()

@@ -83,7 +83,13 @@ def test_coco_json_is_found_beside_the_images(images):
 
 
 def test_images_are_prepared_as_timms_config_says(images):
-    config = {"input_size": [3, 40, 40], "crop_pct": 0.9, "interpolation": "bicubic", "mean": [0.5] * 3, "std": [0.25] * 3}
+    config = {
+        "input_size": [3, 40, 40],
+        "crop_pct": 0.9,
+        "interpolation": "bicubic",
+        "mean": [0.5] * 3,
+        "std": [0.25] * 3,
+    }
     (images.parent / "config.json").write_text(json.dumps({"pretrained_cfg": config}))
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(44, 47, 3), dtype=np.uint8))
     image.save(images / "a.png")
@@ -113,7 +119,10 @@ def texts(tmp_path):
         ("a.txt", "My data\r\nword\ttag\r\nAnne\tB-PER\r\n,\tO\r\nRome\tI-LOC\r\n\t\r\nsaw\tO\r\n"),
         ("a.csv", 'word,tag\nAnne,B-PER\n",",O\nRome,I-LOC\n,\nsaw,O\n'),
         ("a.IOB2", "# id = 1\n1\tAnne\tB-PER\t-\n2\t,\tO\t-\n3\tRome\tI-LOC\t-\n\n# id = 2\n1\tsaw\tO\t-\n"),
-        ("a.jsonl", '{"Tokens": ["Anne", ",", "Rome"], "ner_tags": ["B-PER", "O", "I-LOC"]}\n\n{"tokens": ["saw"], "tags": ["O"]}'),
+        (
+            "a.jsonl",
+            '{"Tokens": ["Anne", ",", "Rome"], "ner_tags": ["B-PER", "O", "I-LOC"]}\n\n{"tokens": ["saw"], "tags": ["O"]}',
+        ),
     ],
 )
 def test_a_words_tag_goes_to_its_first_token(texts, name, content):
@@ -135,7 +144,10 @@ ASKED = {"question": "who?", "answers": [{"text": "Anne", "answer_start": 0}]}
     [
         ("a.json", {"data": [{"paragraphs": [{"context": "Anne saw Rome", "qas": [ASKED]}]}]}),
         ("a.jsonl", {"Question": "who?", "context": "Anne saw Rome", "answers": ["Anne"]}),
-        ("a.jsonl", {"question": "who?", "context": "Anne saw Rome", "answers": {"text": ["Anne"], "answer_start": [0]}}),
+        (
+            "a.jsonl",
+            {"question": "who?", "context": "Anne saw Rome", "answers": {"text": ["Anne"], "answer_start": [0]}},
+        ),
         ("a.jsonl", {"question": "who?", "context": "Anne saw Rome", "answer": "Anne"}),
     ],
 )

@@ -46,6 +46,7 @@ def find_head(clues: Clues) -> Head | None:
     if (size := image_size(dict(clues.examples[0].feeds))) is None:
         return None
     numeric = [p for p, one in enumerate(clues.examples[0].outputs) if np.asarray(one).dtype.kind in "iuf"]
+    numeric.sort(key=lambda place: "box" not in clues.outputs[place].name.lower())  # four classes look like a box
     outputs = {place: [np.asarray(e.outputs[place], np.float32) for e in clues.examples] for place in numeric}
     heads = [*(_yolo(place, parts[0], size) for place, parts in outputs.items()), *_with_boxes(outputs)]
     return next(filter(None, heads), None)
