@@ -30,6 +30,8 @@ from narrowcast.report.terminal import Bars, as_text
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.same_noise import open_repeatable
+from narrowcast.search.data_dependent import leave_out_bad_samples
 from narrowcast.search.padding import compare_filled
 from narrowcast.store.folder import PLAN, REPORT, read_stored
 from narrowcast.store.plan_file import PlanFile
@@ -106,6 +108,7 @@ def check(
         )
         scoring, fallbacks = saved_scoring(report, samples, reader, budget, metric, evaluate, higher_is_better)
         scoring.check_samples(samples, reader, data_options.get("labels"))
+        notes += leave_out_bad_samples(samples, original.network)
         open_float = partial(original.open_file, original.network.runnable)
         if isinstance(reader, GenerationReader):
             reader.add_long_texts(samples)
@@ -113,7 +116,7 @@ def check(
             add_saved_probes(report, samples, replace(original.in_float, running=open_float))
         evaluator = _evaluator(original, open_float, samples, reader, scoring, plan.unpadded if plan else None)
         try:
-            runner = stack.enter_context(context.open(launch))
+            runner = stack.enter_context(open_repeatable(original.network, launch, context.open))
             candidate = _Saved(runner, plan is None or plan.plan.mixes_rows)
             quality = evaluator.check(candidate, samples.search, "Running the result")
             # A plan that was built without data has no measured loss in its report.

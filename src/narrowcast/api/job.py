@@ -31,6 +31,7 @@ from narrowcast.report.sensitivity import rank_layers
 from narrowcast.runtimes.target import Target
 from narrowcast.search.candidates import add_original, analysis_target, open_baseline
 from narrowcast.search.cluster_scoring import ClusterScoring
+from narrowcast.search.data_dependent import leave_out_bad_samples, spread_by_time
 from narrowcast.search.loop import Search
 from narrowcast.search.outcome import Goal, Outcome
 from narrowcast.search.recipes import filter_by_pins, gather_recipes
@@ -81,6 +82,7 @@ class Job:
             data, options, shapes=serving.input_dims, labels=scoring.labels, task=scoring.named_task
         )
         samples = self._read_samples(reader, options)
+        self.notes += leave_out_bad_samples(samples, network)
         timed = self._typical_call(samples, serving)
         fit_shapes(network, [target.capabilities for target in self.targets], samples, timed)
         offers = (
@@ -178,6 +180,8 @@ class Job:
         testbed.spread = served_calls(samples, network.inputs, self._batch(serving), seconds)
         if testbed.spread and samples.stacker:  # a batch is as long as its longest sample, and not as the typical one
             testbed.feeds = sorted(testbed.spread, key=call_size)[len(testbed.spread) // 2]
+        serve = partial(serving_feed, inputs=network.inputs, batch=self._batch(serving), shapes={})
+        spread_by_time(testbed, self._baseline, samples, seconds, serve)
 
     def _batch(self, serving: Serving) -> int | None:
         is_free = any(spec.shape and not spec.fixed(0) for spec in self.model.network.inputs)

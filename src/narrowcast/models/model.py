@@ -34,6 +34,7 @@ from narrowcast.quantization.network import Network
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import cpu_targets
 from narrowcast.runtimes.runner import Runner
+from narrowcast.runtimes.same_noise import draws_noise, open_repeatable
 from narrowcast.runtimes.target import Target
 
 _MOST_SAMPLES = 256
@@ -76,7 +77,11 @@ class Model(Generic[Graph]):
     def open_file(self, file: Path) -> Runner:
         """Its own file, or one that was made from it, in float on the first target that loads it."""
         launches = [self.context.float_launch(target, file) for target in self.cpu_targets]
-        return self.context.open_first(launches, self.name or "the model")[1]
+        launch, runner, _ = self.context.open_first(launches, self.name or "the model")
+        if not draws_noise(self.network):
+            return runner
+        runner.close()
+        return open_repeatable(self.network, launch, self.context.open)
 
     @property
     def in_float(self) -> RunnableGraph:

@@ -36,6 +36,7 @@ class Network(ABC):
     source: Path
     source_files: list[Path]
     """The user's own files, which no output may replace."""
+    op_types: Sequence[str] = ()
     has_halves = False
     """It came with 16-bit floats in it."""
     unpadding: Unpadding | None = None

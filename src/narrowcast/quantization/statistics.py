@@ -13,6 +13,8 @@ _BLOCKS = 32
 _EXTREME_SHARE = 1 / 1024
 # How many times wider than its own a range may be that a tensor shares with others: two bits.
 _MOST_WIDENING = 4
+RARE_SHARE = 1 / 4
+"""Where more of the samples than this hold inf or NaN, that is how the model works."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Observation:
     """A tensor that no weights read has no channels, and each element counts as a row."""
     row_count: float
     """In all the feeds."""
+    bad_calls: int = 0
+    """The feeds on which it held inf or NaN. They count for nothing else."""
 
     @property
     def unseen_range(self) -> tuple[np.ndarray, np.ndarray]:
@@ -72,14 +76,17 @@ class Observer:
         self._total: np.ndarray | float = 0.0
         self._count = 0
         self._calls = 0
+        self._bad_calls = 0
         self._usable = True
 
     def add(self, low: np.ndarray, high: np.ndarray, total: np.ndarray, count: int, rows: np.ndarray) -> None:
         """`rows` is this feed's share of the row sample; the caller keeps their total fixed."""
         if not count:
             return
-        same_width = not self._ranges or low.shape == self._ranges[0][0].shape
-        self._usable &= same_width and bool(np.isfinite([low, high, total]).all())
+        if not np.isfinite([low, high, total]).all():
+            self._bad_calls += 1
+            return
+        self._usable &= not self._ranges or low.shape == self._ranges[0][0].shape
         if not self._usable:
             return
         block = self._calls % _BLOCKS
@@ -94,7 +101,7 @@ class Observer:
 
     @property
     def is_usable(self) -> bool:
-        return self._usable and bool(self._rows[0])
+        return self._usable and bool(self._rows[0]) and self._bad_calls <= RARE_SHARE * (self._calls + self._bad_calls)
 
     @classmethod
     def pooled(cls, observers: Sequence[Observer]) -> Observer | None:
@@ -115,7 +122,7 @@ class Observer:
         return pool
 
     def finish(self, weight_reach: np.ndarray | None) -> Observation | None:
-        """None if the tensor held inf or NaN, or nothing at all: no scale would be right for it."""
+        """None if the tensor often held inf or NaN, or nothing at all: no scale would be right for it."""
         if not self.is_usable:
             return None
         mean = np.asarray(self._total / self._count, np.float32)
@@ -128,7 +135,8 @@ class Observer:
         blocks = np.array(self._ranges)
         low, high = blocks[:, 0].min(axis=0), blocks[:, 1].max(axis=0)
         statistics = TensorStatistics(low, high, mean, deviation, components, weight_reach)
-        return Observation(statistics, np.concatenate(self._rows[0]), blocks, self._count / self._calls, self._count)
+        rows = np.concatenate(self._rows[0])
+        return Observation(statistics, rows, blocks, self._count / self._calls, self._count, self._bad_calls)
 
 
 def _leading_components(standardized: np.ndarray) -> np.ndarray:

@@ -119,6 +119,11 @@ def list_warnings(outcome: Outcome, testbed: Testbed, evidence: Evidence, object
             "Layers stayed in float where a tensor held inf or NaN, was empty, "
             f"or lies in a branch that no sample reached: {some(unusable)}."
         )
+    if bad := {name: seen.bad_calls for name, seen in testbed.quantizer.observations.items() if seen.bad_calls}:
+        warnings.append(
+            f"On {max(bad.values())} of the samples these tensors held inf or NaN, so the others gave their ranges: "
+            f"{some(list(bad))}. A quantized model may turn such values into ordinary numbers."
+        )
     if any(choice.format.dynamic for _, choice in plan.choices):
         warnings.append(
             "Dynamic int8 takes its scales from the whole batch, so a row's result depends on its batch mates."

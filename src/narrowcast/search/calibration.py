@@ -46,7 +46,7 @@ def _to_arrays(observations: Mapping[str, Observation]) -> Arrays:
     for number, seen in enumerate(observations.values()):
         parts = {name: getattr(seen.statistics, name) for name in _STATISTICS}
         parts |= {"rows": seen.rows, "block_ranges": seen.block_ranges}
-        parts |= {"rows_per_call": seen.rows_per_call, "row_count": seen.row_count}
+        parts |= {"rows_per_call": seen.rows_per_call, "row_count": seen.row_count, "bad_calls": seen.bad_calls}
         arrays |= {f"{number}.{name}": np.asarray(part) for name, part in parts.items()}
     return arrays
 
@@ -59,6 +59,7 @@ def _from_arrays(arrays: Arrays) -> dict[str, Observation]:
             arrays[f"{number}.block_ranges"],
             float(arrays[f"{number}.rows_per_call"]),
             float(arrays[f"{number}.row_count"]),
+            int(arrays.get(f"{number}.bad_calls", 0)),
         )
         for number, tensor in enumerate(arrays["tensors"].tolist())
     }

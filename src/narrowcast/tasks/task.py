@@ -116,7 +116,8 @@ class FloatTask(Task):
         reference, output = reference.astype(np.float64), output.astype(np.float64)
         real = np.abs(reference) < MASKED_SCORE
         if not real.all() or not np.isfinite(output).all():
-            if (real != (np.abs(output) < MASKED_SCORE)).any():
+            # Where the float model gives NaN, it has no answer to keep.
+            if (real != (np.abs(output) < MASKED_SCORE))[~np.isnan(reference)].any():
                 return (np.inf, 1), 0
             reference, output = np.where(real, reference, self.filler), np.where(real, output, self.filler)
         return self.compare_finite(reference, output)

@@ -81,6 +81,7 @@ def test_noise_is_no_loss_and_the_saved_file_stays_random(stopwatch, target, tmp
     runner = narrowcast.load(folder, threads=1)
     assert np.std(runner(FEEDS[0])[0] - runner(FEEDS[0])[0]) > 0.5
     assert narrowcast.verify(model, folder, FEEDS[:2])
+    assert narrowcast.check(folder, FEEDS, model=model)
     replayed = narrowcast.optimize(model, FEEDS, plan=folder / "plan.json", threads=1)
     assert replayed.report["quality"]["loss"]["value"] == pytest.approx(
         result.report["quality"]["loss"]["value"], rel=1e-3
