@@ -44,7 +44,8 @@ def load_pretrained(name: str) -> Any:
     finally:
         if shows_bars:
             transformers.logging.enable_progress_bar()
-    if missing := sorted(loading["missing_keys"]):
+    # Speech encoders mask their frames with that vector only while they train, and many are saved without it.
+    if missing := sorted(key for key in loading["missing_keys"] if not key.endswith("masked_spec_embed")):
         raise InputError(f"{name} has no weights for {missing[0]}, which would be random. Load it and give the module.")
     return model
 
