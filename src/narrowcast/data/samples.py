@@ -24,7 +24,7 @@ from narrowcast.data.readers.lengths import cut_length
 from narrowcast.data.readers.model_files import ModelFiles
 from narrowcast.data.readers.objects import SOURCE, as_item, check_collated, names_in, read_objects
 from narrowcast.data.readers.paths import read_path
-from narrowcast.data.readers.reading import PAIR, Reading
+from narrowcast.data.readers.reading import PAIR, Medium, Reading
 from narrowcast.data.signature import TensorSpec, as_numpy, kind_of, require_names
 from narrowcast.data.spool import Spool
 from narrowcast.data.stacking import Stacker
@@ -131,6 +131,11 @@ class SampleReader:
     def label_problem(self) -> str | None:
         """Why no metric can use the labels, once the data has been read."""
         return self._reading.label_problem
+
+    @property
+    def medium(self) -> Medium:
+        """What the user's samples were, once they have been read."""
+        return self._reading.medium
 
     @property
     def preparation(self) -> Preparation:

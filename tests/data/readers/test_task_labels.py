@@ -121,7 +121,8 @@ def texts(tmp_path):
         ("a.IOB2", "# id = 1\n1\tAnne\tB-PER\t-\n2\t,\tO\t-\n3\tRome\tI-LOC\t-\n\n# id = 2\n1\tsaw\tO\t-\n"),
         (
             "a.jsonl",
-            '{"Tokens": ["Anne", ",", "Rome"], "ner_tags": ["B-PER", "O", "I-LOC"]}\n\n{"tokens": ["saw"], "tags": ["O"]}',
+            '{"Tokens": ["Anne", ",", "Rome"], "ner_tags": ["B-PER", "O", "I-LOC"]}\n\n'
+            '{"tokens": ["saw"], "tags": ["O"]}',
         ),
     ],
 )

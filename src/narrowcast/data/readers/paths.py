@@ -96,5 +96,6 @@ def _check_size(files: Sequence[Path], folder: Path) -> None:
 def _media(files: Labelled, source: Path, reading: Reading) -> Iterable[Item]:
     if reading.task == "detection":
         files = label_boxes([file for file, _ in files], source, reading)
-    read = audio.read_audio if _kind(files[0][0]) == "sound" else images.read_images
+    reading.medium = "sound" if _kind(files[0][0]) == "sound" else "images"
+    read = audio.read_audio if reading.medium == "sound" else images.read_images
     return read(files, source, reading)

@@ -11,15 +11,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from narrowcast.data import hub
-from narrowcast.data.readers.reading import Reading, read_json
+from narrowcast.data.readers.reading import Medium, Reading, read_json
 from narrowcast.errors import InputError, brief
 
 PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _TIMM = "pretrained_cfg"
-Medium = Literal["images", "sound"]
 _SECTIONS = {"images": ("image_processor",), "sound": ("feature_extractor", "audio_processor")}
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type", "audio_processor_type")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
 Row = TypeVar("Row")
+Medium = Literal["arrays", "text", "images", "sound"]
 Item = dict[str, Any]
 """One feed, unchecked, and its label if it has one."""
 PAIR = "\0pair"
@@ -50,6 +51,7 @@ class Reading:
         self._configs: dict[tuple[str | None, str], dict[str, Any]] = {}
         self.is_causal = False
         """The model continues a text, so the lines of a .txt file are one text."""
+        self.medium: Medium = "arrays"
         self.task: str | None = None
         """As the user or their metric named it. It says which form the labels have."""
         self.takes_transcripts = False

@@ -23,7 +23,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, brief
 
 SUFFIXES = (*text_rows.SUFFIXES, ".json", *tagged.SUFFIXES)
-_FROM_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+FROM_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 def takes_text(inputs: Sequence[TensorSpec]) -> bool:
@@ -31,11 +31,11 @@ def takes_text(inputs: Sequence[TensorSpec]) -> bool:
 
 
 def read_text(path: Path, reading: Reading) -> Iterator[Item]:
-    inputs = reading.inputs
+    inputs, reading.medium = reading.inputs, "text"
     takes_strings = len(inputs) == 1 and inputs[0].dtype.hasobject
-    if not takes_strings and (others := [spec for spec in inputs if spec.name not in _FROM_TEXT]):
+    if not takes_strings and (others := [spec for spec in inputs if spec.name not in FROM_TEXT]):
         raise InputError(
-            f"{path} is text, which gives only {', '.join(_FROM_TEXT)}, but the model takes {others[0]}. "
+            f"{path} is text, which gives only {', '.join(FROM_TEXT)}, but the model takes {others[0]}. "
             "Give its inputs in an .npz file."
         )
     is_prose = path.suffix.lower() == ".txt" and not takes_strings and reading.is_causal
@@ -43,13 +43,13 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
         yield from _windows(path, reading)
         return
     rows = _choose_reader(path, reading)(path, reading)
-    batches = reading.batches(rows, _fixed(inputs, 0))
+    batches = reading.batches(rows, fixed_size(inputs, 0))
     if takes_strings:
         for batch in batches:
             yield reading.labelled(_strings(batch, inputs[0], path), [row.label for row in batch])
         return
-    length = cut_length(reading, _fixed(inputs, 1))
-    encoder = TextEncoder(reading, length, _fixed(inputs, 1))
+    length = cut_length(reading, fixed_size(inputs, 1))
+    encoder = TextEncoder(reading, length, fixed_size(inputs, 1))
     takes_positions = any(spec.name == "position_ids" for spec in inputs)
     start = first_position(model_config(reading)) if takes_positions else 0
     left, cut = len(rows), 0
@@ -61,7 +61,7 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
         calls, were_cut = [], np.zeros(len(batch), bool)
         for side in sides:
             encodings, side_was_cut = _encode(side, encoder, path)
-            arrays = _arrays(encodings, start)
+            arrays = token_arrays(encodings, start)
             calls.append({spec.name: arrays[spec.name].astype(spec.dtype) for spec in inputs})
             were_cut |= side_was_cut
         cut += int(were_cut[:left].sum())  # the last batch may repeat its rows
@@ -90,19 +90,19 @@ def _choose_reader(path: Path, reading: Reading) -> Callable[[Path, Reading], li
 
 
 def _windows(path: Path, reading: Reading) -> Iterator[Item]:
-    inputs, fixed = reading.inputs, _fixed(reading.inputs, 1)
+    inputs, fixed = reading.inputs, fixed_size(reading.inputs, 1)
     length = cut_length(reading, fixed) or WINDOW
     length = length if fixed or reading.option("max_length") else min(length, WINDOW)
     encoder = TextEncoder(reading, None, fixed)
     reading.notes.append(f"The lines of {path.name} were joined, and cut into windows of {length} tokens.")
-    windows, size = read_windows(path, encoder, length), _fixed(inputs, 0) or 1
+    windows, size = read_windows(path, encoder, length), fixed_size(inputs, 0) or 1
     while batch := list(islice(windows, size)):
         tokens, mask = np.array([encoder.pad(window) for window in islice(cycle(batch), size)]).swapaxes(0, 1)
         arrays = from_tokens(tokens, 0) | {"attention_mask": mask}
         yield {spec.name: arrays[spec.name].astype(spec.dtype) for spec in inputs}
 
 
-def _fixed(inputs: Sequence[TensorSpec], axis: int) -> int | None:
+def fixed_size(inputs: Sequence[TensorSpec], axis: int) -> int | None:
     return next(filter(None, (spec.fixed(axis) for spec in inputs)), None)
 
 
@@ -125,7 +125,7 @@ def _encode(rows: Sequence[TextRow], encoder: TextEncoder, path: Path) -> tuple[
         ) from error
 
 
-def _arrays(encodings: Sequence[Any], start: int) -> Item:
+def token_arrays(encodings: Sequence[Any], start: int) -> Item:
     """Every array that text gives. `start` is the first token's position."""
     mask = np.array([row.attention_mask for row in encodings], np.int64)
     return {
