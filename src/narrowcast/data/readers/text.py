@@ -84,8 +84,8 @@ def _choose_reader(path: Path, reading: Reading) -> Callable[[Path, Reading], li
         _, first = next(json_objects(read_utf8(path), path), (0, {}))
         named = [column_key(given)] if (given := reading.option("text_column")) else tagged.WORDS
         lists = [name for name, cell in first.items() if isinstance(cell, list) and column_key(name) in named]
-        is_plain = "text" in map(column_key, first) and not given and reading.task != "token-labels"
-        return read_tagged if lists and not is_plain and (reading.task == "token-labels" or not given) else read_rows
+        has_text = any(isinstance(cell, str) and column_key(name) in text_rows.KNOWN for name, cell in first.items())
+        return read_tagged if lists and (given or reading.task == "token-labels" or not has_text) else read_rows
     return read_tagged if reading.task == "token-labels" and tagged.has_tags(read_utf8(path)) else read_rows
 
 

@@ -38,7 +38,7 @@ _PAIRS = (
 
 _TEXTS = ("text", "sentence")
 
-_KNOWN = {*_TEXTS, *LABELS, *(name for pair in _PAIRS for name in pair)}
+KNOWN = {*_TEXTS, *LABELS, *(name for pair in _PAIRS for name in pair)}
 
 _ABSENT = object()
 
@@ -58,7 +58,7 @@ def read_rows(path: Path, reading: Reading) -> list[TextRow]:
         header, records = _objects(content, path)
     else:
         given = set(map(column_key, filter(None, named)))
-        found = find_header(content, _KNOWN, given)
+        found = find_header(content, KNOWN, given)
         # Spreadsheets save tab-separated tables as .txt.
         is_table = found.separator == "\t" and found.known > bool(found.above)
         if path.suffix.lower() == ".txt" and not given and not is_table:
