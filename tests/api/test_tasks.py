@@ -1,6 +1,7 @@
 """Searches that are judged by a task, from the user's files to `check`."""
 
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -100,3 +101,11 @@ def test_a_guess_adds_a_check_and_a_named_task_replaces_it(stopwatch, task, kind
 def test_a_task_that_does_not_fit_is_refused(stopwatch, arguments, cause):
     with pytest.raises(narrowcast.InputError, match=cause):
         narrowcast.optimize(mlp(), mlp_feeds(4), **arguments, **ON_ORT)
+
+
+def test_a_model_of_timm_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(narrowcast.InputError, match="pip install timm"):
+        narrowcast.optimize(tmp_path, "random", **ON_ORT)
