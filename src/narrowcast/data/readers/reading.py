@@ -23,7 +23,7 @@ Item = dict[str, Any]
 """One feed, unchecked, and its label if it has one."""
 PAIR = "\0pair"
 """An item's key for a second feed. No input has such a name."""
-_KEPT = ("tokenizer", *IMAGE_OPTIONS)
+_KEPT = ("tokenizer", "max_length", *IMAGE_OPTIONS)
 
 
 class Reading:
