@@ -15,10 +15,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from narrowcast.backends.onnx.analysis.lengths import Dim as Dim
+from narrowcast.backends.onnx.analysis.lengths import Lengths
 from narrowcast.backends.onnx.analysis.operands import COMPARISONS
 from narrowcast.backends.onnx.editing import attribute, axis_size, bodies, constant, is_op, operand, rank, required
 
-Dim = int | str
 _LONGEST_SHAPE = 16
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Where", *COMPARISONS)
 
@@ -41,6 +42,7 @@ class ShapeFacts:
         self._labels: dict[str, str] = {}
         self._at_most: dict[str, str] = {}
         self._in_body = False
+        self._lengths = Lengths(self._unknown)
         for value in model.graph.inputs:
             if value.shape is not None:
                 self._dims[value] = [self._input_dim(size, twins) for size in value.shape]
@@ -92,6 +94,8 @@ class ShapeFacts:
                 value.shape = None if dims is None else ir.Shape(dims)
         if node.domain == "" and (contents := self._follow_contents(node)) is not None:
             self._contents[node.outputs[0]] = contents
+        elif rank(node.outputs[0]) in (0, 1) and (length := self._lengths.computed_by(node, self.contents)):
+            self._contents[node.outputs[0]] = length
 
     def _visit_bodies(self, node: ir.Node) -> None:
         outer, self._in_body = self._in_body, True
@@ -149,6 +153,8 @@ class ShapeFacts:
             second = self.dims(node.inputs[1])
             if first and second and min(len(first), len(second)) >= 2:
                 return [*(self._broadcast([first[:-2], second[:-2]]) or []), first[-2], second[-1]]
+        if is_op(node, "Conv") and first and (weight := self.dims(node.inputs[1])):
+            return self._lengths.after_conv(node, first, weight)
         if is_op(node, "Expand"):
             return self._broadcast([first, self.contents(node.inputs[1])])
         if is_op(node, "ConstantOfShape"):
@@ -199,6 +205,11 @@ class ShapeFacts:
                     result = list(source)
                     result[axis] = name = self._unknown()
                     self._at_most[name] = length
+                    return result
+            case [[0], [int(end)], [int(axis)]] | [[0], [int(end)], [int(axis)], [1]] if end < 0:
+                if trimmed := self._lengths.after_trim(source[axis], -end):  # as after a kernel of even size
+                    result = list(source)
+                    result[axis] = trimmed
                     return result
         return None
 

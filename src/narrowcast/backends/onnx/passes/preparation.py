@@ -9,6 +9,7 @@ from narrowcast.backends.onnx.passes.constants import fold_constants
 from narrowcast.backends.onnx.passes.fused import expand_fused_ops
 from narrowcast.backends.onnx.passes.half_precision import widen_halves
 from narrowcast.backends.onnx.passes.heads import respell_heads
+from narrowcast.backends.onnx.passes.idle import drop_open_masks, fold_instance_gains
 from narrowcast.backends.onnx.passes.pools import shield_pools
 from narrowcast.backends.onnx.passes.reshapes import fix_reshapes, fold_shapes, split_gemms, unflatten_matmuls
 from narrowcast.backends.onnx.passes.scales import fold_scales
@@ -30,10 +31,12 @@ PREPARATION = (
     Pass("unflatten_matmuls", unflatten_matmuls),
     Pass("join_transposes", join_transposes),
     Pass("scale_scores_once", scale_scores_once),
+    Pass("drop_open_masks", drop_open_masks),
     Pass("drop_nan_guards", drop_nan_guards),
     Pass("fuse_gelu", fuse_gelu),
     Pass("fuse_layer_norm", fuse_layer_norm),
     Pass("fold_scales", fold_scales),
+    Pass("fold_instance_gains", fold_instance_gains),
     Pass("slice_early", slice_early),
     Pass("shield_pools", shield_pools),
     Pass("name_outer_inputs", name_outer_inputs),
