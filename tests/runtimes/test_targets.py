@@ -43,7 +43,7 @@ SUM_AND_PRODUCT = """g (float[n, 4] a, float[n, 4] b) => (float[n, 4] sum, float
         name for name, found in TARGETS.items() if found.capabilities.reads == "onnx" and not found.runtime.absence()
     ]
 )
-def target(request):
+def target(request, cold_web):
     return TARGETS[request.param]
 
 
@@ -72,6 +72,8 @@ def needs_python(target):
 @pytest.fixture(params=["here", "in a worker"])
 def runner(request, target, tmp_path):
     needs_free_shapes(target)
+    if request.param == "in a worker":
+        needs_python(target)
     launch = Launch(
         target, saved(parse(SUM_AND_PRODUCT), tmp_path / "model.onnx"), target.capabilities.float_options, 1
     )

@@ -47,7 +47,10 @@ class WebRuntime(OrtRuntime):
         return self.package()["version"].partition("-")[0]
 
     def scaled_note(self, format: Format) -> str:
-        return Runtime.scaled_note(self, format)
+        in_groups = format.is_integer and format.in_groups
+        return (
+            "It expands the weights as it loads, and multiplies in f32." if in_groups else super().scaled_note(format)
+        )
 
     def open(self, path: Path, options: Options, threads: int | None) -> WebRunner:
         return WebRunner(path, _settings(options), threads or _THREADS)
