@@ -23,7 +23,7 @@ ARGUMENTS = {
     "optimize": (
         "model data evaluate higher_is_better budget objective targets threads time_limit workdir",
         """plan metric output_kinds op_libraries batch input_dims portable recipes calibration methods keep_f32 pins
-        cross trace progress example_inputs cluster state outputs""",
+        cross trace progress example_inputs cluster state outputs task""",
     ),
     "convert": (
         "model dt output data target",
@@ -41,7 +41,7 @@ ARGUMENTS = {
 }
 DATA_OPTIONS = (
     "labels tokenizer max_length text_column pair_column preprocessor resize crop pixel_scale mean std layout "
-    "channel_order"
+    "channel_order letterbox"
 )
 SHARED = "--data --output -o --op-library --quiet -q " + " ".join(
     f"--{o.replace('_', '-')}" for o in DATA_OPTIONS.split()
@@ -49,7 +49,7 @@ SHARED = "--data --output -o --op-library --quiet -q " + " ".join(
 FLAGS = {
     "optimize": f"""{SHARED} --budget --target --objective --metric --output-kind --threads --batch --input-dim
         --time-limit --portable --recipe --calibration --method --keep-f32 --pin --plan --workdir --trace --trace-dir
-        --cross --cluster --state --outputs --json""",
+        --cross --cluster --state --outputs --task --json""",
     "generate": "--max-new-tokens --language --raw --threads",
     "convert": f"{SHARED} --dt --target --keep-f32 --pin --ops --convert-io --portable --calibration --method --json",
     "verify": f"""{SHARED} --target --other-target --tolerance --atol --rtol --seed --fill0 --fill1 --input-dim --per-op
