@@ -54,6 +54,8 @@ class Layer:
     """It is a table whose transpose a MatMul reads, as a language model's head does."""
     twin: str | None = None
     """An earlier layer with the same weights, in another branch or body."""
+    sets_length: bool = False
+    """Its result goes into durations, which are rounded and added up to give the length of an output."""
 
     @property
     def input_roles(self) -> list[str]:

@@ -74,6 +74,8 @@ class Planner:
 
     def _why_float(self, site: SiteSearch, claim: Claim | None) -> str | None:
         layer = site.layer
+        if claim is None and layer.sets_length:
+            return "it decides how long an output is"
         if claim is None:
             return self._obstacle(layer, site.recipe, self.for_size) or layer.type.why_float(site)
         if not claim.format.is_scaled:

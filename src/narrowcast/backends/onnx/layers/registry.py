@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from narrowcast.backends.onnx.analysis.durations import find_duration_nodes
 from narrowcast.backends.onnx.editing import bodies, is_op
 from narrowcast.backends.onnx.layers import attention, contraction, conv, embedding, matmul, recurrent
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, Surroundings
@@ -30,7 +31,8 @@ LAYERS: tuple[type[GraphLayer], ...] = (
 
 def find_layers(graph: ir.Graph) -> list[GraphLayer]:
     """In `graph`, and in the bodies of its control flow."""
-    layers = _pair_twins(_match_layers(graph))
+    layers, durations = _pair_twins(_match_layers(graph)), find_duration_nodes(graph)
+    layers = [replace(f, layer=replace(f.layer, sets_length=True)) if f.node in durations else f for f in layers]
     return [found.tie(layers) if isinstance(found, embedding.EmbeddingLayer) else found for found in layers]
 
 
