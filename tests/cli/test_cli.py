@@ -47,7 +47,13 @@ def test_text_through_the_tokenizer_beside_the_model(cli, stopwatch, tmp_path):
     status, out, err = cli("optimize", "model.onnx", "--data", "lines.txt", "-o", "out", *QUICK)
     assert status == 0
     assert "Calibrating" in err
-    for part in ("Chose int8 qdq on ort-cpu", "Speed-up", "95% interval", "y as values", "narrowcast.load('out')"):
+    for part in (
+        "Chose int8 weights and inputs on ort-cpu",
+        "Speed-up",
+        "95% interval",
+        "y as values",
+        "narrowcast.load('out')",
+    ):
         assert part in out
     assert cli("run", "out", "--data", "lines.txt", "--tokenizer", "tokenizer.json", "-o", "y.npz")[0] == 0
     assert np.load("y.npz")["y/1"].shape == (1, 6, 64)

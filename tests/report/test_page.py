@@ -182,7 +182,7 @@ def test_sensitivity_gives_way_to_the_time_limit_and_its_failure_costs_nothing_e
     monkeypatch.setattr("narrowcast.search.sensitivity.read_switched", refuse)
     report = optimize().report
     assert report["not_measured"] == {"sensitivity": "the run for it failed: no such op"}
-    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.")
+    assert report["verdict"].startswith("Chose int8 weights and inputs on ort-cpu.")
     monkeypatch.setattr(Clock, "remaining", property(lambda clock: min(clock.limit, 1.0)))
     assert optimize(time_limit=1000).report["not_measured"] == {"sensitivity": "the time limit came first"}
 

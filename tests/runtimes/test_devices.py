@@ -156,7 +156,7 @@ def test_the_one_sensitive_layer_falls_back_and_the_plan_replays(name, family, t
     settings = {"budget": "0.01%" if family == "f16" else "0.2%", "output_kinds": {"y": "values"}}
     report, first = built(tmp_path / "a", model, feeds, name, recipes=family, **settings)
     layers = json.loads((tmp_path / "a/plan.json").read_text())["layers"]
-    assert "fell back" in report["verdict"]
+    assert " of 3 layers" in report["verdict"]
     assert [layers[name]["weight"]["format"] == "f32" for name in ("a_node", "fragile_node")] == [False, True]
     assert built(tmp_path / "b", model, None, None, plan=tmp_path / "a")[1] == first
 

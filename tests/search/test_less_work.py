@@ -59,7 +59,7 @@ def test_by_default_what_is_not_needed_is_pruned_and_the_plan_replays(tmp_path):
     assert all(block["before"] > block["after"] for block in left_out["pruned"])
     assert loss_of(folder, model, layer_feeds(50, seed=1)) < 0.01
     assert "fitted to the samples" in result.report["verdict"]
-    assert left_out["unfitted"]["name"] in result.report["verdict"]
+    assert left_out["unfitted"]["description"] in result.report["verdict"]
     assert left_out["unfitted"]["latency_ms"]["value"] > result.report["latency_ms"]["value"]
     assert left_out["pruned"][0]["layer"] in (folder / "report.html").read_text()
     narrowcast.optimize(model, plan=folder).save(tmp_path / "again")

@@ -53,7 +53,7 @@ def test_no_more_candidates_are_scored_than_allowed():
 
 def test_any_loss_is_still_measured():
     report = search(Policy(must_quantize=True, any_loss=True), budget=0).report
-    assert report["verdict"].startswith("Chose int8 qdq")
+    assert report["verdict"].startswith("Chose int8 weights and inputs")
     assert report["quality"]["loss"]["value"] > 0
     assert report["quality"]["in_budget"] is False
 

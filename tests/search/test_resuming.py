@@ -63,6 +63,10 @@ class Evaluator:
         return self.offset - error_energy(run(mlp(), feed := {"x": normal(20, 64)}), runner(feed))
 
 
+def chosen_name(report):
+    return next(trial["name"] for trial in report["trials"] if trial["status"] == "chosen")
+
+
 def test_a_finished_search_repeats_nothing_and_keeps_nothing_large(stopwatch, opened):
     first = optimize(budget="0.02%").report
     assert any("fell back" in trial["name"] for trial in first["trials"])
@@ -87,12 +91,13 @@ def test_ctrl_c_gives_the_best_so_far_and_the_rest_is_done_later(stopwatch, time
         optimize(evaluate=Evaluator(stop_at=5), **settings)
     stop.value.result.save("out")
     report = json.loads(Path("out/report.json").read_text())
-    assert report["verdict"].startswith("The search was interrupted. The best so far is int8 qoperator on ort-cpu.")
+    assert report["verdict"].startswith("The search was interrupted. The best so far is int8 weights and inputs")
+    assert chosen_name(report) == "int8 qoperator"
     assert [trial["status"] for trial in report["trials"] if trial["name"] == "int8 qdq"] == ["not scored"]
     assert b"MatMulIntegerToFloat" in Path("out/model.onnx").read_bytes()
     stopwatch.groups.clear()
     report = optimize(evaluate=(evaluate := Evaluator()), **settings).report
-    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.") and not report["interrupted"]
+    assert chosen_name(report) == "int8 qdq" and not report["interrupted"]
     assert (evaluate.calls, stopwatch.groups, report["measurements"]["new"]) == (2, [], 2)  # and sensitivity
 
 
@@ -157,7 +162,7 @@ def test_a_full_disk_is_one_message_and_no_candidates_failure(cli, monkeypatch):
     assert not Path("out").exists()
     assert "model.onnx" not in files("out.trials")
     report = json.loads(cli(*COMMAND, "--recipe=qdq", "--json", "--budget=10%")[1])
-    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.")
+    assert chosen_name(report) == "int8 qdq"
     assert report["measurements"]["reused"] == 2
     with pytest.raises(narrowcast.InputError, match="No space is left"):
         optimize(evaluate=Evaluator(stop_at=2, stop=FULL))

@@ -27,6 +27,10 @@ def statuses(result):
 
 
 @pytest.mark.workers
+def chosen_name(report):
+    return next(trial["name"] for trial in report["trials"] if trial["status"] == "chosen")
+
+
 def test_the_fastest_candidate_in_budget_wins_across_targets(stopwatch, target, tmp_path):
     stopwatch.milliseconds = lambda trial: 9 if not trial.plan.integer_layers else 1 + (trial.target != target.name)
     narrowcast.optimize(mlp(), mlp_feeds(150), recipes="qdq", threads=1).save(tmp_path / "out")
@@ -56,7 +60,10 @@ def test_the_result_is_never_slower_than_the_input(stopwatch, tmp_path):
     result.save(tmp_path / "out")
     assert (tmp_path / "out/model.onnx").read_bytes() == source.read_bytes()
     assert statuses(result) == {"original": "chosen", "int8 qdq": "no faster"}
-    assert "slower than float (the fastest, int8 qdq on ort-cpu, took 4.00 times as long)" in result.report["verdict"]
+    assert (
+        "slower than float (the fastest, int8 weights and inputs on ort-cpu, took 4.00 times as long)"
+        in result.report["verdict"]
+    )
 
 
 def test_slowness_is_the_reason_even_if_the_slow_candidate_also_loses_too_much(stopwatch):
@@ -77,7 +84,7 @@ def test_races_of_a_large_model_hold_no_more_than_fits(stopwatch, monkeypatch):
     stopwatch.at_length = lambda trial: {"int8 qoperator": 5, "int8 qdq": 4, "int8 dynamic": 6}.get(trial.name, 10)
     monkeypatch.setattr("narrowcast.search.loop._CONTENDER", 1)
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="ort-cpu", threads=1).report
-    assert report["verdict"].startswith("Chose int8 qdq on ort-cpu.")
+    assert chosen_name(report) == "int8 qdq"
     assert report["speedup"]["value"] == pytest.approx(2.5)
     for group in stopwatch.groups:
         assert len(group) == 2 or (len(group) > 2 and sum(t.size for t in group) <= 1.1 * report["float_size_bytes"])
@@ -96,7 +103,7 @@ def test_random_data_says_that_its_accuracy_means_nothing():
 def test_a_model_that_onnx_runtime_refuses_is_calibrated_where_it_loads(monkeypatch):
     monkeypatch.setitem(TARGETS, "ort-cpu", on_ort(RefusesAll))
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="openvino-cpu", recipes="qdq", portable=True).report
-    assert report["verdict"].startswith("Chose int8 qdq on openvino-cpu.")
+    assert report["verdict"].startswith("Chose int8 weights and inputs on openvino-cpu.")
 
 
 def test_float_candidates_are_not_held_in_memory_together(stopwatch):
@@ -287,7 +294,7 @@ def test_short_of_time_the_likeliest_recipe_is_checked_before_another_is_built(s
     monkeypatch.setattr(testbed.Testbed, "add", slow_add)
     monkeypatch.setattr("narrowcast.search.loop._TIGHT_CALLS", np.inf)
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="ort-cpu", time_limit=60).report
-    assert report["verdict"].startswith("Chose int8 qoperator on")
+    assert chosen_name(report) == "int8 qoperator"
     assert len(built) == 3, "it went on until the time was up"
 
 

@@ -17,6 +17,7 @@ from narrowcast.progress import Clock
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.fixed_shapes import with_shapes
 from narrowcast.quantization.plan import cpu_features
+from narrowcast.report.advice import advise
 from narrowcast.report.coverage import describe_coverage
 from narrowcast.report.evidence import Evidence, list_warnings
 from narrowcast.report.layers import describe_layers, describe_sensitivity
@@ -72,6 +73,7 @@ def make_result(
         op_libraries=[file.name for file in target.runtime.libraries],
         preparation=dict(job.reader.preparation) if job.reader else None,
         verdict=" ".join(filter(None, [decided, *remarks])),
+        advice=advise(outcome, miss, quality, job.scoring.budget, objective, synthetic),
         objective=objective.name,
         budget=str(job.scoring.budget),
         quality=quality,

@@ -61,5 +61,5 @@ def _fitted_text(outcome: Outcome, pruned: list[PrunedBlock], network: Network, 
     if other := outcome.unfitted:
         ratio = objective.cost(other) / objective.cost(winner)
         cost = f"is {ratio:.2f} times as large" if objective.for_size else f"takes {ratio:.2f} times as long"
-        text += f" The best without that is {other.name} on {other.target}, which {cost}."
+        text += f" The best without that is {other}, which {cost}."
     return f"{text} If your data changes, run `narrowcast check`."

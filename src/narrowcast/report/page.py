@@ -16,6 +16,7 @@ from markupsafe import Markup
 from narrowcast.measure.budget import Budget
 from narrowcast.report.plot import lay_out
 from narrowcast.report.terminal import (
+    explain_names,
     kinds_text,
     loading_code,
     loss_text,
@@ -42,12 +43,14 @@ def render_page(report: Report) -> str:
     timed = any(trial.latency_ms for trial in trials)
     axes = [True, False] if report.objective == "size" else [False]
     plots = [lay_out(trials, budget.amount, budget.relative, by_size) for by_size in (axes if timed else [True])]
-    covered = report.coverage.text if report.coverage else ""
+    headline, stop, remarks = report.verdict.partition(". ")
     slice_columns, slice_rows = slice_table(report.quality.slices, report.budget)
     return _template().render(
         dict(report),
-        headline=report.verdict.replace(f" {covered}", "") if covered else report.verdict,
-        covered=covered if covered in report.verdict else "",
+        headline=headline + stop.strip(),
+        remarks=remarks,
+        speedup_of=report.speedup_of,
+        terms=explain_names(trials),
         trials=trials,
         loss_text=partial(_fine_loss_text, as_share=budget.relative),
         share_text=partial(_fine_loss_text, as_share=True),

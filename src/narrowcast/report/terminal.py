@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,13 +14,26 @@ from rich.table import Table
 from rich.text import Text
 
 from narrowcast.progress import Progress, stage_kind
-from narrowcast.store.report import Figure, GenerationRecord, Report
+from narrowcast.store.report import Figure, GenerationRecord, Report, TrialRecord
 from narrowcast.store.slices import Slices
 
 Shown = TypeVar("Shown")
 
 _MOST_ROWS = 12
 _FOLDED_SECONDS = 10.0
+_TERMS = {
+    "qdq": "standard ONNX, with quantize and dequantize ops",
+    "qoperator": "ONNX Runtime's own integer ops",
+    "dynamic": "inputs are scaled at each call",
+    "lean": "fewer ops between the layers",
+    "Q, K, V apart": "attention is not fused in integers",
+    "row scales": "each row of an input has its own scale",
+    "w8": "only the weights, in 8 bits",
+    "w4": "only the weights, in 4 bits",
+    "fell back": "layers that returned to a wider format",
+    "pruned": "heads and channels are removed",
+    "merged": "similar tokens are joined",
+}
 
 
 def console(stderr: bool = False, **settings: Any) -> Console:
@@ -170,7 +184,7 @@ def show_report(out: Console, report: Report) -> None:
     lines = {}
     if (miss := report.nearest_miss) and miss.loss:
         loss = loss_text(miss.loss.value, as_share)
-        lines["Nearest miss"] = f"{miss.name} on {miss.target}, loss {loss}: {miss.note or miss.status}"
+        lines["Nearest miss"] = f"{miss.in_words}, loss {loss}: {miss.note or miss.status}"
     if report.speedup and report.latency_ms and report.float_latency_ms:
         speedup, before, after = report.speedup, report.float_latency_ms.value, report.latency_ms.value
         span = f" (95% interval {speedup.low:.2f} to {speedup.high:.2f})" if speedup.low else ""
@@ -188,7 +202,7 @@ def show_report(out: Console, report: Report) -> None:
     if quality.loss:
         loss = estimate_text(quality.loss, as_share)
         lines["Loss"] = f"{loss} by {quality.method}; the budget is {report.budget}"
-        lines[""] = quality.conclusion
+        lines[""] = " ".join(filter(None, [quality.meaning, quality.conclusion]))
     if quality.distance and quality.method != "distance":
         lines["Distance"] = estimate_text(quality.distance, True)
     if worst := max(quality.slices.listed, key=lambda part: part.loss or 0.0, default=None):
@@ -197,7 +211,9 @@ def show_report(out: Console, report: Report) -> None:
         lines["Worst slice"] = f"{worst.name}, with {what} of {loss} on {worst.samples} samples"
     if (second := report.second_choice) and second.loss:
         figures = f"{ms_text(second.milliseconds)} ms, loss {loss_text(second.loss.value, as_share)}"
-        lines["Runner-up"] = f"{second.name}, {figures} before any final check. Try --target {second.target}"
+        lines["Runner-up"] = (
+            f"{second.description or second.name}: {figures} before any final check. Try --target {second.target}"
+        )
     if quality.task:
         lines["Task"] = str(quality.task)
     if quality.output_kinds:
@@ -214,17 +230,19 @@ def show_report(out: Console, report: Report) -> None:
         out.print(table(("Given", "Float model", "Result"), rows))
     for warning in report.warnings:
         say(out, f"Warning: {warning}", "yellow")
+    if report.advice:
+        say(out, f"Next: {' '.join(report.advice)}", "bold")
 
 
 def _show_trials(out: Console, report: Report, as_share: bool) -> None:
     by_interest = sorted(report.trials, key=lambda t: (t.status != "chosen", t.form != "original", t.milliseconds))
-    trials, original = sorted(by_interest[:_MOST_ROWS], key=lambda t: t.milliseconds), report.float_latency_ms
+    trials = sorted(by_interest[:_MOST_ROWS], key=lambda t: t.milliseconds)
     rows = [
         (
             trial.name,
             trial.target,
             ms_text(trial.milliseconds) if trial.latency_ms else "",
-            f"{original.value / trial.milliseconds:.2f}x" if trial.latency_ms and original else "",
+            f"{speedup:.2f}x" if (speedup := report.speedup_of(trial)) else "",
             loss_text(trial.loss.value, as_share) if trial.loss else "",
             size_text(trial.size_bytes),
             trial.status,
@@ -235,7 +253,16 @@ def _show_trials(out: Console, report: Report, as_share: bool) -> None:
     out.print(table(columns, rows, right=columns[2:6], bold=[trial.status for trial in trials].index("chosen")))
     if len(by_interest) > len(trials):
         say(out, f"{len(by_interest) - len(trials)} more are in report.json.")
+    if terms := explain_names(trials):
+        say(out, terms, "dim")
     out.print()
+
+
+def explain_names(trials: Sequence[TrialRecord]) -> str:
+    names = " ".join(trial.name for trial in trials)
+    return " ".join(
+        f"{term}: {words}." for term, words in _TERMS.items() if re.search(rf"(?<!\w){re.escape(term)}\b", names)
+    )
 
 
 def slice_table(slices: Slices, budget: str) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:

@@ -32,11 +32,11 @@ def verdict(
     """`stand_in` is the target that ran the files of a cross build."""
     winner = outcome.winner
     if outcome.ending == "replayed":
-        text = f"Built the plan for {winner.target}. {_REPLAYED[in_budget]}"
+        text = f"Built the plan: {winner}. {_REPLAYED[in_budget]}"
     elif (winner.quantized or winner.fit) and outcome.ending == "interrupted":
-        text = f"The search was interrupted. The best so far is {winner.name} on {winner.target}."
+        text = f"The search was interrupted. The best so far is {winner}."
     elif winner.quantized or winner.fit:
-        text = f"Chose {winner.name} on {winner.target}."
+        text = f"Chose {winner}."
     else:
         kept = "the original model" if winner.plan.form == "original" else "the float model, with exact rewrites,"
         text = (
@@ -72,7 +72,7 @@ def _why_float(outcome: Outcome, trials: Sequence[Trial], by_size: bool, timed: 
     if by_size and all(TIE * (trial.size or 0) >= (outcome.winner.size or 0) for trial in ran):
         return f"No {ones} made the file smaller"
     if not by_size and ratio > TIE:
-        slower = f"the fastest, {fastest.name} on {fastest.target}, took {ratio:.2f} times as long"
+        slower = f"the fastest, {fastest}, took {ratio:.2f} times as long"
         return f"Every {ones} was slower than float ({slower})"
     if not by_size and ratio * TIE >= 1:
         return f"No {ones} was measurably faster than float"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from narrowcast.measure.estimate import Estimate
 from narrowcast.measure.quality import Fit
 from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.wording import describe_plan
 from narrowcast.store.report import Figure, Measurement, Status, TrialRecord, finite
 
 
@@ -34,9 +35,13 @@ class Trial:
     def quantized(self) -> bool:
         return self.plan.asks_for_bf16 or any(choice.format.bits < 32 for _, choice in self.plan.choices)
 
+    def __str__(self) -> str:
+        return self.record().in_words
+
     def record(self) -> TrialRecord:
         return TrialRecord(
             name=self.name,
+            description=describe_plan(self.plan),
             target=self.target,
             status=self.status,
             note=self.note,

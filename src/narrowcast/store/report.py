@@ -43,6 +43,8 @@ class Measurement(Figure):
 
 class TrialRecord(BaseModel):
     name: str
+    description: str = ""
+    """In plain words. Earlier releases gave none."""
     target: str
     status: Status
     note: str
@@ -53,6 +55,11 @@ class TrialRecord(BaseModel):
     size_bytes: int | None
     loss: Figure | None
     score: float | None
+
+    @property
+    def in_words(self) -> str:
+        description = self.description or self.name
+        return f"{description}{',' if ',' in description else ''} on {self.target}"
 
     @property
     def milliseconds(self) -> float:
@@ -222,6 +229,8 @@ class Report(SavedModel):
     model_config = ConfigDict(extra="allow")
 
     verdict: str
+    advice: list[str] = Field(default_factory=list)
+    """What to do next."""
     objective: str
     budget: str
     quality: QualityRecord
@@ -261,3 +270,9 @@ class Report(SavedModel):
     second_choice: TrialRecord | None = None
     """The fastest trial that was in budget on another runtime."""
     trace: Json | None = None
+
+    def speedup_of(self, trial: TrialRecord) -> float | None:
+        """The result's is the one that was measured at length, and so the same wherever it is shown."""
+        if trial.status == "chosen" and self.speedup:
+            return self.speedup.value
+        return self.float_latency_ms.value / trial.milliseconds if trial.latency_ms and self.float_latency_ms else None
