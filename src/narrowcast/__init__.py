@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from narrowcast.api.convert import convert
     from narrowcast.api.load import load
     from narrowcast.api.optimize import optimize
+    from narrowcast.api.preprocess import load_preprocessor
     from narrowcast.api.result import Interrupted, Result
     from narrowcast.runtimes.runner import Runner
     from narrowcast.tools.verify.job import Verification, verify
@@ -33,6 +34,7 @@ __all__ = [
     "check",
     "convert",
     "load",
+    "load_preprocessor",
     "optimize",
     "verify",
 ]
@@ -40,6 +42,7 @@ __all__ = [
 # Imported on first use, so that `--help` and worker processes start quickly.
 _HOMES = {
     "load": "api.load",
+    "load_preprocessor": "api.preprocess",
     "optimize": "api.optimize",
     "check": "api.check",
     "CheckResult": "api.check",

@@ -12,18 +12,19 @@ from narrowcast.data.options import DataOptions
 
 from places import ROOT
 
-TOPICS = ("reference", "data", "generating", "quality", "convert", "verify", "bench", "deploy", "graph")
+TOPICS = ("reference", "data", "generating", "quality", "convert", "verify", "bench", "deploy", "graph", "libraries")
 PAGES = [ROOT / f"docs/{page}.md" for page in TOPICS]
 REFERENCE = "".join(page.read_text(encoding="utf-8") for page in PAGES)
 NAMES = (
-    "CheckResult EvaluatorError InputError Interrupted Result Runner Verification check convert load optimize verify"
+    "CheckResult EvaluatorError InputError Interrupted Result Runner Verification "
+    "check convert load load_preprocessor optimize verify"
 )
 # Those that may be given by position, and then the rest.
 ARGUMENTS = {
     "optimize": (
         "model data evaluate higher_is_better budget objective targets threads time_limit workdir",
         """plan metric output_kinds op_libraries batch input_dims portable recipes calibration methods keep_f32 pins
-        cross trace progress example_inputs cluster state outputs task""",
+        cross trace progress example_inputs cluster state outputs task for_""",
     ),
     "convert": (
         "model dt output data target",
@@ -49,7 +50,7 @@ SHARED = "--data --output -o --op-library --quiet -q " + " ".join(
 FLAGS = {
     "optimize": f"""{SHARED} --budget --target --objective --metric --output-kind --threads --batch --input-dim
         --time-limit --portable --recipe --calibration --method --keep-f32 --pin --plan --workdir --trace --trace-dir
-        --cross --cluster --state --outputs --task --json""",
+        --cross --cluster --state --outputs --task --for --json""",
     "generate": "--max-new-tokens --language --raw --threads",
     "convert": f"{SHARED} --dt --target --keep-f32 --pin --ops --convert-io --portable --calibration --method --json",
     "verify": f"""{SHARED} --target --other-target --tolerance --atol --rtol --seed --fill0 --fill1 --input-dim --per-op

@@ -55,7 +55,7 @@ def test_text_through_the_tokenizer_beside_the_model(cli, stopwatch, tmp_path):
         "narrowcast.load('out')",
     ):
         assert part in out
-    assert cli("run", "out", "--data", "lines.txt", "--tokenizer", "tokenizer.json", "-o", "y.npz")[0] == 0
+    assert cli("run", "out", "--data", "lines.txt", "-o", "y.npz")[0] == 0
     assert np.load("y.npz")["y/1"].shape == (1, 6, 64)
 
 

@@ -91,8 +91,8 @@ def test_an_ordinary_run_fills_every_column_and_its_code_runs(target, monkeypatc
     assert "95% interval" in page.text["loss"]
     monkeypatch.chdir("out")
     for code in page.listings[:2]:
-        exec(code, names := {"feeds": (feeds := mlp_feeds(1)[0])})
-        assert 0 < error_energy(run(mlp(), feeds), names["outputs"]) < 0.05
+        exec(code, names := {})
+        assert 0 < error_energy(run(mlp(), names["feeds"]), names["outputs"]) < 0.05
 
 
 def twins():

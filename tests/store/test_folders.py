@@ -135,7 +135,7 @@ def test_a_save_that_fails_leaves_things_as_they_were(result, folder, tmp_path, 
         raise OSError("No space left on device")
 
     before = files()
-    monkeypatch.setattr(Path, "write_text", disk_full)
+    monkeypatch.setattr(Path, "write_bytes", disk_full)
     for destination in (folder, tmp_path / "new"):
         with pytest.raises(narrowcast.InputError, match="No space left"):
             result.save(destination)

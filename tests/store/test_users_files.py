@@ -104,8 +104,8 @@ import itertools, os, pathlib, sys
 from narrowcast.store.folder import write_folder
 rename, turns = pathlib.Path.rename, itertools.count(-int(sys.argv[1]))
 pathlib.Path.rename = lambda *paths: rename(*paths) if next(turns) else os._exit(9)
-texts = dict.fromkeys(["plan.json", "report.json", "report.html"], "{}")
-write_folder(pathlib.Path("result"), [pathlib.Path("model.onnx")], texts)
+texts = dict.fromkeys(["plan.json", "report.json", "report.html"], b"{}")
+write_folder(pathlib.Path("result"), {"model.onnx": pathlib.Path("model.onnx"), **texts})
 """
 
 

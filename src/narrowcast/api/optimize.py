@@ -11,11 +11,13 @@ from typing import Unpack
 from narrowcast.api.arguments import Candidates, Scoring, Serving, StrPath, check_numbers, check_sources, parse_outputs
 from narrowcast.api.generation_job import GenerationJob, open_if_generating
 from narrowcast.api.job import Job
+from narrowcast.api.packaging import Packaging, library_targets, limit_to_library
 from narrowcast.api.reporting import make_result
 from narrowcast.api.result import Interrupted, Result
 from narrowcast.data.options import DataOptions
 from narrowcast.data.samples import Data
 from narrowcast.errors import InputError
+from narrowcast.layouts.registry import find_layout
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.evaluator import Evaluate
 from narrowcast.models.model import Examples, ModelSource, open_model
@@ -30,6 +32,7 @@ from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.runtimes.workers.cluster import Cluster
 from narrowcast.search.cluster_scoring import ClusterScoring
 from narrowcast.search.policy import USUAL, Policy
+from narrowcast.store.folder import check_destination, without_users_own
 from narrowcast.store.workdir import Workdir
 
 
@@ -45,6 +48,7 @@ def optimize(
     time_limit: float | None = None,
     workdir: StrPath | None = None,
     *,
+    for_: str | None = None,
     example_inputs: object = None,
     plan: StrPath | None = None,
     metric: str | None = None,
@@ -67,6 +71,7 @@ def optimize(
     cluster: str | None = None,
     _policy: Policy = USUAL,
     _rules: Rules | None = None,
+    _output: Path | None = None,
     **data_options: Unpack[DataOptions],
 ) -> Result:
     """Find the fastest version of `model` whose measured loss on `data` is within `budget`, on this machine.
@@ -77,7 +82,8 @@ def optimize(
     With a `workdir`, the same call resumes a search that was cut off. Ctrl-C raises Interrupted, which holds the best
     result so far. With a `plan`, that is built and nothing is searched. With `cross`, the one target need not be here:
     nothing is timed, and the most-quantized plan that is in budget on the CPU wins. With the address of a dask
-    `cluster`, its workers score the candidates, while timing and the final check stay here.
+    `cluster`, its workers score the candidates, while timing and the final check stay here. `for_` names a library:
+    only what that will run is searched, and the saved folder has its layout.
     """
     given = dict(locals())
     check_numbers(threads, batch, time_limit)
@@ -85,7 +91,9 @@ def optimize(
     scoring = Scoring(Budget.parse(budget), evaluate, higher_is_better, metric, output_kinds or {}, task)
     check_sources(plan, data, scoring, cluster)
     rules = _rules or Rules(parse_pins(keep_f32, pins), MethodSettings.parse(calibration, methods or {}))
+    targets = library_targets(layout := find_layout(for_), targets)
     candidates = Candidates.parse(targets, op_libraries, recipes, portable, cross, objective, rules, _policy, plan)
+    candidates = limit_to_library(layout, candidates, model, op_libraries)
 
     with Workdir(None if workdir is None else Path(workdir)) as work, ExitStack() as stack:
         context, workers = Context(work.scratch.path, op_libraries, threads, Bars() if progress else Progress()), None
@@ -103,6 +111,9 @@ def optimize(
                     open_model(model, context, first.reads, examples, parse_outputs(outputs)), candidates, scoring, work
                 )
             job.notes += notes
+            packaging = Packaging.of(layout, job, data_options)
+        if _output:  # a folder that cannot take the result is refused before the search
+            check_destination(_output, job.model.network.source_files, without_users_own(_output, packaging.expected()))
         traces = _trace_folder(trace, first, job.model.network.source)
         if examples.data is None:
             job.prepare_without_data()
@@ -110,7 +121,7 @@ def optimize(
             job.prepare(examples.data, data_options, Serving(batch, input_dims or {}, state or {}), workers)
         outcome = job.run(clock)
         repeat = describe_call(optimize, given, job.model.network.sha256, job.data_sha256)
-        result = make_result(job, outcome, repeat, bool(trace), traces, clock, work.scratch)
+        result = make_result(job, outcome, packaging, repeat, bool(trace), traces, clock, work.scratch)
     if outcome.ending == "interrupted":
         raise Interrupted(result)
     return result

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 
 from narrowcast.api.job import Job
+from narrowcast.api.packaging import Packaging
 from narrowcast.api.result import Result
 from narrowcast.data import hub
 from narrowcast.data.drivers.script import KEPT, SCORED
@@ -34,7 +35,14 @@ from narrowcast.versioned import Json
 
 
 def make_result(
-    job: Job, outcome: Outcome, repeat: Repeat, trace: bool, traces: Path | None, clock: Clock, scratch: Scratch
+    job: Job,
+    outcome: Outcome,
+    packaging: Packaging,
+    repeat: Repeat,
+    trace: bool,
+    traces: Path | None,
+    clock: Clock,
+    scratch: Scratch,
 ) -> Result:
     testbed, network, evaluator, objective = job.testbed, job.model.network, job.evaluator, job.candidates.objective
     winner, baseline, launch = outcome.winner, outcome.baseline, testbed.launches[outcome.winner]
@@ -63,10 +71,16 @@ def make_result(
     interrupted, miss = outcome.ending == "interrupted", nearest_miss(testbed.trials)
     passes = _trace(testbed, outcome, traces) if trace and not interrupted else None
     files = network.files(launch.file)
+    contents = packaging.contents(launch, files)
+    code = packaging.listings(job, replace(launch, file=files[0]), generation)
+    loading_code, plain_code = code(Path())
     report = Report(
         model=name and (name if name.startswith(hub.SCHEME) else Path(name).name),
         target=target.name,
-        file=files[0].name,
+        file=packaging.place(files[0].name),
+        files=list(contents),
+        standalone=packaging.is_standalone,
+        library=packaging.layout.name,
         runtime_options=dict(launch.options),
         threads=launch.threads,
         cpu_features=cpu_features(winner.plan, outcome.layers) if target.capabilities.on_cpu else [],
@@ -101,12 +115,15 @@ def make_result(
         time_outside_layers=evidence.outside_layers,
         not_measured=evidence.missing,
         nearest_miss=miss.record() if miss else None,
-        warnings=[*outcome.warnings, *list_warnings(outcome, testbed, evidence, objective)],
+        warnings=[
+            *outcome.warnings,
+            *list_warnings(outcome, testbed, evidence, objective),
+            *packaging.warnings(launch, generation),
+        ],
         trials=[trial.record() for trial in testbed.trials],
         host=describe_host(job.targets),
-        code=[]
-        if generation and not generation.loads_in_genai
-        else target.runtime.plain_code(files[0].name, launch.options, launch.threads),
+        loading_code=loading_code,
+        code=plain_code,
         repeat=repeat,
         seconds=round(clock.elapsed, 1),
         stages={kind: round(seconds, 2) for kind, seconds in testbed.context.progress.seconds.items()},
@@ -121,7 +138,7 @@ def make_result(
     plan = with_shapes(winner.plan, network, target.capabilities)
     stored = PlanFile.of(target.name, plan, job.quantizer.statistics, network.sha256)
     stored.guarded, stored.generates = outcome.guarded, generation is not None
-    return Result(report, stored, files, network.source_files, scratch)
+    return Result(report, stored, contents, code, network.source_files, scratch)
 
 
 def _shapes(feeds: Feeds) -> dict[str, Shape]:

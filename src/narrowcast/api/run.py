@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
 from narrowcast.api.load import load
+from narrowcast.api.saved_settings import saved_options
 from narrowcast.data.drivers.decoding import RunnableGraph
 from narrowcast.data.feeds import Feeds
 from narrowcast.data.options import DataOptions
+from narrowcast.data.readers import text_rows
 from narrowcast.data.readers.arrays import as_array, storable, write_npz
-from narrowcast.data.samples import Sample
+from narrowcast.data.samples import Sample, SampleReader
 from narrowcast.data.spool import Spool
 from narrowcast.errors import InputError, WorkerLost, brief
-from narrowcast.models.artifact import open_artifact
+from narrowcast.models.artifact import Artifact, open_artifact
 from narrowcast.models.model import sample_reader
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import OpLibraries
 from narrowcast.runtimes.runner import Runner
-from narrowcast.store.folder import staged
+from narrowcast.store.folder import REPORT, read_stored, staged
 from narrowcast.store.outputs import check_output
+from narrowcast.store.report import Report
 
 _MARK = b"The outputs of narrowcast run"
 
@@ -51,7 +55,8 @@ def run(
             raise InputError(f"{destination} exists and holds no earlier outputs. Give a new .npz file for them.")
         (stage := stack.enter_context(staged(destination.absolute().parent))).mkdir()
         context, earlier = Context(stage, op_libraries), artifact.preparation
-        reader = sample_reader(data, result, artifact.origin, options, context, capped=False, earlier=earlier)
+        read = partial(sample_reader, data, result, artifact.origin, context=context, capped=False, earlier=earlier)
+        reader = _with_saved_columns(read, artifact, data, options)
         spools, count = {name: Spool[np.ndarray](stage / str(index)) for index, name in enumerate(names)}, 0
         for sample, arrays in _answers(runner, reader, data):
             # Each step would repeat the whole cache.
@@ -65,6 +70,19 @@ def run(
             archive.comment = _MARK
         (stage / "outputs.npz").replace(destination)
     return count, reader.notes + (["The KV cache was not written."] if len(spools) < len(set(names)) else [])
+
+
+def _with_saved_columns(
+    read: Callable[[DataOptions], SampleReader], artifact: Artifact, data: str, given: DataOptions
+) -> SampleReader:
+    """Those that the search was given, if this table has them too."""
+    if artifact.command == "optimize" and Path(data).suffix.lower() in text_rows.SUFFIXES:
+        saved = saved_options(read_stored(Report, artifact.folder / REPORT), data, given)
+        for options in (saved, saved | DataOptions(labels=given.get("labels"))) if saved != given else ():
+            with suppress(InputError), closing(iter(read(options))) as samples:
+                next(samples)
+                return read(options)
+    return read(given)
 
 
 def _holds_outputs(file: Path, names: Collection[str]) -> bool:

@@ -8,9 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from narrowcast.report.terminal import console, loading_code, say, show_passes, show_report, size_text, table
-from narrowcast.runtimes.generation.runtime import generating
-from narrowcast.runtimes.registry import find_target
+from narrowcast.report.terminal import console, say, show_passes, show_report, size_text, table, titled_code
 from narrowcast.store.folder import PAGE
 from narrowcast.store.report import Report
 
@@ -20,25 +18,15 @@ def output_console() -> Console:
     return console() if console().is_terminal else console(width=200)
 
 
-def show_result(report: Report, folder: Path, op_libraries: Sequence[Path]) -> None:
+def show_result(report: Report, folder: Path, listings: tuple[list[str], list[str]]) -> None:
     out = output_console()
     if trace := report.trace:
         say(out, f"The passes of {trace['trial']} on {trace['target']}:", "bold")
         show_passes(out, trace["passes"])
     show_report(out, report)
-    target = find_target(report.target, op_libraries, cross := bool(report.cross))
-    runtime = (generating(target) if report.generation else target).runtime
-    plain = runtime.plain_code(str(folder / report.file), report.runtime_options, report.threads) if report.code else []
-    libraries = f", op_libraries={list(map(str, op_libraries))!r}" if op_libraries else ""
-    listings = {
-        f"Saved in {folder}. To run it{' on the device' if cross else ''}:": loading_code(
-            report, f"{str(folder)!r}{libraries}"
-        ),
-        "Or, without narrowcast" + (":" if cross else " and its check of the CPU:"): plain,
-    }
-    for title, lines in ((title, lines) for title, lines in listings.items() if lines):
+    for title, lines in titled_code(report, f"Saved in {folder}. To run it", *listings).items():
         out.print()
-        say(out, title, "bold")
+        say(out, f"{title}:", "bold")
         for line in lines:
             say(out, f"  {line}")
     out.print()

@@ -19,6 +19,7 @@ from narrowcast.runtimes.generation.runtime import generating
 from narrowcast.runtimes.registry import OpLibraries, find_target
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.workers.remote import Launch
+from narrowcast.store.contents import CONFIG, TOKENIZER_SETTINGS
 from narrowcast.store.folder import DEPLOYMENT, REPORT, read_json_file
 from narrowcast.store.report import SavedModel
 
@@ -63,11 +64,21 @@ class Artifact:
     def origin(self) -> str:
         """The name beside which its tokenizer or preprocessor may lie."""
         name = self.saved.model or ""
-        return name if name.startswith(hub.SCHEME) else str(self.file)
+        is_remote = name.startswith(hub.SCHEME) and not self.saved.standalone
+        return name if is_remote else str(self.folder / self.file.name)
 
     @property
     def preparation(self) -> Preparation | None:
-        return cast(Preparation | None, self.saved.preparation)
+        stored, own = cast(Preparation | None, self.saved.preparation), self.folder / hub.TOKENIZER
+        if stored and stored["options"].get("tokenizer") and self.saved.files and own.is_file():
+            return {**stored, "options": {**stored["options"], "tokenizer": str(own.absolute())}}
+        return stored
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """With the config, which says how long a text may be. The report holds the settings for images and sound."""
+        files = [self.folder / name for name in (hub.TOKENIZER, CONFIG, *TOKENIZER_SETTINGS)]
+        has_own = self.saved.files and files[0].is_file()
+        return {file.name: file.read_bytes() for file in files if has_own and file.is_file()}
 
     def signature(self) -> Signature:
         from narrowcast.backends.onnx.network import OnnxNetwork  # `load` has no need of the graph libraries

@@ -18,13 +18,13 @@ from narrowcast.report.plot import lay_out
 from narrowcast.report.terminal import (
     explain_names,
     kinds_text,
-    loading_code,
     loss_text,
     ms_text,
     printable,
     size_text,
     slice_table,
     speed_lines,
+    titled_code,
 )
 from narrowcast.store.folder import PAGE_MARK
 from narrowcast.store.report import Report, Status, TimedCall
@@ -55,7 +55,7 @@ def render_page(report: Report) -> str:
         loss_text=partial(_fine_loss_text, as_share=budget.relative),
         share_text=partial(_fine_loss_text, as_share=True),
         plots=plots,
-        loading_code=partial(loading_code, report),
+        listings=titled_code(report, "From this folder, to run it", report.loading_code, report.code),
         speeds=speed_lines(report.generation) if report.generation else {},
         slice_columns=slice_columns,
         slice_rows=slice_rows,

@@ -23,7 +23,7 @@ _BULKY = ("data", "example_inputs")
 """Even as plain lists, samples are not copied into a report."""
 _ALWAYS_SPELLED = ("model", "budget")
 _FLAGS = {
-    "targets": "target", "recipes": "recipe", "methods": "method", "pins": "pin",
+    "for_": "for", "targets": "target", "recipes": "recipe", "methods": "method", "pins": "pin",
     "output_kinds": "output-kind", "input_dims": "input-dim", "op_libraries": "op-library",
 }  # fmt: skip
 _WITHOUT_FLAG = {"evaluate", "higher_is_better", "example_inputs"}

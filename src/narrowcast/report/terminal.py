@@ -169,12 +169,14 @@ def speed_lines(generation: GenerationRecord) -> dict[str, str]:
     return {label: "; ".join(texts) for label, texts in parts.items()}
 
 
-def loading_code(report: Report, arguments: str) -> list[str]:
-    """With narrowcast. `arguments` are those of `load`, as Python."""
-    use = "outputs = run(feeds)"
-    if report.generation:
-        use = f"print(run.generate({'clip.flac' if report.generation.source == 'sound' else 'Why is the sky blue?'!r}))"
-    return ["import narrowcast", f"run = narrowcast.load({arguments})", use]
+def titled_code(report: Report, start: str, own: list[str], other: list[str]) -> dict[str, list[str]]:
+    """`own` loads the result with narrowcast. The library that it was made for comes first."""
+    unchecked = ", which does not check the CPU" if report.cpu_features else ""
+    if report.library:
+        listings = {f"{start} in {report.library}{unchecked}": other, "Or with narrowcast": own}
+    else:
+        listings = {start + " on the device" * bool(report.cross): own, f"Or on the plain runtime{unchecked}": other}
+    return {title: lines for title, lines in listings.items() if lines}
 
 
 def show_report(out: Console, report: Report) -> None:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from narrowcast.errors import InputError, ShortageError, brief
-from narrowcast.runtimes.generation.manifest import FILES, MANIFEST, Manifest
+from narrowcast.runtimes.generation.manifest import MANIFEST, Manifest
+from narrowcast.store.contents import is_known
 from narrowcast.store.replacing import replace_files
 from narrowcast.store.report import SavedModel
 from narrowcast.store.scratch import Scratch, restore
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     import onnx
 
 Kind = TypeVar("Kind", bound=Stored)
+Content = TypeVar("Content", bound=Path | bytes)
+Contents = Mapping[str, Path | bytes]
+"""Files to be copied or written, by their place in a folder."""
 REPORT, PAGE, PLAN, MODEL = "report.json", "report.html", "plan.json", "model.onnx"
 DEPLOYMENT = "deployment.json"
 """The `file` of a folder that `compile` wrote."""
@@ -44,11 +48,11 @@ def check_destination(folder: Path, sources: Sequence[Path], names: Collection[s
     _restore(folder)
     if (folder / DEPLOYMENT).exists() and (folder / REPORT).exists():
         raise InputError(f"{folder} holds a compiled model, which saving would spoil. Choose another folder.")
-    taken = _taken(folder, names)
+    earlier = _earlier_result(folder) if (entries := _taken(folder, names)) else []
+    taken = [file for entry in entries for file in (entry.rglob("*") if _holds(entry, earlier) else [entry])]
     for source in sources:
         if source.exists() and any(file.exists() and file.samefile(source) for file in taken):
             raise InputError(f"Saving in {folder} would overwrite the input model's {source}. Choose another folder.")
-    earlier = _earlier_result(folder) if taken else []
     for file in taken:
         if file not in earlier or file.is_dir():
             raise InputError(f"{file} exists and is not part of an earlier result. Move it, or choose another folder.")
@@ -56,16 +60,36 @@ def check_destination(folder: Path, sources: Sequence[Path], names: Collection[s
 
 def _taken(folder: Path, names: Collection[str]) -> list[Path]:
     """What saving would replace: the files of these names, and those that a result may have or does have."""
-    further = sorted({*names, *_generating_files(folder)} - {*_FILES})
+    further = sorted({name.partition("/")[0] for name in (*names, *listed_files(folder))} - {*_FILES})
     return [folder / name for name in (*further, *_FILES) if os.path.lexists(folder / name)]
 
 
-def _generating_files(folder: Path) -> list[str]:
-    """Those of an earlier result that generates."""
+def _holds(entry: Path, files: Sequence[Path]) -> bool:
+    return entry.is_dir() and not entry.is_symlink() and any(file.parent == entry for file in files)
+
+
+def listed_files(folder: Path) -> list[str]:
+    """Those that an earlier result says are its own."""
+    names = []
     with suppress(InputError, OSError):
-        if (folder / MANIFEST).is_file() and read_saved(folder).file == MANIFEST:
-            return [MANIFEST, *(name for name in Manifest.read(folder / MANIFEST).files if name in FILES)]
-    return []
+        names += (saved := read_saved(folder)).files
+        if saved.file == MANIFEST and not names:
+            names += [MANIFEST, *Manifest.read(folder / MANIFEST).files]
+    return list(filter(is_known, names))
+
+
+def without_users_own(folder: Path, contents: Mapping[str, Content]) -> dict[str, Content]:
+    """A file that the user already keeps there, byte for byte, stays theirs: no later result may replace it."""
+    earlier = listed_files(folder)
+
+    def is_there(name: str, content: Path | bytes) -> bool:
+        file = folder / name
+        with suppress(OSError):
+            is_alike = isinstance(content, bytes) and file.is_file() and file.stat().st_size == len(content) > 0
+            return name not in earlier and is_alike and file.read_bytes() == content
+        return False
+
+    return {name: content for name, content in contents.items() if not is_there(name, content)}
 
 
 def _earlier_result(folder: Path) -> list[Path]:
@@ -75,15 +99,19 @@ def _earlier_result(folder: Path) -> list[Path]:
     except InputError:
         return []
     page = [folder / PAGE] if _is_our_page(folder / PAGE) else []
-    generating = [folder / name for name in _generating_files(folder)]
-    return [model, *weights_beside(model), *generating, folder / PLAN, *page, folder / REPORT]
+    listed = [folder / name for name in listed_files(folder)]
+    return [model, *weights_beside(model), *listed, folder / PLAN, *page, folder / REPORT]
 
 
 def belongs_to_result(file: Path) -> bool:
     """Whether it has, or links to, one of the names that a result or a compiled model in its folder goes by."""
     for path in (file, Path(os.path.realpath(file))):
         name = path.name.lower()  # Windows and macOS ignore the case
-        if name in _FILES or name in _generating_files(path.parent) or _COMPILED_FILES.fullmatch(name):
+        nested = f"{path.absolute().parent.name}/{name}"
+        if is_known(nested) and nested in listed_files(path.absolute().parent.parent):
+            return True
+        is_listed = is_known(name) and name in listed_files(path.parent)
+        if name in _FILES or is_listed or _COMPILED_FILES.fullmatch(name):
             _restore(path.parent)
             # Not by `read_saved`: a result in a later format is one too.
             with suppress(OSError, ValueError, RecursionError, TypeError):
@@ -150,17 +178,19 @@ def _restore(folder: Path) -> None:
         ) from error
 
 
-def write_folder(folder: Path, model_files: Sequence[Path], texts: Mapping[str, str]) -> None:
+def write_folder(folder: Path, contents: Contents) -> None:
+    """A folder inside it, such as onnx/, is replaced whole, so `check_destination` has refused one with other files."""
     existed = folder.exists()
     with staged(folder if existed else folder.absolute().parent) as stage:
         stage.mkdir()
-        for file in model_files:
-            shutil.copyfile(file, stage / file.name)
-        for name, text in texts.items():
-            (stage / name).write_text(text, encoding="utf-8")
+        for name, content in contents.items():
+            (stage / name).parent.mkdir(exist_ok=True)
+            if isinstance(content, Path):
+                shutil.copyfile(content, stage / name)
+            else:
+                (stage / name).write_bytes(content)
         if existed:
-            names = [file.name for file in model_files]
-            replace_files(stage.parent, _taken(folder, names), _taken(stage, names))
+            replace_files(stage.parent, _taken(folder, contents), _taken(stage, contents))
         else:
             stage.rename(folder)
 

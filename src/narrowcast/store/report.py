@@ -223,6 +223,10 @@ class SavedModel(Stored):
     op_libraries: list[str] = Field(default_factory=list)
     model: str | None = None
     preparation: Json | None = None
+    files: list[str] = Field(default_factory=list)
+    """Those that were saved with the plan and the reports. Earlier releases listed none."""
+    standalone: bool = False
+    """The folder holds all that its inputs are prepared with, so the hub need not be asked."""
 
 
 class Report(SavedModel):
@@ -261,6 +265,8 @@ class Report(SavedModel):
     warnings: list[str]
     trials: list[TrialRecord]
     host: Host
+    library: str | None = None
+    loading_code: list[str] = Field(default_factory=list)
     code: list[str]
     repeat: Repeat
     seconds: float

@@ -17,6 +17,7 @@ _CHECK_FAILED, _INTERRUPTED = 1, 130
 _METRIC_HELP = (
     "Score on labels: accuracy, top5, f1, mae, mse, rmse, perplexity, wer, map, spearman, entity-f1 or squad-f1."
 )
+_FOR_HELP = "Write a folder for sentence-transformers, optimum, transformers.js, genai or triton."
 _TASK_HELP = "detection, embeddings, token-labels, question-answering, ctc, audio or none. Default: a guess."
 _STATE_HELP = (
     "An output that is fed back as an input in the next call, where their names do not show it. IN=none if it is not."
@@ -30,6 +31,7 @@ def optimize(
     data: Annotated[str | None, DATA] = None,
     budget: Annotated[str, Option(help="The loss allowed: relative (1%) or absolute (0.005).")] = "1%",
     target: Annotated[Many, Option(help="A target to consider; repeatable. Default: the CPU's.")] = None,
+    for_: Annotated[str | None, Option("--for", metavar="LIBRARY", help=_FOR_HELP)] = None,
     objective: Annotated[str, Option(help="latency, throughput or size.")] = "latency",
     metric: Annotated[str | None, Option(help=_METRIC_HELP)] = None,
     task: Annotated[str | None, Option(help=_TASK_HELP)] = None,
@@ -63,11 +65,9 @@ def optimize(
     from narrowcast.api.optimize import optimize
     from narrowcast.api.result import Interrupted
     from narrowcast.cli.views import show_interruption, show_result
-    from narrowcast.models.generation.opening import may_generate
-    from narrowcast.runtimes.generation.manifest import FILES
     from narrowcast.store.folder import REPORT, check_destination
 
-    check_destination(output, [Path(model)], FILES if may_generate(model, metric) else ())
+    check_destination(output, [Path(model)])
     workdir = _choose_workdir(workdir, output.resolve())
     try:
         result = optimize(
@@ -79,6 +79,7 @@ def optimize(
             threads=threads,
             time_limit=time_limit,
             workdir=workdir,
+            for_=for_,
             plan=plan,
             metric=metric,
             task=task,
@@ -98,6 +99,7 @@ def optimize(
             trace=trace_dir or trace,
             cluster=cluster,
             progress=not (quiet or as_json),
+            _output=output,
             **data_options,
         )
     except Interrupted as stop:
@@ -113,12 +115,13 @@ def optimize(
     try:
         if saving:
             result.save(output)
+        listings = result._code(output)
     finally:
         result._discard()
     if as_json:
         print(json.dumps(result.report, indent=1))
     elif saving and not quiet:
-        show_result(report, output, op_library or ())
+        show_result(report, output, listings)
         if spread := report.cluster:
             calls = list(spread["calls"].values())
             used = f"{sum(map(bool, calls))} of {len(calls)} workers"

@@ -122,7 +122,7 @@ class TorchRuntime(Runtime):
             f"program = torch.export.load({path!r})",
             *(device if self.device != "cpu" else []),
             *(compiling if dict(options) == INDUCTOR else ["model = program.module()"]),
-            "outputs = model(*tensors)  # in the order of the original's arguments",
+            f"outputs = model(*(torch.as_tensor(array, device={self.device!r}) for array in feeds.values()))",
         ]
 
 

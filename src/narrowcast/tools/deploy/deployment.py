@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
-from narrowcast.store.folder import DEPLOYMENT, REPORT, check_destination, read_stored, staged
+from narrowcast.store.folder import DEPLOYMENT, REPORT, check_destination, listed_files, read_stored, staged
 from narrowcast.store.replacing import replace_files
 from narrowcast.store.report import Host, SavedModel
 from narrowcast.versioned import Json, Stored
@@ -138,12 +139,16 @@ def read_deployment(file: Path) -> Deployment:
 def _files_in(folder: Path) -> list[Path]:
     """The report comes last."""
     stages = sorted(file for file in folder.glob("stage-*") if re.fullmatch(rf"{_STAGE_FILE}(\.data)?", file.name))
-    return [*stages, *(file for file in (folder / DEPLOYMENT, folder / REPORT) if file.exists())]
+    others = (folder / name for name in (*listed_files(folder), DEPLOYMENT, REPORT))
+    return [*stages, *(file for file in others if file.exists())]
 
 
-def check_deployment_folder(folder: Path, sources: Sequence[Path]) -> None:
+def check_deployment_folder(folder: Path, sources: Sequence[Path], carried: Collection[str] = ()) -> None:
     """Refuse a folder in which saving would destroy anything but an earlier deployment."""
-    if taken := _files_in(folder):
+    taken = _files_in(folder)
+    if others := [folder / name for name in carried if os.path.lexists(folder / name) and folder / name not in taken]:
+        raise InputError(f"{others[0]} exists, and `narrowcast compile` did not write it. Choose another folder.")
+    if taken:
         if not _is_deployment(folder):
             raise InputError(f"{taken[0]} exists, and `narrowcast compile` did not write it. Choose another folder.")
         for source in sources:
@@ -159,8 +164,12 @@ def _is_deployment(folder: Path) -> bool:
     return False
 
 
-def write_deployment(folder: Path, built: Path, deployment: Deployment, report: CompiledReport) -> None:
+def write_deployment(
+    folder: Path, built: Path, deployment: Deployment, report: CompiledReport, carried: Mapping[str, bytes]
+) -> None:
     """`built` holds the stages, on the same disk, and is used up."""
+    for name, text in carried.items():
+        (built / name).write_bytes(text)
     for name, content in ((DEPLOYMENT, deployment), (REPORT, report)):
         (built / name).write_text(content.to_text(), encoding="utf-8")
     if not folder.exists():

@@ -34,7 +34,7 @@ from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.registry import find_targets
 from narrowcast.runtimes.target import Target
 from narrowcast.runtimes.workers.remote import Launch
-from narrowcast.store.folder import DEPLOYMENT, REPORT, read_stored, staged
+from narrowcast.store.folder import DEPLOYMENT, REPORT, read_stored, staged, without_users_own
 from narrowcast.store.report import Report
 from narrowcast.tools.deploy import abilities
 from narrowcast.tools.deploy.artifact import CompiledArtifact
@@ -87,8 +87,10 @@ def compile(
         raise InputError(f"compile cuts ONNX graphs, which {chosen.name} does not run. Choose another target.")
     warnings += abilities.check_devices(strategy, chosen, explain)
     rules = parse_precision(strategy.precision, chosen, data is not None)
+    carried = result.tokenizer_files() if result else {}
     if folder:
-        check_deployment_folder(folder, [strategy_file])
+        carried = without_users_own(folder, carried)
+        check_deployment_folder(folder, [strategy_file], carried)
     beside = Path(tempfile.gettempdir()) if folder is None else folder if folder.exists() else folder.absolute().parent
     with staged(beside) as scratch, _as_input_errors(), ExitStack() as held:
         scratch.mkdir()
@@ -144,12 +146,13 @@ def compile(
         report = cutting.report(
             model=model,
             origin=origin,
+            files=list(carried),
             preparation=preparation,
             devices_here=len(here),
             result_verdict=asdict(verdict) if verdict else None,
         )
         if folder:
-            write_deployment(folder, cutting.sharding.built.folder, cutting.deployment, report)
+            write_deployment(folder, cutting.sharding.built.folder, cutting.deployment, report, carried)
     return report.model_dump()
 
 

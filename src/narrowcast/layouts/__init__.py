@@ -1,0 +1,1 @@
+"""A result's folder as each library expects it. `--for` names one."""
