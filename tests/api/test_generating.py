@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime_genai
 import pytest
 import soundfile
@@ -10,8 +11,9 @@ import transformers
 
 import narrowcast
 from narrowcast import InputError
+from narrowcast.runtimes.ort.genai import GenAiDecoder
 
-from generators import RATE, TEMPLATE, greedy, logits_of, save_model, tokenizer_in, write_clip, write_text
+from generators import RATE, TEMPLATE, VOCABULARY, greedy, logits_of, save_model, tokenizer_in, write_clip, write_text
 
 
 def by_size(trial):
@@ -113,6 +115,17 @@ def test_each_row_of_a_padded_batch_gets_the_logits_of_its_own_last_token(tmp_pa
     generator.append_tokens(tokens.astype(np.int32))
     wanted = logits_of(model, input_ids=tokens)[[0, 1], [1, 3]]
     np.testing.assert_allclose(generator.get_logits()[:, 0], wanted, atol=1e-4)
+
+
+def test_options_that_are_added_to_the_report_reach_the_decoder(tmp_path, stopwatch, monkeypatch):
+    folder = optimized(tmp_path, "gpt2", recipes="f32", targets="ort-cpu")[1]
+    stored = json.loads((folder / "report.json").read_text())
+    stored["runtime_options"]["session.set_denormal_as_zero"] = "0"
+    (folder / "report.json").write_text(json.dumps(stored))
+    opened = []
+    monkeypatch.setattr(GenAiDecoder, "__init__", lambda _, folder, options, threads: opened.append(options))
+    narrowcast.load(folder)
+    assert opened == [stored["runtime_options"]]
 
 
 def test_a_wider_budget_buys_four_bits_and_a_tight_one_falls_back(tmp_path, stopwatch):
@@ -242,3 +255,26 @@ def test_saving_replaces_an_earlier_result_whole_and_none_of_the_users_files(tmp
     with pytest.raises(InputError, match=r"tokenizer\.json is missing"):
         narrowcast.load(folder)
     assert json.loads((folder / "plan.json").read_text())["generates"]
+
+
+def favouring_columns(trial):
+    return by_size(trial) * (0.5 if "rotate" in trial.name else 1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_plain_kernel_is_taken_where_it_is_faster_and_its_table_is_stored_once(tmp_path, stopwatch, kind):
+    stopwatch.milliseconds = favouring_columns
+    settings = {"targets": "ort-cpu", "methods": {"cache": "off", "shortlist": "off"}, "recipes": ["w8", "dynamic"]}
+    model, folder, report = optimized(tmp_path, kind, budget="2%", **settings)
+    assert chosen(report) == "int8 dynamic, rotate outliers"
+    tokens = np.array([tokenizer_in(folder).encode("Some words that it has not seen").ids])
+    found = narrowcast.load(folder)({"input_ids": tokens})[0]
+    assert 0 < divergence(logits_of(model, input_ids=tokens), found) < 0.002
+    stored = onnx.load(folder / "model.onnx").graph.initializer
+    assert sum(VOCABULARY in tensor.dims and min(tensor.dims) > 1 and len(tensor.dims) > 1 for tensor in stored) == 1
+
+    narrowcast.optimize(tmp_path / "model", plan=folder).save(tmp_path / "again")
+    assert (tmp_path / "again/model.onnx").read_bytes() == (folder / "model.onnx").read_bytes()
+    (folder / "plan.json").write_text((folder / "plan.json").read_text().replace("uint8/dynamic", "uint8"))
+    with pytest.raises(InputError, match=r"With rotate_outliers, the input of .* has no known range"):
+        narrowcast.optimize(tmp_path / "model", plan=folder)

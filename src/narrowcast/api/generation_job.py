@@ -31,8 +31,8 @@ from narrowcast.store.report import GenerationRecord
 from narrowcast.store.workdir import Workdir
 from narrowcast.tasks.language_modelling import LanguageModelling
 
-# A chat mostly writes. So many tokens are in the cache, so many are read, and so many written.
-_TIMED_CONTEXT, _TIMED_PROMPT, _TIMED_STEPS = 512, 2, 8
+# A chat reads about as much as it writes. So many tokens are in the cache, so many are read, and so many written.
+_TIMED_CONTEXT, _TIMED_PROMPT, _TIMED_STEPS = 512, 8, 8
 _TIMED_SOURCES = 2
 
 

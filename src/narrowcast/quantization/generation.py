@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from narrowcast.quantization.plan import GraphPlan, Plan
 
 LAST_LOGITS = "last_logits"
+ROTATIONS = {False: "rotate_outliers", True: "rotate_all"}
+"""By whether every input is rotated."""
 SHORT_WINDOWS = {step: f"short_window_{step}" for step in (4, 2)}
 SHORTLISTS = {count: f"shortlist_{count}" for count in (32, 256)}
 CACHES = {bits: f"int{bits}_cache" for bits in (8, 4)}
@@ -22,6 +24,10 @@ class Abilities:
     cache: tuple[str, ...]
     """The outputs whose statistics let the cache be quantized. Empty if it cannot be."""
     has_window: bool
+
+
+def rotation_of(plan: Plan) -> str | None:
+    return next((name for name in plan.rewrites if name in ROTATIONS.values()), None)
 
 
 def join_plans(decoder: Plan, encoder: Plan, target: str) -> Plan:

@@ -16,11 +16,22 @@ import numpy as np
 from narrowcast.data.drivers.script import SCORED, WITH_TEXT, text_name
 from narrowcast.data.samples import Sample
 from narrowcast.errors import EvaluatorError, TrialError
-from narrowcast.formats.format import F32, Format
+from narrowcast.formats.format import DYNAMIC_UINT8, F32, INT8_WEIGHTS, PAIRED_WEIGHTS, Format
 from narrowcast.measure.evaluator import Evaluator
-from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORT_WINDOWS, SHORTLISTS, Abilities, join_plans
+from narrowcast.quantization.generation import (
+    CACHES,
+    LAST_LOGITS,
+    ROTATIONS,
+    SHORT_WINDOWS,
+    SHORTLISTS,
+    Abilities,
+    join_plans,
+    rotation_of,
+)
+from narrowcast.quantization.layer import INPUT, WEIGHT, Layer, Site
+from narrowcast.quantization.methods.awq import Awq
 from narrowcast.quantization.methods.settings import CACHE, SHORTLIST, WINDOW
-from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.plan import Choice, Form, Plan
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.target import Target
 from narrowcast.search.checks import score_float
@@ -73,6 +84,20 @@ class _Part:
         choices = tuple((site, other.at(*site) if site.layer in layers else own) for site, own in self.plan.choices)
         return replace(self, plan=replace(self.plan, choices=choices))
 
+    def in_columns(self, layers: Sequence[Layer], form: Form, weights: Format, rotation: str) -> _Part:
+        """Its weights in groups get one scale for each column, and their inputs one range for each call."""
+        choices, reason = dict(self.plan.choices), "the recipe without groups"
+        free = self.plan.widenable_layers
+        for layer in (layer for layer in layers if layer.name in free):
+            own, format = self.plan.at(layer.name, WEIGHT), weights if layer.type.multiplies else INT8_WEIGHTS
+            if own.format.in_groups:
+                methods = tuple(applied for applied in own.methods if applied.method.fits(layer, WEIGHT, format))
+                choices[Site(layer.name, WEIGHT)] = Choice(format, methods, reason)
+            if own.format.in_groups and layer.type.multiplies:
+                choices[Site(layer.name, INPUT)] = Choice(DYNAMIC_UINT8, reason=reason)
+        plan = Plan(form, (*self.plan.rewrites, rotation), self.plan.options, tuple(choices.items()))
+        return replace(self, plan=plan, words=("int8 dynamic", rotation.replace("_", " "), *self.words[1:]))
+
 
 @dataclass(frozen=True)
 class _State:
@@ -91,6 +116,11 @@ class _State:
             return decoder
         elsewhere = "" if encoder.target.name == self.decoder.target.name else f" on {encoder.target.name}"
         return f"encoder {', '.join(encoder.words)}{elsewhere}; decoder {decoder}"
+
+
+def _without_awq(choice: Choice) -> Choice:
+    """A rotation's pass has balanced the channels already."""
+    return replace(choice, methods=tuple(applied for applied in choice.methods if not isinstance(applied.method, Awq)))
 
 
 class GenerationSearch(Search):
@@ -129,6 +159,7 @@ class GenerationSearch(Search):
             self._quantize_decoder,
             self._shorten_window,
             self._quantize_encoder,
+            self._leave_groups,
             self._quantize_cache,
             self._add_shortlist,
             self._mix_in_four_bits,
@@ -250,6 +281,18 @@ class GenerationSearch(Search):
         if retry := next((part for part in missed if part.recipe.row_scales == "heavy tails"), None):
             self._try([with_encoder(retry.target, replace(retry.recipe, row_scales="always", note="row scales"))])
 
+    def _leave_groups(self) -> None:
+        """The plain int8 kernel has fewer scales to read, and may be far faster on a prompt."""
+        state, decoder = self._state, self._state.decoder
+        offers = (recipe for target, recipe in self._recipes_of("dynamic") if target.name == decoder.target.name)
+        if decoder.recipe.family != "w8" or (recipe := next(offers, None)) is None:
+            return
+        weights = PAIRED_WEIGHTS if recipe.pairs else decoder.target.capabilities.weight_format
+        for rotation in ROTATIONS.values():
+            part = decoder.in_columns(self._quantizer.planner.layers, recipe.form, weights, rotation)
+            if min(self._try([replace(state, decoder=part)]).values(), default=0.0) <= 1:
+                return
+
     def _quantize_cache(self) -> None:
         cache, decoder = self.graphs.abilities.cache, self._state.decoder
         if not (cache and {*cache} <= self._quantizer.statistics.keys() and self._allows(CACHE)):
@@ -265,6 +308,15 @@ class GenerationSearch(Search):
         fitting = (recipe for target, recipe in self._recipes_of("w4") if target.name == decoder.target.name)
         return next(fitting, None) if decoder.recipe.family == "w8" else None
 
+    def _narrowed(self, recipe: Recipe, layers: Collection[str]) -> Plan:
+        """Some of the decoder's layers in four bits."""
+        decoder = self._state.decoder
+        plan = self._part(decoder.target, recipe, layers).plan
+        if (rotation := rotation_of(decoder.plan)) is None:
+            return plan
+        choices = tuple((site, _without_awq(choice)) for site, choice in plan.choices)
+        return replace(plan, rewrites=(*plan.rewrites, rotation), choices=choices)
+
     def _add_shortlist(self) -> None:
         decoder, heads, recipe = self._state.decoder, self.graphs.abilities.heads, self._four_bits()
         weights = {layer.name: layer.weights for layer in self._quantizer.planner.layers if layer.type.multiplies}
@@ -272,7 +324,7 @@ class GenerationSearch(Search):
         is_large = sum(weights[name] for name in heads) > _SMALLEST_SHARE * total
         if not (recipe and is_large and self._allows(SHORTLIST) and {*heads} <= decoder.plan.widenable_layers):
             return
-        coarse = decoder.with_layers(self._part(decoder.target, recipe.in_format(_HEAD_GROUPS), heads).plan, heads)
+        coarse = decoder.with_layers(self._narrowed(recipe.in_format(_HEAD_GROUPS), heads), heads)
         # After an encoder, few tokens are likely at all.
         count = max(SHORTLISTS) if self._state.encoder is None else min(SHORTLISTS)
         self._try([replace(self._state, decoder=coarse.rewritten(SHORTLISTS[count], "shortlist"))])
@@ -284,7 +336,7 @@ class GenerationSearch(Search):
         if recipe is None or first is None or self._excesses[first] > _ROOM_FOR_FOUR_BITS:
             return
         wide = {site.layer for site, choice in state.decoder.plan.choices if choice.format.bits == 8}
-        narrow = self._part(state.decoder.target, recipe, wide & state.decoder.plan.widenable_layers).plan
+        narrow = self._narrowed(recipe, wide & state.decoder.plan.widenable_layers)
         changed = {site.layer for site, choice in narrow.choices if choice.format.bits == 4}
         narrow = replace(narrow, choices=tuple(pair for pair in narrow.choices if pair[0].layer in changed))
         if not changed or not (units := self._rank(recipe, narrow)[::-1]):

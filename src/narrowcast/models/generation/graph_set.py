@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,24 @@ from narrowcast.backends.onnx.io.files import files_digest, files_of
 from narrowcast.backends.onnx.io.signature import signature_of
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.backends.onnx.passes.cache import attends_in_place
+from narrowcast.backends.onnx.writers.switches import add_switches
 from narrowcast.data.drivers.opening import CONFIGS
 from narrowcast.data.drivers.speech import POSITIONS
 from narrowcast.data.feeds import Feeds, OpenFile
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
 from narrowcast.models.generation.calibration import observe_graphs
-from narrowcast.models.generation.rewrites import decoder_passes, find_heads
+from narrowcast.models.generation.rewrites import decoder_passes, find_heads, rotation_passes
 from narrowcast.models.generation.sources import Source
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
 from narrowcast.quantization.capabilities import Capabilities
-from narrowcast.quantization.generation import SHORT_WINDOWS, Abilities, split_plan
+from narrowcast.quantization.generation import SHORT_WINDOWS, Abilities, rotation_of, split_plan
 from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.network import SWITCH, Network
 from narrowcast.quantization.passes import Pass, PassRecord
 from narrowcast.quantization.pins import Claims
 from narrowcast.quantization.plan import Plan, cpu_features
+from narrowcast.quantization.rotation import with_evened
 from narrowcast.quantization.rules import Rules
 from narrowcast.quantization.statistics import Observation
 from narrowcast.runtimes.generation.manifest import (
@@ -61,6 +64,7 @@ class GraphSet(Network):
         """`folder` holds the float graphs and the model's own files."""
         self._folder, self._config, self._numbers = folder, config, itertools.count()
         self._built: dict[tuple[str, str, Plan], tuple[Path, GraphEntry]] = {}
+        self._rotated_weights = defaultdict[str, WeightCache](self.new_cache)
         self.graphs = {
             name: OnnxNetwork(folder / file, self._new_folder())
             for name, file in reversed(GRAPH_FILES.items())
@@ -162,24 +166,34 @@ class GraphSet(Network):
         return self._describe(folder, entries, silence_step=step)
 
     def _build_graph(self, name: str, calibrated: CalibratedPlan, target: Capabilities, file: Path) -> GraphEntry:
-        graph, signature = self.graphs[name], list[list[TensorSpec]]()
+        graph, signature, calibrated = self.graphs[name], list[list[TensorSpec]](), self._as_rotated(calibrated)
         last = Pass("read_signature", lambda model: signature.extend(signature_of(model.graph, file)))
         graph.build(calibrated, [*self._own_passes(name, calibrated), *target.passes(), last], file)
         limits = {spec.name: spec.index_limit for spec in graph.inputs}
         inputs = [replace(spec, index_limit=limits.get(spec.name)) for spec in signature[0]]
         return _entry(target.name, calibrated.plan, graph.layers(), inputs, signature[1])
 
+    def _as_rotated(self, calibrated: CalibratedPlan) -> CalibratedPlan:
+        """A rotated layer has other weights under the same name and choice, so they are kept apart."""
+        if (rotation := rotation_of(calibrated.plan)) is None:
+            return calibrated
+        return replace(calibrated, statistics=with_evened(calibrated.statistics), cache=self._rotated_weights[rotation])
+
     def _own_passes(self, name: str, calibrated: CalibratedPlan) -> list[Pass]:
-        return decoder_passes(self.manifest.vocabulary, calibrated.statistics) if name == DECODER else []
+        layers = self.graphs[DECODER].graph_layers()
+        return decoder_passes(layers, self.abilities.heads, calibrated.statistics) if name == DECODER else []
 
     def trace(self, calibrated: CalibratedPlan, passes: Sequence[Pass], folder: Path | None) -> list[PassRecord]:
         """The decoder's."""
-        own = replace(calibrated, plan=split_plan(calibrated.plan, self.layer_names(ENCODER))[0])
+        own = self._as_rotated(replace(calibrated, plan=split_plan(calibrated.plan, self.layer_names(ENCODER))[0]))
         return self.graphs[DECODER].trace(own, [*self._own_passes(DECODER, own), *passes], folder)
 
     def build_switched(self, calibrated: CalibratedPlan, groups: Sequence[Collection[str]]) -> Path:
         """Of the decoder's layers."""
-        file = self.graphs[DECODER].build_switched(calibrated, groups)
+        own = self._as_rotated(calibrated)
+        switches = Pass("add_switches", partial(add_switches, calibrated=own, groups=groups, input_name=SWITCH))
+        rotations = rotation_passes(self.graphs[DECODER].graph_layers(), self.abilities.heads, own.statistics)
+        file = self.graphs[DECODER].write(own.bind([*rotations, switches]))
         decoder = self.manifest.decoder.model_copy(deep=True)
         decoder.inputs.append(Port(name=SWITCH, dtype="int64", shape=[]))
         _link(files_of(self._folder / GRAPH_FILES[ENCODER]), file.parent)

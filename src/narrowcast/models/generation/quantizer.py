@@ -8,7 +8,17 @@ from dataclasses import replace
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.models.generation.graph_set import GraphSet
 from narrowcast.quantization.capabilities import Capabilities
-from narrowcast.quantization.generation import CACHES, LAST_LOGITS, SHORT_WINDOWS, SHORTLISTS, join_plans, split_plan
+from narrowcast.quantization.generation import (
+    CACHES,
+    LAST_LOGITS,
+    ROTATIONS,
+    SHORT_WINDOWS,
+    SHORTLISTS,
+    join_plans,
+    rotation_of,
+    split_plan,
+)
+from narrowcast.quantization.layer import INPUT
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.quantization.statistics import Statistics
@@ -28,13 +38,17 @@ class GenerationQuantizer(Quantizer):
         if bool(plan.encoder) == network.is_causal or plan.form == "original":
             raise InputError("Its encoder does not fit the model, or the form original. Undo your edit.")
         decoder, encoder = split_plan(plan, network.layer_names(ENCODER))
-        cache, own = network.abilities.cache, [LAST_LOGITS, *SHORTLISTS.values()]
+        cache, own = network.abilities.cache, [LAST_LOGITS, *ROTATIONS.values(), *SHORTLISTS.values()]
         own += [CACHES[bits] for bits in target.cache_bits] if cache and {*cache} <= statistics.keys() else []
         rewrites = [*decoder.rewrites, *(encoder.rewrites if encoder else ())]
-        for family in (SHORTLISTS, CACHES, SHORT_WINDOWS):
+        for family in (ROTATIONS, SHORTLISTS, CACHES, SHORT_WINDOWS):
             if len(named := [name for name in rewrites if name in family.values()]) > 1:
                 raise InputError(f"It has both {named[0]} and {named[1]}. Keep one.")
         decoder = self._validate_graph(DECODER, decoder, target, own)
+        inputs = {layer.name: decoder.at(layer.name, INPUT).format for layer in network.layers() if layer.type.rowwise}
+        static = next((name for name, format in inputs.items() if format.is_scaled and not format.dynamic), None)
+        if static and (rotation := rotation_of(decoder)):
+            raise InputError(f"With {rotation}, the input of {static!r} has no known range. Make it uint8/dynamic.")
         if encoder is None or plan.encoder is None:
             return decoder
         targets = {found.name: found.capabilities for found in cpu_targets("onnx")}

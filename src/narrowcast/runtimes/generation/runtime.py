@@ -54,13 +54,15 @@ class Generating(Runtime):
     def options_without(self, feature: str, options: Options) -> Options | None:
         return self._inner.options_without(feature, options)
 
-    def _places(self, path: Path, manifest: Manifest) -> dict[str, _Place]:
+    def _places(self, path: Path, manifest: Manifest, given: Options) -> dict[str, _Place]:
+        """The `given` options are this runtime's, and so are for the decoder."""
         places = {}
         for name, entry in ((DECODER, manifest.decoder), (ENCODER, manifest.encoder)):
             if entry:
                 target, file = find_target(entry.target, self.libraries), path.with_name(GRAPH_FILES[name])
                 # Graphs take turns on the same cores, so the threads of one must not spin while the other runs.
-                options = {**entry.options, **(target.runtime.yielding_options if name == ENCODER else {})}
+                more = target.runtime.yielding_options if name == ENCODER else {}
+                options = {**entry.options, **(given if name == DECODER and entry.target == self.name else more)}
                 places[name] = target.runtime, file, target.options_here(file, entry.cpu_features, options)
         return places
 
@@ -70,7 +72,7 @@ class Generating(Runtime):
         manifest, switch = Manifest.read(path), dict[str, np.ndarray]()
         if missing := [name for name in manifest.files if not path.with_name(name).is_file()]:
             raise InputError(f"{path.with_name(missing[0])} is missing. Copy the whole folder.")
-        places = self._places(path, manifest)
+        places = self._places(path, manifest, options)
         runtime, file, own = places[DECODER]
         decoder: OpenDecoder
         if any(port.name == SWITCH for port in manifest.decoder.inputs):
@@ -84,7 +86,7 @@ class Generating(Runtime):
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
         """Of the encoder and of the decode steps, in a short text."""
         manifest, calls = Manifest.read(path), defaultdict[str, list[Feeds]](list)
-        places, steps = self._places(path, manifest), int(feeds[SCORED])
+        places, steps = self._places(path, manifest, options), int(feeds[SCORED])
         runs = {name: recorded(on.open(file, own, threads), calls[name]) for name, (on, file, own) in places.items()}
         pipeline = Pipeline(manifest, ArrayDecoder(manifest.steps, runs[DECODER]), runs.get(ENCODER))
         short = timed_call(feeds, 0, 4, 1) if feeds.get(KEPT) else feeds
