@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -32,19 +33,23 @@ Region = dict[ir.Node, Axes]
 
 
 def slice_early(model: ir.Model) -> None:
+    facts = cache(partial(infer_shapes, model))
     for slicer, axis in _slices_of(model, "MatMul", "LayerNormalization", *POINTWISE):
-        region = _find_region(model, slicer, axis, _row_axes)
+        region = _find_region(model, facts(), slicer, axis, _row_axes)
         if any(is_op(node, "MatMul") for node in region):
             _hoist(model, slicer, axis, region)
+            facts.cache_clear()
 
 
 def slice_queries(model: ir.Model) -> None:
     """Take a slice of attention's result from its queries. Keys and values are still computed for every row."""
+    facts = cache(partial(infer_shapes, model))
     for slicer, axis in _slices_of(model, "Reshape"):
-        region = _find_region(model, slicer, axis, _query_axes)
+        region = _find_region(model, facts(), slicer, axis, _query_axes)
         # From the joining of the heads back to their cutting. A slice between the two would keep attention from fusing.
         if sum(is_op(node, "Reshape") for node in region) > 1 and any(is_op(node, "Softmax") for node in region):
             _hoist(model, slicer, axis, region)
+            facts.cache_clear()
 
 
 def _slices_of(model: ir.Model, *ops: str) -> Iterator[tuple[ir.Node, int]]:
@@ -105,10 +110,13 @@ def _round_trip(value: ir.Value) -> tuple[ir.Node, ir.Node] | None:
 
 
 def _find_region(
-    model: ir.Model, slicer: ir.Node, axis: int, axes_of: Callable[[ir.Node, int, ShapeFacts], Axes | None]
+    model: ir.Model,
+    facts: ShapeFacts,
+    slicer: ir.Node,
+    axis: int,
+    axes_of: Callable[[ir.Node, int, ShapeFacts], Axes | None],
 ) -> Region:
     """The nodes that need give only the rows which `slicer` keeps."""
-    facts = infer_shapes(model)
     dims = facts.dims(slicer.inputs[0])
     if dims is None or dims[axis] == 1:
         return {}
