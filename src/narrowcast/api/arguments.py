@@ -73,7 +73,10 @@ class Scoring:
         """A guess is made only for plain calls, and where no metric says what the outputs are."""
         samples = comparison.samples
         may_guess = not (self.task or self.metric or samples.decoder or samples.state or reader.synthetic)
-        if not isinstance(reader, GenerationReader) and (self.named_task or may_guess):
+        if isinstance(reader, GenerationReader):
+            if self.task not in (None, NO_TASK):
+                raise InputError(f"The task {self.task} is not for a model that generates. Leave out --task.")
+        elif self.named_task or may_guess:
             comparison.choose_task(self.named_task, inputs, reader.files)
 
     @property
