@@ -15,7 +15,7 @@ from graphs import ops, parse, saved
 from in_process import run_workers_here
 from places import ROOT
 
-EXAMPLES = ROOT / "examples"
+EXAMPLES = ROOT / "examples/neural_compressor"
 
 
 @pytest.mark.workers
