@@ -1,6 +1,7 @@
 """From a sentence, an image or a clip to an output, by `load_preprocessor` and by the code that is printed."""
 
 import shutil
+import subprocess
 import textwrap
 from pathlib import Path
 
@@ -12,8 +13,16 @@ from shipping import ship, write_repository
 
 import narrowcast
 from narrowcast import InputError
+from narrowcast.layouts.example import Example
+from narrowcast.layouts.layout import Layout, Package
+from narrowcast.models.companions import Companions
+from narrowcast.runtimes.registry import TARGETS
+from narrowcast.runtimes.workers.remote import Launch
 
 from graphs import parse, saved
+
+WEB = TARGETS["ort-web"]
+PACKAGES = None if WEB.runtime.absence() else Path(WEB.runtime.package()["folder"]).parent  # found from this folder
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +81,26 @@ def test_texts_share_a_padded_batch():
     for wrong, cause in (([], "is empty"), (7, "takes text"), (Path("a.txt"), "takes text")):
         with pytest.raises(InputError, match=cause):
             prepare(wrong)
+
+
+def test_a_fixed_batch_is_filled_and_never_overfilled():
+    model = parse("g (int64[2, 3] input_ids) => (int64[2, 3] y) { y = Neg(input_ids) }")
+    ship(write_repository(Path("repo"), model=model))
+    prepare = narrowcast.load_preprocessor("out")
+    assert prepare("w5 w6")["input_ids"].tolist() == [[5, 6, 0]] * 2
+    with pytest.raises(InputError, match="but the model takes"):
+        prepare(["w1", "w2", "w3"])
+
+
+@pytest.mark.skipif(PACKAGES is None, reason="onnxruntime-web is not installed")
+def test_the_printed_javascript_runs_as_it_is():
+    file = saved(parse("g (int64[n, 2] mask) => (float[n, 2] y) { y = Cast<to = 1>(mask) }"), Path("model.onnx"))
+    Path("node_modules").symlink_to(PACKAGES)
+    example, launch = Example("arrays", {"mask": np.ones((1, 2), np.int64)}), Launch(WEB, file, {}, 1)
+    lines = Layout().code(Package([], [], Companions()), launch, file, Path(), example)
+    script = "\n".join([*lines, "console.log(outputs.y.data.join());"])
+    command = ["node", "--liftoff-only", "--input-type=module", "--eval", script]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "1,1\n"
 
 
 def test_files_share_a_batch_if_their_sizes_agree():

@@ -96,6 +96,19 @@ def test_a_model_that_generates_is_for_genai_alone():
         ship("chat", for_="optimum")
 
 
+def test_both_listings_generate_from_a_folder_for_genai(monkeypatch, capsys):
+    from generators import save_model, write_text
+
+    save_model(Path("chat"), "llama", max_position_embeddings=80)
+    report = ship("chat", write_text(Path("text.txt")), for_="genai", targets=None, recipes="f32").report
+    assert {trial["target"] for trial in report["trials"]} == {"ort-cpu"}
+    monkeypatch.chdir("out")
+    capsys.readouterr()
+    for code in (report["code"], report["loading_code"]):
+        exec("\n".join(code), {})
+        assert capsys.readouterr().out.strip()
+
+
 def test_tritons_config_states_each_port():
     ship(mlp(), mlp_feeds(9), for_="triton")
     assert Path("out/config.pbtxt").read_text().splitlines() == [

@@ -33,6 +33,8 @@ def test_another_programs_config_and_a_link_that_leads_away_are_not(model, tmp_p
     write_json(Path("repo/config.json"), {"api_key": "private"})
     write_json(tmp_path / "elsewhere.json", {"note": "private"})
     Path("repo/special_tokens_map.json").symlink_to(tmp_path / "elsewhere.json")
+    with pytest.raises(InputError, match="could not be copied"):
+        ship(model, for_="sentence-transformers")
     warnings = ship(model).report["warnings"]
     assert not any(b"private" in content for content in files_in("out").values())
     assert any("special_tokens_map.json is a link" in warning for warning in warnings)

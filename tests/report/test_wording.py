@@ -50,6 +50,12 @@ def test_the_table_explains_its_names_and_shows_the_one_speed_up(stopwatch):
     assert "qoperator" not in str(result)
 
 
+def test_the_score_itself_is_shown(stopwatch):
+    scores = iter([0.8])
+    result = narrowcast.optimize(mlp(), mlp_feeds(30), lambda run: next(scores, 0.799), budget="20%", **QUICK)
+    assert re.search(r"Score +0\.8 to 0\.799", str(result))
+
+
 def test_the_budget_that_is_advised_gives_a_quantized_model(stopwatch):
     settings = {**QUICK, "pins": {"*": "int8"}}
     kept = narrowcast.optimize(mlp(), mlp_feeds(60), budget="0.001%", **settings)

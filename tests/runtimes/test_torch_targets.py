@@ -96,7 +96,7 @@ def test_compiled_convolutions_run_on_integer_kernels_and_the_printed_code_agree
     assert report["kernels"]["not_on_integer_kernels"] == []
     found = narrowcast.load(tmp_path).model(images)
     assert 1e-8 < error(model(images), found) < 1e-3
-    names = {"tensors": [images]}
+    names = {"feeds": {"x": images.numpy()}}
     with torch.no_grad():
         exec(
             "\n".join(CPU.runtime.plain_code(str(tmp_path / "model.pt2"), CPU.capabilities.float_options, None)), names

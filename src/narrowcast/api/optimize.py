@@ -130,7 +130,7 @@ def optimize(
 def _for_one_graph(given: Mapping[str, object]) -> list[str]:
     """The arguments that describe the calls of a single graph, as the user spells them."""
     flags = {"batch": "--batch", "input_dims": "--input-dim", "state": "--state", "cluster": "--cluster"}
-    flags |= {"outputs": "--outputs", "output_kinds": "--output-kind", "task": "--task"}
+    flags |= {"outputs": "--outputs", "output_kinds": "--output-kind"}
     asked = [flag for name, flag in flags.items() if given[name]]
     asked += ["example_inputs"] if given["example_inputs"] is not None else []
     return [*asked, *(["--objective throughput"] if given["objective"] == "throughput" else [])]

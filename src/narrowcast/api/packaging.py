@@ -24,6 +24,7 @@ from narrowcast.store.folder import MODEL, Contents
 from narrowcast.store.report import GenerationRecord
 
 _LEAVE_OUT = "Leave one of them out."
+_MOST_NAMED = 4
 _ASKED, _SPOKEN = "Why is the sky blue?", "clip.wav"
 Listings = Callable[[Path], tuple[list[str], list[str]]]
 """The code that runs a result in a folder: with narrowcast, and on the plain runtime or in the library."""
@@ -103,13 +104,15 @@ class Packaging:
 
     def listings(self, job: Job, launch: Launch, generation: GenerationRecord | None) -> Listings:
         example, file = self._example(job), Path(self.place(launch.file.name))
+        outputs = [spec.name for spec in self.package.outputs]
+        named = f"  # {outputs!r}" if 1 < len(outputs) <= _MOST_NAMED else ""
         libraries = list(map(str, launch.target.runtime.libraries))
 
         def code(folder: Path) -> tuple[list[str], list[str]]:
             arguments = repr(str(folder)) + (f", op_libraries={libraries!r}" if libraries else "")
             start = ["import narrowcast", f"run = narrowcast.load({arguments})"]
             if generation is None:
-                own = [*start, *example.python(folder, imported=True), "outputs = run(feeds)"]
+                own = [*start, *example.python(folder, imported=True), f"outputs = run(feeds){named}"]
             else:
                 own = [*start, f"print(run.generate({_SPOKEN if generation.source == 'sound' else _ASKED!r}))"]
             is_alone = generation is not None and not generation.loads_in_genai

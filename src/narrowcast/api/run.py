@@ -75,7 +75,7 @@ def run(
 def _with_saved_columns(
     read: Callable[[DataOptions], SampleReader], artifact: Artifact, data: str, given: DataOptions
 ) -> SampleReader:
-    """Those that the search was given, if this table has them too."""
+    """The columns that the search was given, if this table has them too."""
     if artifact.command == "optimize" and Path(data).suffix.lower() in text_rows.SUFFIXES:
         saved = saved_options(read_stored(Report, artifact.folder / REPORT), data, given)
         for options in (saved, saved | DataOptions(labels=given.get("labels"))) if saved != given else ():

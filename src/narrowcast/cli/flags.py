@@ -7,12 +7,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(metavar="MODEL", help="An .onnx file, or hf://owner/name[/file].")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="An .onnx file, a Hugging Face folder, or hf://owner/name[/file].")
+]
 Threads = Annotated[int | None, Option(min=1, help="Threads for the runtime.")]
 OpLibraries = Annotated[
     list[Path] | None, Option("--op-library", metavar="PATH", help="A library of the model's custom ops; repeatable.")
 ]
 Portable = Annotated[bool, Option("--portable", help="Leave out recipes that need this CPU's features, such as bf16.")]
+AlwaysPortable = Annotated[bool, Option("--portable", help="No effect: this command adds no need of a CPU feature.")]
 Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print nothing but errors.")]
 Many = list[str] | None

@@ -12,6 +12,7 @@ from narrowcast.data.options import DataOptions
 from narrowcast.data.signature import TensorSpec
 from narrowcast.layouts.example import Example
 from narrowcast.models.companions import Companions
+from narrowcast.runtimes.web.runtime import WebRuntime
 from narrowcast.runtimes.workers.remote import Launch
 from narrowcast.store.contents import CONFIG
 
@@ -65,7 +66,7 @@ class Layout:
         lines = runtime.plain_code(str(folder / file), launch.options, launch.threads)
         if package.generating_files is not None:
             return lines
-        if lines[0].endswith(";"):
+        if isinstance(runtime, WebRuntime):
             return [lines[0], *example.javascript(), *lines[1:]]
         return [*example.python(folder), *lines]
 

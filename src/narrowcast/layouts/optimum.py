@@ -48,9 +48,9 @@ class Optimum(Layout):
         settings = ", ".join(f"{name}={value}" for name, value in arguments.items())
         return [
             f"from optimum.onnxruntime import {kind}",
-            *feeds,
             *lines,
             f"model = {kind}.from_pretrained({place}, {settings})",
+            *feeds,
             "outputs = model(**feeds)",
         ]
 

@@ -19,6 +19,8 @@ class SentenceTransformers(Layout):
     def refusal(self, package: Package) -> str | None:
         if problem := package.companions.module_problem:
             return f"narrowcast cannot carry the model's modules, as {problem}. Leave --for out"
+        if package.companions.notes:  # without them, it would pool or cut the text in another way
+            return "some of the model's files could not be copied"
         if not package.gives(needed := "logits" if _reranks(package) else "last_hidden_state"):
             return f"it reads the output {needed}, which the model does not give. Use an export that has it"
         return lacks_files(package, TEXT_INPUTS)
@@ -43,4 +45,5 @@ class SentenceTransformers(Layout):
 
 
 def _reranks(package: Package) -> bool:
-    return package.companions.architecture.endswith("ForSequenceClassification")
+    is_classifier = package.companions.architecture.endswith("ForSequenceClassification")
+    return is_classifier and not package.gives("last_hidden_state")

@@ -54,7 +54,7 @@ class TransformersJs(Layout):
     def code(self, package: Package, launch: Launch, file: Path, folder: Path, example: Example) -> list[str]:
         task, given = _pipeline(package) or ("", "")
         # A bare name would be looked up on the hub.
-        place = folder.as_posix() if folder.is_absolute() else f"./{folder.as_posix()}"
+        place = folder.as_posix() if folder.is_absolute() or folder == Path() else f"./{folder.as_posix()}"
         weights = [{"path": name, "data": f"{self.model_folder}/{name}"} for name in onnx_weights(launch.file)]
         settings = f", {json.dumps({'session_options': {'externalData': weights}})}" if weights else ""
         return [

@@ -19,8 +19,8 @@ from narrowcast.store.contents import CONFIG, MODULES
 
 # Any program may keep a config.json beside a model. One of these keys shows that it is the model's.
 _MODEL_KEYS = {"model_type", "architectures", "architecture"}
-_WITHOUT_FILES = ("Transformer", "Normalize")
-_WITHOUT_WEIGHTS = ("Pooling", "Dropout")
+# What a module of sentence-transformers cannot do without. Any other has weights.
+_NEEDED = {"Normalize": (), **dict.fromkeys(("Pooling", "Dropout", "LogitScore"), (CONFIG,))}
 
 
 @dataclass
@@ -107,11 +107,13 @@ class Companions:
                 self.module_problem = f"its {MODULES} names code of its own, {kind!r:.80}"
             elif not (folder == "" if step == "Transformer" else contents.MODULE_FOLDER.fullmatch(folder)):
                 self.module_problem = f"its {MODULES} keeps {step!r:.40} in the unusual folder {folder!r:.80}"
-            elif step not in _WITHOUT_FILES:
-                for file in (CONFIG,) if step in _WITHOUT_WEIGHTS else (CONFIG, contents.MODULE_WEIGHTS):
-                    if (content := self._read(name, f"{folder}/{file}")) is None:
+            elif step != "Transformer":
+                needed = _NEEDED.get(step, (CONFIG, contents.MODULE_WEIGHTS))
+                for file in needed or (CONFIG,):
+                    if content := self._read(name, f"{folder}/{file}"):
+                        files[f"{folder}/{file}"] = content
+                    elif needed:
                         self.module_problem = f"it has no {folder}/{file}"
-                    files[f"{folder}/{file}"] = content or b""
             if self.module_problem:
                 return
         self.files |= files

@@ -204,7 +204,11 @@ def show_report(out: Console, report: Report) -> None:
     if quality.loss:
         loss = estimate_text(quality.loss, as_share)
         lines["Loss"] = f"{loss} by {quality.method}; the budget is {report.budget}"
-        lines[""] = " ".join(filter(None, [quality.meaning, quality.conclusion]))
+        lines[""] = quality.conclusion
+        if quality.meaning:
+            lines["Meaning"] = quality.meaning
+    if quality.score is not None and quality.float_score is not None:
+        lines["Score"] = f"{quality.float_score:.4g} to {quality.score:.4g}"
     if quality.distance and quality.method != "distance":
         lines["Distance"] = estimate_text(quality.distance, True)
     if worst := max(quality.slices.listed, key=lambda part: part.loss or 0.0, default=None):

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from narrowcast.cli import arguments
 from narrowcast.cli.data_flags import DATA, reads_data
-from narrowcast.cli.flags import Json, Many, OpLibraries, Quiet, Trace
+from narrowcast.cli.flags import AlwaysPortable, Json, Many, OpLibraries, Quiet, Trace
 from narrowcast.errors import InputError
 
 
@@ -23,7 +23,7 @@ def compile(
     data: Annotated[str | None, DATA] = None,
     input_dim: Annotated[Many, Option(metavar="NAME=1x128", help="Measure with an input at this shape.")] = None,
     op_library: OpLibraries = None,
-    portable: Annotated[bool, Option("--portable", help="Rely on no CPU feature, as is the default.")] = False,
+    portable: AlwaysPortable = False,
     explain: Annotated[bool, Option("--explain", help="Show each stage, and predict rates. -o is optional.")] = False,
     trace: Trace = False,
     quiet: Quiet = False,

@@ -23,7 +23,7 @@ def convert(
     ops: Annotated[Many, Option(metavar="TYPE,...", help="Convert only these op types.")] = None,
     convert_io: Annotated[bool, Option("--convert-io", help="Make the inputs and outputs f16 or bf16 too.")] = False,
     op_library: flags.OpLibraries = None,
-    portable: flags.Portable = False,
+    portable: flags.AlwaysPortable = False,
     calibration: flags.CalibrationMethod = "auto",
     method: flags.Methods = None,
     quiet: flags.Quiet = False,
