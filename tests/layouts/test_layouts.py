@@ -90,6 +90,15 @@ def test_an_output_of_another_name_is_refused_unless_a_class_takes_any():
     assert any("will not apply --max-length" in warning for warning in report["warnings"])
 
 
+def test_text_is_cut_where_sentence_transformers_will_cut_it():
+    model = write_repository(Path("repo"))
+    write_json(Path("repo/config.json"), {"model_type": "bert", "max_position_embeddings": 64})
+    write_json(Path("repo/sentence_bert_config.json"), {"max_seq_length": 4})
+    for library, length in (("sentence-transformers", 4), (None, 9)):
+        ship(model, for_=library)
+        assert narrowcast.load_preprocessor("out")("w1 " * 9)["input_ids"].shape == (1, length)
+
+
 def test_a_model_that_generates_is_for_genai_alone():
     write_json(Path("chat/config.json"), {"architectures": ["LlamaForCausalLM"]})
     with pytest.raises(InputError, match="Use --for genai"):

@@ -118,7 +118,8 @@ def optimize(
         if examples.data is None:
             job.prepare_without_data()
         else:
-            job.prepare(examples.data, data_options, Serving(batch, input_dims or {}, state or {}), workers)
+            options = packaging.data_options(data_options)
+            job.prepare(examples.data, options, Serving(batch, input_dims or {}, state or {}), workers)
         outcome = job.run(clock)
         repeat = describe_call(optimize, given, job.model.network.sha256, job.data_sha256)
         result = make_result(job, outcome, packaging, repeat, bool(trace), traces, clock, work.scratch)

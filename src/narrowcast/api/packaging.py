@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import cast
 
 from narrowcast.api.arguments import Candidates
 from narrowcast.api.generation_job import GenerationJob
@@ -81,6 +82,12 @@ class Packaging:
         package = self.package
         is_part = package.generating_files is None and Decoder.of(package.inputs, package.outputs)
         return not is_part and not package.companions.notes
+
+    def data_options(self, given: DataOptions) -> DataOptions:
+        unset = {
+            name: value for name, value in self.layout.data_options(self.package).items() if given.get(name) is None
+        }
+        return given | cast(DataOptions, unset)
 
     def place(self, file: str) -> str:
         return str(PurePosixPath(self.layout.model_folder, file))

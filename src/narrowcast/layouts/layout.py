@@ -51,6 +51,10 @@ class Layout:
         """Why the library would not load this model, or would run it wrongly, and what to do about it."""
         return None
 
+    def data_options(self, package: Package) -> DataOptions:
+        """Those that the library applies by itself."""
+        return {}
+
     def notes(self, package: Package, options: DataOptions) -> list[str]:
         given = [f"--{name.replace('_', '-')}" for name, value in options.items() if value and name not in _NEEDLESS]
         note = f"{self.name} prepares inputs as the model's own files say, and will not apply {', '.join(given)}."

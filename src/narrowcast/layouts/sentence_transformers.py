@@ -8,7 +8,7 @@ from narrowcast.data.options import DataOptions
 from narrowcast.layouts.example import Example
 from narrowcast.layouts.layout import TEXT_INPUTS, Layout, Package, lacks_files, session_lines
 from narrowcast.runtimes.workers.remote import Launch
-from narrowcast.store.contents import MODULES
+from narrowcast.store.contents import MODULE_SETTINGS, MODULES
 
 
 class SentenceTransformers(Layout):
@@ -24,6 +24,16 @@ class SentenceTransformers(Layout):
         if not package.gives(needed := "logits" if _reranks(package) else "last_hidden_state"):
             return f"it reads the output {needed}, which the model does not give. Use an export that has it"
         return lacks_files(package, TEXT_INPUTS)
+
+    def data_options(self, package: Package) -> DataOptions:
+        """It cuts text at its own length, so a loss on longer text does not matter."""
+        length = package.companions.settings(MODULE_SETTINGS[0]).get("max_seq_length")
+        positions = package.companions.config.get("max_position_embeddings")
+        if any(spec.fixed(1) for spec in package.inputs) or not (
+            isinstance(length, int) and isinstance(positions, int)
+        ):
+            return {}
+        return {"max_length": length} if 2 < length < positions - 2 else {}  # RoBERTa has two positions fewer
 
     def notes(self, package: Package, options: DataOptions) -> list[str]:
         guess = f"The model has no {MODULES}, so {self.name} will take the mean of the tokens, and not normalize it."

@@ -47,9 +47,12 @@ class Companions:
             found.notes.append(f"The result may lack some of the model's tokenizer and config files. {error}")
         return found
 
+    def settings(self, file: str) -> dict[str, Any]:
+        return _parse(self.files.get(file), dict) or {}
+
     @property
     def config(self) -> dict[str, Any]:
-        return _parse(self.files.get(CONFIG), dict) or {}
+        return self.settings(CONFIG)
 
     @property
     def architecture(self) -> str:

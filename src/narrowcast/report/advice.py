@@ -28,6 +28,8 @@ def advise(
         return ["Run it again with a longer --time-limit, or none. With the same workdir, it goes on where it stopped."]
     if not outcome.layers:
         return ["`narrowcast inspect` lists the model's ops. Only matmuls, convolutions, RNNs and tables can gain."]
+    if miss and "at a length of" in miss.note:
+        return ["If your inputs are never that long, give their limit with --max-length. Or raise --budget."]
     if miss and miss.loss and miss.status == "too close":
         return ["The nearest miss may be in budget, but these samples cannot show it. Give more, or a larger --budget."]
     if miss and miss.loss and miss.status in ("over budget", "failed final check"):

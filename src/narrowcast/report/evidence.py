@@ -110,7 +110,7 @@ def _rank(rank: RankLayers | None, outcome: Outcome, testbed: Testbed, compariso
 
 def list_warnings(outcome: Outcome, testbed: Testbed, evidence: Evidence, objective: Objective) -> list[str]:
     warnings, plan, target = [], outcome.winner.plan, testbed.launches[outcome.winner].target
-    if outcome.ending == "out of time":
+    if outcome.ending == "out of time" and (outcome.winner.quantized or outcome.winner.fit):  # else the verdict says so
         warnings.append("The time limit cut the search short. A longer one may find a better result.")
     tensors = dict.fromkeys(tensor for layer in outcome.layers for tensor in layer.activations.values())
     unusable = [tensor for tensor in tensors if tensor not in testbed.quantizer.statistics]
