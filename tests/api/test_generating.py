@@ -1,6 +1,7 @@
 """From a model's folder to one that generates."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -261,11 +262,18 @@ def favouring_columns(trial):
     return by_size(trial) * (0.5 if "rotate" in trial.name else 1)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_the_plain_kernel_is_taken_where_it_is_faster_and_its_table_is_stored_once(tmp_path, stopwatch, kind):
+def test_four_bits_and_a_shortlist_build_on_a_rotation(tmp_path, stopwatch):
+    stopwatch.milliseconds = favouring_columns
+    model, folder, report = optimized(tmp_path, "llama", budget="10%", targets="ort-cpu", methods={"cache": "off"})
+    assert re.fullmatch(r"int8 dynamic, rotate outliers, shortlist, \d+ layers in int4", chosen(report))
+    tokens = np.array([tokenizer_in(folder).encode("Some words that it has not seen").ids])
+    assert divergence(logits_of(model, input_ids=tokens), narrowcast.load(folder)({"input_ids": tokens})[0]) < 0.1
+
+
+def test_the_plain_kernel_is_taken_where_it_is_faster_and_its_table_is_stored_once(tmp_path, stopwatch):
     stopwatch.milliseconds = favouring_columns
     settings = {"targets": "ort-cpu", "methods": {"cache": "off", "shortlist": "off"}, "recipes": ["w8", "dynamic"]}
-    model, folder, report = optimized(tmp_path, kind, budget="2%", **settings)
+    model, folder, report = optimized(tmp_path, "gpt2", budget="2%", **settings)
     assert chosen(report) == "int8 dynamic, rotate outliers"
     tokens = np.array([tokenizer_in(folder).encode("Some words that it has not seen").ids])
     found = narrowcast.load(folder)({"input_ids": tokens})[0]

@@ -6,6 +6,7 @@ a block of channels, at the cost of three small ops. The weights undo both.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from functools import reduce
 
 import numpy as np
@@ -24,15 +25,16 @@ def evened_name(tensor: str, rotated: bool) -> str:
     return f"{tensor}_{'rotated' if rotated else 'balanced'}"
 
 
-def balance(seen: TensorStatistics) -> np.ndarray:
+def balance(seen: TensorStatistics, weights: Iterable[np.ndarray]) -> np.ndarray:
     """The divisors. Rounding does least harm where the input and the weights share the spread of the channels."""
-    ratios = floor_quiet_channels(np.sqrt(seen.energy(centred=False))) / floor_quiet_channels(seen.weight_reach)
+    sizes = np.sqrt(sum(np.einsum("kn,kn->k", matrix, matrix) for matrix in weights))
+    ratios = floor_quiet_channels(np.sqrt(seen.energy(centred=False))) / floor_quiet_channels(sizes)
     return np.asarray(np.sqrt(ratios / np.median(ratios)), np.float32)
 
 
-def has_outliers(seen: TensorStatistics) -> bool:
+def has_outliers(seen: TensorStatistics, divisor: np.ndarray) -> bool:
     """Once it is balanced."""
-    seen = _balanced(seen)
+    seen = _balanced(seen, divisor)
     return bool(seen.high.max() - seen.low.min() > 2 * _OUTLYING * np.sqrt(np.mean(seen.deviation**2 + seen.mean**2)))
 
 
@@ -44,18 +46,17 @@ def even_weights(weights: np.ndarray, divisor: np.ndarray, rotated: bool) -> np.
     return np.asarray(blocks.reshape(weights.shape))
 
 
-def with_evened(statistics: Statistics) -> Statistics:
+def with_evened(statistics: Statistics, divisors: Mapping[str, np.ndarray]) -> Statistics:
     """Adds what follows for each tensor under its `evened_name`, so that nothing is calibrated or stored twice."""
     found = dict(statistics)
-    for tensor, seen in statistics.items():
-        found[evened_name(tensor, False)] = balanced = _balanced(seen)
-        if len(seen.mean) % BLOCK == 0:
+    for tensor, divisor in divisors.items():
+        found[evened_name(tensor, False)] = balanced = _balanced(statistics[tensor], divisor)
+        if len(divisor) % BLOCK == 0:
             found[evened_name(tensor, True)] = _rotated(balanced)
     return found
 
 
-def _balanced(seen: TensorStatistics) -> TensorStatistics:
-    divisor = balance(seen)
+def _balanced(seen: TensorStatistics, divisor: np.ndarray) -> TensorStatistics:
     low, high, mean, deviation = (array / divisor for array in (seen.low, seen.high, seen.mean, seen.deviation))
     return TensorStatistics(low, high, mean, deviation, seen.components, np.ones_like(mean))
 

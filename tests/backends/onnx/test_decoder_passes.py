@@ -6,7 +6,7 @@ import pytest
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
 from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.passes.last_logits import keep_last_logits
-from narrowcast.backends.onnx.passes.rotation import choose_rotations, rotate_inputs
+from narrowcast.backends.onnx.passes.rotation import choose_rotations, find_divisors, rotate_inputs
 from narrowcast.backends.onnx.passes.shortlist import add_shortlist
 from narrowcast.backends.onnx.pipeline import run_passes
 from narrowcast.quantization.passes import Pass
@@ -60,8 +60,7 @@ def statistics_of(rows):
     rows = rows.reshape(-1, rows.shape[-1])
     sizes, directions = np.linalg.eigh(np.corrcoef(rows.T))
     components = (directions * np.sqrt(sizes.clip(0))).T.astype(np.float32)
-    reach = np.linspace(0.3, 1, rows.shape[1], dtype=np.float32)
-    return TensorStatistics(rows.min(0), rows.max(0), rows.mean(0), rows.std(0), components, reach)
+    return TensorStatistics(rows.min(0), rows.max(0), rows.mean(0), rows.std(0), components, np.ones(rows.shape[1]))
 
 
 @pytest.mark.parametrize("width", [2 * BLOCK, BLOCK + 8])
@@ -75,15 +74,16 @@ def test_a_rotation_keeps_the_logits_and_the_tie_and_its_statistics_are_those_of
     seen = {"x": statistics_of(table), "y": statistics_of(np.tanh(table @ w))}
     seen["x"].high[3] += outlier
     _, first, head = (found.layer.name for found in find_layers(graph.graph))
-    chosen, fits = choose_rotations(find_layers(graph.graph), seen, [head]), width % BLOCK == 0
+    divisors = find_divisors(find_layers(graph.graph), seen)
+    chosen, fits = choose_rotations(find_layers(graph.graph), seen, divisors, [head]), width % BLOCK == 0
     assert chosen == {first: fits and outlier > 0, head: fits}
 
-    found = logits(graph, lambda model: rotate_inputs(model, seen, chosen))
+    found = logits(graph, lambda model: rotate_inputs(model, divisors, chosen))
     np.testing.assert_allclose(found, np.tanh(table[TOKENS["input_ids"]] @ w) @ table.T, atol=2e-3)
     assert find_layers(graph.graph)[0].layer.is_tied
 
     name = evened_name("y", fits)
     graph.graph.outputs.append(next(node.outputs[0] for node in graph.graph if node.outputs[0].name == name))
     session = onnxruntime.InferenceSession(ir.to_proto(graph).SerializeToString())
-    rows, derived = session.run([name], {"input_ids": np.arange(60)[None]})[0][0], with_evened(seen)[name]
+    rows, derived = session.run([name], {"input_ids": np.arange(60)[None]})[0][0], with_evened(seen, divisors)[name]
     np.testing.assert_allclose([derived.mean, derived.deviation], [rows.mean(0), rows.std(0)], atol=1e-3)

@@ -17,6 +17,7 @@ from narrowcast.backends.onnx.io.files import files_digest, files_of
 from narrowcast.backends.onnx.io.signature import signature_of
 from narrowcast.backends.onnx.network import OnnxNetwork
 from narrowcast.backends.onnx.passes.cache import attends_in_place
+from narrowcast.backends.onnx.passes.rotation import find_divisors
 from narrowcast.backends.onnx.writers.switches import add_switches
 from narrowcast.data.drivers.opening import CONFIGS
 from narrowcast.data.drivers.speech import POSITIONS
@@ -177,7 +178,9 @@ class GraphSet(Network):
         """A rotated layer has other weights under the same name and choice, so they are kept apart."""
         if (rotation := rotation_of(calibrated.plan)) is None:
             return calibrated
-        return replace(calibrated, statistics=with_evened(calibrated.statistics), cache=self._rotated_weights[rotation])
+        seen = calibrated.statistics
+        statistics = with_evened(seen, find_divisors(self.graphs[DECODER].graph_layers(), seen))
+        return replace(calibrated, statistics=statistics, cache=self._rotated_weights[rotation])
 
     def _own_passes(self, name: str, calibrated: CalibratedPlan) -> list[Pass]:
         layers = self.graphs[DECODER].graph_layers()

@@ -11,7 +11,7 @@ from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
 from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.passes.cache import quantize_cache
 from narrowcast.backends.onnx.passes.last_logits import keep_last_logits
-from narrowcast.backends.onnx.passes.rotation import choose_rotations, rotate_inputs
+from narrowcast.backends.onnx.passes.rotation import choose_rotations, find_divisors, rotate_inputs
 from narrowcast.backends.onnx.passes.shortlist import add_shortlist
 from narrowcast.quantization.generation import CACHES, LAST_LOGITS, ROTATIONS, SHORTLISTS
 from narrowcast.quantization.passes import Pass
@@ -30,7 +30,8 @@ def rotation_passes(layers: Sequence[GraphLayer], heads: Collection[str], statis
     def rotate(model: ir.Model, everywhere: bool) -> None:
         # A head is rotated once in a call, and gains most.
         always = {found.layer.name for found in layers} if everywhere else heads
-        rotate_inputs(model, statistics, choose_rotations(layers, statistics, always))
+        divisors = find_divisors(layers, statistics)
+        rotate_inputs(model, divisors, choose_rotations(layers, statistics, divisors, always))
 
     return [Pass(name, partial(rotate, everywhere=everywhere), optional=True) for everywhere, name in ROTATIONS.items()]
 

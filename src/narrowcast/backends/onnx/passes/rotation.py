@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 
 import numpy as np
@@ -17,28 +18,41 @@ from narrowcast.quantization.layer import INPUT
 from narrowcast.quantization.rotation import BLOCK, HADAMARD, balance, even_weights, evened_name, has_outliers
 from narrowcast.quantization.statistics import Statistics
 
+Divisors = Mapping[str, np.ndarray]
+"""By tensor."""
 
-def choose_rotations(layers: Iterable[GraphLayer], statistics: Statistics, always: Collection[str]) -> dict[str, bool]:
+
+def find_divisors(layers: Iterable[GraphLayer], statistics: Statistics) -> Divisors:
+    weights = defaultdict(list)
+    for found in layers:
+        if isinstance(found, MatMulLayer) and (tensor := found.layer.activations[INPUT]) in statistics:
+            weights[tensor].append(found.weight)
+    return {tensor: balance(statistics[tensor], matrices) for tensor, matrices in weights.items()}
+
+
+def choose_rotations(
+    layers: Iterable[GraphLayer], statistics: Statistics, divisors: Divisors, always: Collection[str]
+) -> dict[str, bool]:
     """The layers whose inputs are balanced, and whether each is rotated too: if it has outliers, or is in `always`."""
     chosen = {}
     for found in layers:
-        if not isinstance(found, MatMulLayer) or not (seen := statistics.get(found.layer.activations[INPUT])):
+        if not isinstance(found, MatMulLayer) or (tensor := found.layer.activations[INPUT]) not in divisors:
             continue
-        maker, is_spiky = required(found.node, 0).producer(), has_outliers(seen)
+        maker, is_spiky = required(found.node, 0).producer(), has_outliers(statistics[tensor], divisors[tensor])
         # Attention's result is a mean of values, and is mostly even as it is. A divisor would cost an op there.
         if is_spiky or maker is None or maker.op_type != "GroupQueryAttention":
-            fits = len(seen.mean) % BLOCK == 0 and _has_rows(found.node.outputs[0])
+            fits = len(found.weight) % BLOCK == 0 and _has_rows(found.node.outputs[0])
             chosen[found.layer.name] = fits and (is_spiky or found.layer.name in always)
     return chosen
 
 
-def rotate_inputs(model: ir.Model, statistics: Statistics, chosen: Mapping[str, bool]) -> None:
+def rotate_inputs(model: ir.Model, divisors: Divisors, chosen: Mapping[str, bool]) -> None:
     """Each new input goes by its `evened_name`."""
     editor, layers = Editor(model), find_layers(model.graph)
     hadamard, inputs = editor.constant("hadamard", HADAMARD), dict[Hashable, ir.Value]()
     tensors = [(found, found.layer.activations[INPUT]) for found in layers if found.layer.name in chosen]
     for found, tensor in tensors:
-        value, divisor, rotated = required(found.node, 0), balance(statistics[tensor]), chosen[found.layer.name]
+        value, divisor, rotated = required(found.node, 0), divisors[tensor], chosen[found.layer.name]
         with editor.inside(found.graph):
             if (key := (value, found.graph, rotated)) not in inputs:
                 even, result = _divide(editor, value, divisor), found.node.outputs[0]
@@ -49,7 +63,7 @@ def rotate_inputs(model: ir.Model, statistics: Statistics, chosen: Mapping[str, 
     for table in (found for found in layers if isinstance(found, EmbeddingLayer)):
         head = next((head for head in table.heads if head.layer.name in chosen), None)
         if head and _has_rows(table.result) and not table.result.is_graph_output():
-            divisor = balance(statistics[head.layer.activations[INPUT]])
+            divisor = divisors[head.layer.activations[INPUT]]
             _follow_head(editor, table, head, hadamard, divisor, chosen[head.layer.name])
     fold_gains(model)
     for found, tensor in tensors:  # last, as folding gives a layer another value to read
