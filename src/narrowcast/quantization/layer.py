@@ -50,6 +50,10 @@ class Layer:
     """Which of the descriptions above fit it."""
     bounds: tuple[float, float] = UNBOUNDED
     """Of its result, where a Clip follows it."""
+    floor: float = -math.inf
+    """A gate's result is zero for every input below this."""
+    scaled_tensors: tuple[str, ...] = ()
+    """Those that a scale on a gate's input passes through. Convolutions read the last, and undo it."""
     is_tied: bool = False
     """It is a table whose transpose a MatMul reads, as a language model's head does."""
     twin: str | None = None

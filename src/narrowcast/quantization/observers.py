@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -46,7 +47,10 @@ def observe_layers(
     """`read` runs the samples, with an observer on each of the tensors that it is given."""
     tensors: dict[str, ObservedChannels | None] = {}
     readers: dict[str, list[Weighted]] = defaultdict(list)
+    gates = []
     for found in layers:
+        if found.layer.type.is_gate:
+            gates.append(found.layer)
         tensors |= dict.fromkeys(found.layer.activations.values())
         if found.layer.type.linear:
             readers[found.layer.activations[INPUT]].append(found)
@@ -57,6 +61,9 @@ def observe_layers(
         else:
             absmax[name] = np.max([found.weight_tensor.absmax() for found in own], axis=0)
             tensors[name] = ObservedChannels(len(absmax[name]), own[0].spatial_axes)
+    for gate in gates:
+        if channels := gate.scaled_tensors and tensors.get(gate.scaled_tensors[-1]):
+            tensors |= dict.fromkeys((gate.activations[INPUT], *gate.scaled_tensors), channels)
     observers = read(tensors) if tensors else {}
     pooled: dict[str, Observation | None] = {}
     for names in _twin_inputs([found.layer for own in readers.values() for found in own]):
@@ -64,9 +71,25 @@ def observe_layers(
         names = [name for name in names if name in observers and observers[name].is_usable]
         if len(names) > 1 and (pool := Observer.pooled([observers[name] for name in names])):
             pooled |= dict.fromkeys(names, pool.finish(np.max([absmax[name] for name in names], axis=0)))
-    return {
+    observations = {
         name: seen for name in tensors if (seen := pooled.get(name) or observers.pop(name).finish(absmax.get(name)))
     }
+    for gate in gates:
+        if observations.keys() >= {gate.activations[INPUT], *gate.scaled_tensors}:
+            observations |= _through_gate(gate, observations)
+    return observations
+
+
+def _through_gate(gate: Layer, observations: Mapping[str, Observation]) -> dict[str, Observation]:
+    """A gate's input needs no range below the floor. What is left of it sets the scales that pass through."""
+    source = gate.activations[INPUT]
+    whole = observations[source].statistics
+    low, high = whole.low.clip(min=gate.floor), whole.high.clip(min=gate.floor)
+    statistics = {source: replace(whole, low=low, high=high)}
+    if len(low) > 1:
+        statistics |= {name: observations[name].statistics for name in gate.scaled_tensors}
+        statistics = {name: replace(seen, gate_reach=np.maximum(-low, high)) for name, seen in statistics.items()}
+    return {name: replace(observations[name], statistics=seen) for name, seen in statistics.items()}
 
 
 def _twin_inputs(layers: Sequence[Layer]) -> list[list[str]]:

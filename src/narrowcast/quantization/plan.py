@@ -134,10 +134,10 @@ INT8_PAIRS = "int8_pairs"
 
 def cpu_features(plan: Plan, layers: Sequence[Layer]) -> list[str]:
     """Those without which this plan would not compute what was measured."""
-    looked_up = {layer.name for layer in layers if not layer.type.multiplies}
+    exact = {layer.name for layer in layers if not (layer.type.multiplies and layer.type.saturates)}
     features = {BF16_KERNELS} if plan.asks_for_bf16 else set()
     for site, choice in plan.choices:
-        right_operand = site.role not in (INPUT, OUTPUT) and site.layer not in looked_up
+        right_operand = site.role not in (INPUT, OUTPUT) and site.layer not in exact
         # Kernels for weights in groups sum exactly, and no kernel multiplies 16-bit inputs in integers.
         right_operand &= not choice.format.in_groups and plan.at(site.layer, INPUT).format not in WIDE_INPUTS
         if choice.format == BF16:

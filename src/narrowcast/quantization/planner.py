@@ -10,7 +10,7 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from narrowcast.errors import InputError
-from narrowcast.formats.format import F32, INT7_WEIGHTS, PAIRED_WEIGHTS, UINT8, Format
+from narrowcast.formats.format import F32, INT7_WEIGHTS, INT8_WEIGHTS, PAIRED_WEIGHTS, UINT8, Format
 from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.quantization.error_model import ErrorModel, Errors
 from narrowcast.quantization.layer import INPUT, OUTPUT, UNBOUNDED, WEIGHT, Layer, Site
@@ -38,6 +38,8 @@ class Planner:
             for role in layer.input_roles:
                 self.readers[layer.activations[role]].append(layer)
         self.bounds = {layer.activations[OUTPUT]: layer.bounds for layer in self.layers if OUTPUT in layer.activations}
+        gates = [layer for layer in self.layers if layer.type.is_gate]
+        self.gates_before = {name: gate for gate in gates for name in (gate.activations[OUTPUT], *gate.scaled_tensors)}
         self.unscalable: set[str | None] = set()
         """In the plan being made, the results of layers whose weights cannot take in a scale for each channel."""
         self._chosen: dict[Hashable, Methods] = {}
@@ -104,6 +106,10 @@ class Planner:
 
     def choose_methods(self, site: SiteSearch, format: Format) -> Choice:
         """Once for each tensor, so that its readers agree. A dynamic format gets a static one's methods."""
+        gate = next((reader for reader in self.readers[site.tensor] if reader.type.is_gate), None)
+        if gate and gate.activations[OUTPUT] in self.observations:
+            # Its input is scaled and clipped as its result is: what is large passes through it unchanged.
+            return self.choose_methods(replace(site, layer=gate, role=OUTPUT), format)
         layer, role, is_dynamic = site.layer, site.role, format.dynamic and not format.in_groups
         site = replace(site, format=UINT8 if is_dynamic else format)
         fitting = [method for method in METHODS.values() if method.fits(layer, role, site.format)]
@@ -117,7 +123,7 @@ class Planner:
             site.tensor,
             role == WEIGHT,
             site.format,
-            site.weight_format,
+            site.recipe.gates if site.gate_before else site.weight_format,  # a gate and its readers must agree
             site.tried,
             row_scales,
             site.recipe.balanced,
@@ -165,9 +171,11 @@ class Planner:
 def _follow_rules(site: SiteSearch, rule: Rule | None, claims: Sequence[Claim]) -> SiteSearch:
     """A bare int8 leaves the details to the recipe and the target, unless --dt gives it to an activation."""
     recipe, weight_format = site.recipe, site.weight_format
+    if not site.layer.type.saturates:
+        weight_format = INT8_WEIGHTS
     if recipe.one_weight_scale:
         weight_format = replace(weight_format, granularity="tensor")
-    elif recipe.pairs:
+    elif recipe.pairs and site.layer.type.saturates:
         weight_format = PAIRED_WEIGHTS
     if rule and rule.format and rule.format.granularity == "channel":
         weight_format = rule.format

@@ -60,6 +60,8 @@ class Recipe:
     """Attention's own two products are in int8 too."""
     rounds_last_conv: bool = True
     """A convolution's result is rounded even where no quantized layer reads it, as some integer kernels require."""
+    gates: Literal["float", "integer", "fused"] = "float"
+    """How SiLU and hard-swish are computed: by float ops, by integer ops, or inside the convolution's kernel."""
     lean: bool = False
     """An input is smoothed and centred only where that adds no op."""
     rewrites: tuple[str, ...] = ()

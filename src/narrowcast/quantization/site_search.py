@@ -69,8 +69,13 @@ class SiteSearch:
         return self.transforms_input and all(layer.scales_fold for layer in self.planner.linear_readers(self.tensor))
 
     @property
+    def gate_before(self) -> Layer | None:
+        return self.planner.gates_before.get(self.tensor)
+
+    @property
     def maker_takes_scales(self) -> bool:
-        return self.tensor not in self.planner.unscalable
+        made = self.gate_before.activations[INPUT] if self.gate_before else self.tensor
+        return made not in self.planner.unscalable
 
     @property
     def error_model(self) -> ErrorModel:

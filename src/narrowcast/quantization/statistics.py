@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,9 +29,11 @@ class TensorStatistics:
     """[k, channels]. The correlation matrix is taken as componentsᵀ components, with ones on its diagonal."""
     weight_reach: np.ndarray
     """How large the weights that read each channel are, beside the largest of their output channel."""
+    gate_reach: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    """For the tensors that one scale can pass through, from a gate's input on: that input's absmax. Otherwise empty."""
 
     def of_channels(self, kept: np.ndarray) -> TensorStatistics:
-        return TensorStatistics(**{name: array[..., kept] for name, array in vars(self).items()})
+        return TensorStatistics(**{name: array[..., kept] for name, array in vars(self).items() if array.shape[-1]})
 
     def energy(self, centred: bool) -> np.ndarray:
         """What an error in a weight costs, for each input channel. A corrected bias takes care of the mean."""

@@ -34,6 +34,9 @@ class LayerType:
     takes_wide_formats: ClassVar[bool] = False
     """It can be part of a recipe in fp8 or int16."""
     in_attention: ClassVar[bool] = False
+    is_gate: ClassVar[bool] = False
+    saturates: ClassVar[bool] = True
+    """Without VNNI, its kernel adds pairs of products in int16."""
     least_work: ClassVar[float] = 1.0
     """What widening it costs if `work` is 0, as a share of a typical layer: bytes, or a break between int8 kernels."""
 
@@ -52,7 +55,8 @@ class LayerType:
         """In an int8 recipe. None leaves the site in float."""
         if self.linear and site.role == INPUT and site.recipe.activations:
             return site.with_methods(site.recipe.activations)
-        is_read = any(site.recipe.takes(reader.op) for reader in site.planner.readers[site.tensor])
+        readers = [reader for reader in site.planner.readers[site.tensor] if not reader.type.is_gate]
+        is_read = any(site.recipe.takes(reader.op) for reader in readers)
         if site.role == OUTPUT and not site.recipe.rounds_last_conv and not is_read:
             return None
         return site.with_methods(site.static_format)

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from narrowcast.formats.format import DYNAMIC_UINT8, FP8_INPUTS, INT8, PAIRED_WEIGHTS, WIDE_INPUTS, Format
-from narrowcast.quantization.layer import INPUT, WEIGHT, Layer
+from narrowcast.quantization.layer import INPUT, OUTPUT, WEIGHT, Layer
 from narrowcast.quantization.layer_types.layer_type import LayerType
 from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.site_search import SiteSearch
@@ -40,6 +40,15 @@ class Conv(_Linear):
 
     def why_float(self, site: SiteSearch) -> str | None:
         return SLOW_WHEN_DYNAMIC if site.recipe.is_dynamic else None
+
+    def group_key(self, layer: Layer, previous: Hashable) -> Hashable:
+        return "result", layer.activations.get(OUTPUT, layer.name)
+
+
+class DepthwiseConv(Conv):
+    """Each output channel reads one input channel, so its kernels widen each product before they add it."""
+
+    saturates = False
 
 
 class ConvTranspose(Conv):

@@ -59,7 +59,8 @@ class Clipping(Method):
         most = _most_headroom(site.observation.statistics, site.bounds)
         last = site.error_model(Choice(site.format, chosen))
         for share in dict.fromkeys(min(share, most) for share in shares):
-            yield (option := (*chosen, AppliedMethod(self, (share, share))))
+            # A gate's result has a fixed least value, and is often near it.
+            yield (option := (*chosen, AppliedMethod(self, (1.0 if site.gate_before else share, share))))
             if (error := site.error_model(Choice(site.format, option))) > last:
                 return
             last = error

@@ -12,6 +12,7 @@ _CLASSES = (
     "row_scales:RowScales",
     "smoothing:SmoothQuant",
     "smoothing:Equalization",
+    "gate_equalization:GateEqualization",
     "centring:Centring",
     "awq:Awq",
     "clipping:Clipping",

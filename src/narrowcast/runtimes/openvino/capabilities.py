@@ -67,7 +67,7 @@ class OpenVinoCpu(_OpenVino):
         # The runtime fuses a scale, a shift and the rounding after them by itself, and takes float results from a
         # convolution, so it needs fewer rewrites and fewer integer sites than ONNX Runtime.
         int8 = Recipe("qdq", "qdq", formats.UINT8, rounds_last_conv=False, no_kernel=_NO_KERNEL, expands_weights=False)
-        sliced = replace(int8, rewrites=("slice_queries",))
+        sliced = replace(int8, rewrites=("slice_queries", "share_join_scales"), gates="fused")
         attention = replace(int8, attention=True, rewrites=(*sliced.rewrites, "transpose_keys_late"), note="attention")
         merged = replace(attention, rewrites=(*attention.rewrites, "merge_projections"), note="attention, merged")
         floats = formats.BF16 if BF16_KERNELS in features else formats.F32

@@ -9,7 +9,14 @@ from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op,
 from narrowcast.backends.onnx.passes.attention import transpose_keys_late
 from narrowcast.backends.onnx.passes.pools import shield_padded_pools
 from narrowcast.backends.onnx.writers.groups import first_columns
-from narrowcast.backends.onnx.writers.standard import MERGE_PROJECTIONS, QDQ_PASSES, SHARE_WEIGHTS, SLICE_QUERIES
+from narrowcast.backends.onnx.writers.standard import (
+    FUSE_FOCUS,
+    MERGE_PROJECTIONS,
+    QDQ_PASSES,
+    SHARE_JOIN_SCALES,
+    SHARE_WEIGHTS,
+    SLICE_QUERIES,
+)
 from narrowcast.quantization.passes import Pass, has_groups
 
 
@@ -41,6 +48,8 @@ def fill_last_groups(model: ir.Model) -> None:
 
 PASSES = (
     *QDQ_PASSES,
+    SHARE_JOIN_SCALES,
+    FUSE_FOCUS,
     SLICE_QUERIES,
     Pass("shield_padded_pools", shield_padded_pools),
     Pass("transpose_keys_late", transpose_keys_late, optional=True),

@@ -44,10 +44,10 @@ class OrtCpu(Capabilities):
         # The runtime's SkipLayerNormalization is slower on a CPU than the Add and the norm that it replaces.
         options = (("optimization.disable_specified_optimizers", "SkipLayerNormFusion"),)
         folds = ("repeat_norms", "scale_values_early", "quantize_nbits_inputs")
-        apart = (*folds, "slice_queries", "fuse_attention", "standardize_attention")
+        apart = (*folds, "slice_queries", "fuse_attention", "standardize_attention", "share_join_scales")
         fused = (*apart, "fuse_integer_attention")
         static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
-        static = replace(static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV))
+        static = replace(static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV), gates="integer")
         qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
         return [
             static,

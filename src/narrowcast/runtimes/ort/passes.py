@@ -5,12 +5,15 @@ from __future__ import annotations
 from functools import partial
 
 from narrowcast.backends.onnx.passes.attention import fuse_attention, scale_values_early
+from narrowcast.backends.onnx.passes.concats import split_concats
 from narrowcast.backends.onnx.passes.scales import repeat_norms
 from narrowcast.backends.onnx.writers.groups import expand_mx_on_load
 from narrowcast.backends.onnx.writers.kernel_shapes import round_before_clips, widen_biases
 from narrowcast.backends.onnx.writers.standard import (
     FOLDING_PASSES,
+    FUSE_FOCUS,
     MERGE_PROJECTIONS,
+    SHARE_JOIN_SCALES,
     SHARE_WEIGHTS,
     SLICE_QUERIES,
     WRITE_QDQ,
@@ -21,6 +24,8 @@ from narrowcast.quantization.layer import WEIGHT
 from narrowcast.quantization.passes import Pass, has_groups
 from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.devices import Device
+from narrowcast.runtimes.ort.depthwise import pad_depthwise
+from narrowcast.runtimes.ort.gates import fuse_integer_gates
 from narrowcast.runtimes.ort.gelu import approximate_gelu
 from narrowcast.runtimes.ort.matmul_nbits import pack_weights, quantize_nbits_inputs
 from narrowcast.runtimes.ort.qattention import fuse_integer_attention
@@ -43,6 +48,9 @@ CPU_PASSES = (
     Pass("scale_values_early", scale_values_early, optional=True),
     Pass("approximate_gelu", approximate_gelu, optional=True).when(_is_qoperator),
     *FOLDING_PASSES,
+    SHARE_JOIN_SCALES,
+    FUSE_FOCUS,
+    Pass("split_concats", split_concats),
     MERGE_PROJECTIONS,
     Pass("fuse_integer_attention", fuse_integer_attention, optional=True),
     Pass("fuse_attention", fuse_attention, optional=True),
@@ -51,7 +59,9 @@ CPU_PASSES = (
     Pass("expand_mx_on_load", expand_mx_on_load).when(has_groups),
     Pass("bias_gemms", bias_gemms).when(lambda plan: not _is_qoperator(plan)),
     Pass("round_before_clips", round_before_clips).when(_has_signed_activations),
+    Pass("fuse_integer_gates", fuse_integer_gates).when(_is_qoperator),
     Pass("fuse_integer_ops", fuse_integer_ops).when(_is_qoperator),
+    Pass("pad_depthwise", pad_depthwise).when(_is_qoperator),
     Pass("standardize_attention", standardize_attention, optional=True),
     SHARE_WEIGHTS,
 )

@@ -26,6 +26,7 @@ from narrowcast.backends.onnx.weights import Weight, integer_bias, matmul_bias
 
 Quantized = tuple[ir.Value | None, ...]
 """An integer tensor, its scale and its zero point."""
+_QLINEAR_OPS = ("Add", "Mul", "Sigmoid", "GlobalAveragePool")
 
 
 def fuse_integer_ops(model: ir.Model, microsoft_ops: Collection[str] | None = None) -> None:
@@ -38,7 +39,7 @@ def fuse_integer_ops(model: ir.Model, microsoft_ops: Collection[str] | None = No
     for node in editor.walk():
         if is_op(node, "MatMul"):
             (_matmul if allowed("MatMulIntegerToFloat") else _standard_matmul)(editor, node)
-        elif is_op(node, "Conv") or (is_op(node, "Add", "GlobalAveragePool") and allowed(f"QLinear{node.op_type}")):
+        elif is_op(node, "Conv") or (is_op(node, *_QLINEAR_OPS) and allowed(f"QLinear{node.op_type}")):
             _fuse_with_result_rounding(editor, node)
         elif is_op(node, "LSTM") and allowed("DynamicQuantizeLSTM"):
             fuse_dynamic_lstm(editor, node)
@@ -135,8 +136,10 @@ def _fuse_with_result_rounding(editor: Editor, node: ir.Node) -> None:
         fused = editor.succeed(node, "QLinearConv", *first, *weight, *qparams, bias.inputs[0], **attributes_of(node))
     elif is_op(node, "GlobalAveragePool"):
         fused = editor.succeed(node, "QLinearGlobalAveragePool", *first, *qparams, domain=MICROSOFT, channels_last=0)
+    elif is_op(node, "Sigmoid"):
+        fused = editor.succeed(node, "QLinearSigmoid", *first, *qparams, domain=MICROSOFT)
     elif second := quantized_activation(node.inputs[1]):
-        fused = editor.succeed(node, "QLinearAdd", *first, *second, *qparams, domain=MICROSOFT)
+        fused = editor.succeed(node, f"QLinear{node.op_type}", *first, *second, *qparams, domain=MICROSOFT)
     else:
         return
     editor.replace(quantize.outputs[0], fused)

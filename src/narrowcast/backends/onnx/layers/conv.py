@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, cast
 
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, only_reader, operand, required
+from narrowcast.backends.onnx.editing import (
+    Editor,
+    attribute,
+    constant,
+    is_op,
+    made_by,
+    only_reader,
+    operand,
+    required,
+    required_constant,
+)
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, Surroundings, float_weight, traits_of
 from narrowcast.backends.onnx.weights import Weight, integer_bias
 from narrowcast.backends.onnx.writers.qdq import QdqWriter
 from narrowcast.quantization.layer import GROUPED_TRANSPOSED_CONV, INPUT
 from narrowcast.quantization.layer_types.elementwise import Elementwise
-from narrowcast.quantization.layer_types.linear import Conv, ConvTranspose
+from narrowcast.quantization.layer_types.linear import Conv, ConvTranspose, DepthwiseConv
 from narrowcast.quantization.weights import WeightTensor
 
 
@@ -43,7 +54,9 @@ class ConvLayer(GraphLayer):
         folds = before is not None and all(is_op(other, "Conv", "Relu") for other in before.nodes)
         folds = folds and only_reader(required(node, 0), "Conv") is node
         stride = math.prod(attribute(node, "strides", ()))
-        return cls.of(Conv(), _with_followers(node), 1, True, weights=weights, stride=stride, scales_fold=folds)
+        outputs, inputs = required_constant(node, 1).shape[:2]
+        kind = DepthwiseConv() if inputs == 1 and 1 < outputs == attribute(node, "group", 1) else Conv()
+        return cls.of(kind, _with_followers(node), 1, True, weights=weights, stride=stride, scales_fold=folds)
 
     @property
     def weight_tensor(self) -> WeightTensor:
@@ -97,11 +110,58 @@ class ConvTransposeLayer(ConvLayer):
         return editor.op("Reshape", name, swapped, editor.integers(f"{name}_shape", shape))
 
 
-class ElementwiseLayer(GraphLayer):
+def _before_moves(value: ir.Value | None, around: Surroundings) -> ir.Value | None:
+    while value not in around.by_result and (node := made_by(value, "MaxPool", "Resize", "Split")):
+        value = node.inputs[0]
+    return value
+
+
+def excitation(product: ir.Node) -> list[ir.Value | None]:
+    """Squeeze-and-excite multiplies one tensor by a sigmoid of another. Those two, if this node does."""
+    for value, weighting in (product.inputs, product.inputs[::-1]) if is_op(product, "Mul") else ():
+        if (sigmoid := made_by(weighting, "Sigmoid", "HardSigmoid")) and sigmoid.inputs[0] is not value:
+            return [value, sigmoid.inputs[0]]
+    return []
+
+
+@dataclass(frozen=True)
+class MapLayer(GraphLayer):
+    """One without weights, on the feature maps that convolutions make."""
+
+    axes: int = 0
+
+    @property
+    def spatial_axes(self) -> int:
+        return self.axes
+
+
+class ElementwiseLayer(MapLayer):
     @classmethod
     def match(cls, node: ir.Node, around: Surroundings) -> GraphLayer | None:
-        joins = is_op(node, "Add", "Concat", "AveragePool", "GlobalAveragePool")
-        if not joins or any(value not in around.by_result for value in node.inputs):
+        if is_op(node, "Add", "Concat"):
+            sources = [_before_moves(value, around) for value in node.inputs]
+        elif is_op(node, "AveragePool", "GlobalAveragePool"):
+            sources = list(node.inputs)
+        elif excited := excitation(node):
+            sources = excited
+        else:
+            return None
+        if any(value not in around.by_result for value in sources):
             return None
         nodes = _with_followers(node)
-        return None if nodes[-1].outputs[0].is_graph_output() else cls.of(Elementwise(), nodes, len(node.inputs), True)
+        if nodes[-1].outputs[0].is_graph_output():
+            return None
+        axes = around.by_result[cast(ir.Value, sources[0])].spatial_axes
+        return replace(cls.of(Elementwise(), nodes, len(node.inputs), True), axes=axes)
+
+    def write(self, writer: QdqWriter) -> ir.Value:
+        """A pool or a product passes on a scale that its input was divided by."""
+        self.write_inputs(writer)
+        made = result = self.node.outputs[0]
+        readers = made.consumers()
+        for role in self.layer.input_roles:
+            if writer.plan.at(self.layer.name, role).format.is_scaled:
+                result = writer.undivide(result, writer.calibrated.encoding(self.layer, role), self.axes)
+        if result is not made:
+            writer.editor.replace(made, result, keep=[node for node in made.consumers() if node not in readers])
+        return result if made is self.result else self.result

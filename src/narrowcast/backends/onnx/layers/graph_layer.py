@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.editing import constant, is_op, operand, required, required_constant, scalar
-from narrowcast.quantization.layer import INPUT, OUTPUT, Layer
+from narrowcast.quantization.layer import INPUT, OUTPUT, WEIGHT, Layer
 from narrowcast.quantization.layer_types.layer_type import LayerType
 from narrowcast.quantization.weights import WeightTensor
 
@@ -75,6 +75,16 @@ class GraphLayer:
     def spatial_axes(self) -> int:
         """How many axes of its input follow the channels."""
         return 0
+
+    @property
+    def input_uses(self) -> list[tuple[ir.Node, int, str]]:
+        """Each node that reads one of its activations, with the operand's index and role."""
+        return [(self.node, index, role) for index, role in enumerate(self.layer.input_roles)]
+
+    def write(self, writer: QdqWriter) -> ir.Value:
+        """Returns the layer's result, before that is rounded."""
+        self.write_inputs(writer)
+        return self.write_weights(writer) if writer.plan.at(self.layer.name, WEIGHT).format.is_scaled else self.result
 
     def write_inputs(self, writer: QdqWriter) -> None:
         for index, role in enumerate(self.layer.input_roles):

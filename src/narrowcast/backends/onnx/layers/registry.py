@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.durations import find_duration_nodes
 from narrowcast.backends.onnx.editing import bodies, is_op
-from narrowcast.backends.onnx.layers import attention, contraction, conv, embedding, matmul, recurrent
+from narrowcast.backends.onnx.layers import attention, contraction, conv, embedding, gate, matmul, recurrent
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, Surroundings
 from narrowcast.backends.onnx.passes.attention import find_attention
 from narrowcast.backends.onnx.weights import fingerprint, same_bits
@@ -25,6 +25,7 @@ LAYERS: tuple[type[GraphLayer], ...] = (
     recurrent.RecurrentLayer,
     conv.ConvLayer,
     conv.ConvTransposeLayer,
+    gate.GateLayer,
     conv.ElementwiseLayer,
 )
 

@@ -1,13 +1,51 @@
-"""Keeping the runtimes' integer AveragePool from pools that it gets wrong. They use it after any rounding, unasked."""
+"""Pools in their fastest forms, and kept from the runtimes' integer AveragePool where that gets them wrong."""
 
 from __future__ import annotations
+
+from itertools import pairwise
 
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.operands import MOVERS
-from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, operand
+from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, operand, rank
 
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
+
+
+def pool_means(model: ir.Model) -> None:
+    """A mean over all positions as a GlobalAveragePool, which runtimes have in integers and in their own layouts."""
+    for node in Editor(model).walk():
+        if not is_op(node, "ReduceMean") or not attribute(node, "keepdims", 1):
+            continue
+        axes, count = constant(operand(node, 1)), rank(node.inputs[0]) or 0
+        is_image = count >= 4 and node.outputs[0].dtype == ir.DataType.FLOAT
+        if is_image and axes is not None and sorted(axes % count) == list(range(2, count)):
+            node.op_type = "GlobalAveragePool"  # in place, as plans know it and its result by name
+            node.resize_inputs(1)
+            node.attributes.clear()
+
+
+def chain_pools(model: ir.Model) -> None:
+    """Spatial pyramid pooling takes maxima over ever wider windows. Each is a small window over the one before."""
+    for concat in (node for node in Editor(model).walk() if is_op(node, "Concat")):
+        for source in filter(None, concat.inputs):
+            pools = [(radius, node) for node in source.consumers() if (radius := _radius(node))]
+            pools = sorted((pair for pair in pools if pair[1].outputs[0] in concat.inputs), key=lambda pair: pair[0])
+            for (inner, narrow), (outer, wide) in pairwise(pools):
+                if (step := outer - inner) and narrow.graph is wide.graph:
+                    axes = len(attribute(wide, "kernel_shape"))
+                    wide.replace_input_with(0, narrow.outputs[0])
+                    wide.attributes.add(ir.AttrInt64s("kernel_shape", [2 * step + 1] * axes))
+                    wide.attributes.add(ir.AttrInt64s("pads", [step] * 2 * axes))
+
+
+def _radius(node: ir.Node) -> int | None:
+    """Of a MaxPool whose square window is centred on each position in turn."""
+    if not is_op(node, "MaxPool") or len(node.outputs) > 1 or len(pads := {*attribute(node, "pads", ())}) != 1:
+        return None
+    radius: int = pads.pop()
+    is_dense = {*attribute(node, "strides", ()), *attribute(node, "dilations", ())} <= {1}
+    return radius if is_dense and {*attribute(node, "kernel_shape")} == {2 * radius + 1} else None
 
 
 def shield_pools(model: ir.Model) -> None:

@@ -10,7 +10,7 @@ from narrowcast.backends.onnx.passes.fused import expand_fused_ops
 from narrowcast.backends.onnx.passes.half_precision import widen_halves
 from narrowcast.backends.onnx.passes.heads import respell_heads
 from narrowcast.backends.onnx.passes.idle import drop_open_masks, fold_instance_gains
-from narrowcast.backends.onnx.passes.pools import shield_pools
+from narrowcast.backends.onnx.passes.pools import chain_pools, pool_means, shield_pools
 from narrowcast.backends.onnx.passes.reshapes import fix_reshapes, fold_shapes, split_gemms, unflatten_matmuls
 from narrowcast.backends.onnx.passes.scales import fold_scales
 from narrowcast.backends.onnx.passes.sdpa import drop_nan_guards, join_transposes, scale_scores_once
@@ -38,6 +38,8 @@ PREPARATION = (
     Pass("fold_scales", fold_scales),
     Pass("fold_instance_gains", fold_instance_gains),
     Pass("slice_early", slice_early),
+    Pass("pool_means", pool_means),
+    Pass("chain_pools", chain_pools),
     Pass("shield_pools", shield_pools),
     Pass("name_outer_inputs", name_outer_inputs),
     Pass("name_rows_apart", name_rows_apart),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import numpy as np
 import onnx_ir as ir
@@ -13,25 +13,29 @@ from narrowcast.backends.onnx.writers.groups import simulate_mx
 from narrowcast.formats.format import F32
 from narrowcast.formats.integer import QParams
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
-from narrowcast.quantization.encoding import LEAST_ROW_SCALE
-from narrowcast.quantization.layer import INPUT, OUTPUT, WEIGHT, Layer
+from narrowcast.quantization.encoding import LEAST_ROW_SCALE, Encoding
+from narrowcast.quantization.layer import INPUT, OUTPUT, Layer
 
 
 class QdqWriter:
-    def __init__(self, editor: Editor, calibrated: CalibratedPlan, layers: list[GraphLayer]) -> None:
+    def __init__(
+        self, editor: Editor, calibrated: CalibratedPlan, layers: list[GraphLayer], always_round: Collection[str] = ()
+    ) -> None:
         self.editor, self.calibrated, self.plan = editor, calibrated, calibrated.plan
         self.row_scales: dict[ir.Value | None, ir.Value] = {}
         """By encoded input: what its layers' results are to be multiplied by."""
         self.shared_weights: dict[Hashable, tuple[ir.Value, ...]] = {}
         """So that weights which several layers read are stored once."""
         self._encoded: dict[tuple[ir.Value, Hashable, ir.Graph], ir.Value] = {}
+        self._divided: dict[tuple[ir.Value, bytes], ir.Value] = {}
         self._read_as = {
-            (found.node, index): self.plan.at(found.layer.name, role)
+            (node, index): self.plan.at(found.layer.name, role)
             for found in layers
             if found.shares_inputs
-            for index, role in enumerate(found.layer.input_roles)
+            for node, index, role in found.input_uses
         }
         self._served = {found.layer.name for found in layers if self._readers_quantize(found.result)}
+        self._served -= {*always_round}
 
     def _readers_quantize(self, value: ir.Value) -> bool:
         """Whether every reader encodes `value` alike, so that their QuantizeLinear serves as the producer's too."""
@@ -45,16 +49,25 @@ class QdqWriter:
 
     def write(self, found: GraphLayer) -> ir.Value:
         """Returns the layer's result, which is a new value if ops were added after it."""
-        layer = found.layer
-        found.write_inputs(self)
-        result = found.write_weights(self) if self.plan.at(layer.name, WEIGHT).format.is_scaled else found.result
+        layer, axes = found.layer, found.spatial_axes
+        result = found.write(self)
         choice = self.plan.at(layer.name, OUTPUT)
         if choice.format.is_integer and layer.name not in self._served:
             readers = set(result.consumers())
-            encoded = self.encode(result, layer, OUTPUT)
-            self.editor.replace(result, encoded, keep=[node for node in result.consumers() if node not in readers])
-            self._encoded[encoded, choice, self.editor.graph] = result = encoded
+            encoded = self.encode(result, layer, OUTPUT, axes)
+            rounded = self.undivide(encoded, self.calibrated.encoding(layer, OUTPUT), axes)
+            self.editor.replace(result, rounded, keep=[node for node in result.consumers() if node not in readers])
+            self._encoded[rounded, choice, self.editor.graph], result = encoded, rounded
         return result
+
+    def undivide(self, value: ir.Value, encoding: Encoding, spatial_axes: int) -> ir.Value:
+        """`value` at its true size. A reader that would divide it alike takes it as it was."""
+        if not encoding.is_divided:
+            return value
+        divisor = self.editor.constant(f"{value.name}_divisor", encoding.divisor.reshape(-1, *[1] * spatial_axes))
+        product = self.editor.op("Mul", f"{value.name}_undivide", value, divisor)
+        self._divided[product, encoding.divisor.tobytes()] = value
+        return product
 
     def encode(self, value: ir.Value, layer: Layer, role: str, spatial_axes: int = 0) -> ir.Value:
         """`value` after its site's methods, quantized and dequantized. Readers with one choice share the ops."""
@@ -62,7 +75,9 @@ class QdqWriter:
         if key not in self._encoded:
             editor, encoding = self.editor, self.calibrated.encoding(layer, role)
             shape = (-1, *[1] * spatial_axes)
-            if encoding.is_divided:
+            if divided := self._divided.get((value, encoding.divisor.tobytes())):
+                value = divided
+            elif encoding.is_divided:
                 factors = editor.constant(f"{tensor}_smoothing", (1 / encoding.divisor).reshape(shape))
                 value = editor.op("Mul", f"{tensor}_smooth", value, factors)
             if encoding.is_shifted:

@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from narrowcast.backends.onnx.editing import Editor
 from narrowcast.backends.onnx.layers.registry import find_layers
+from narrowcast.backends.onnx.passes.focus import fuse_focus
 from narrowcast.backends.onnx.passes.gains import fold_gains
+from narrowcast.backends.onnx.passes.joins import share_join_scales
 from narrowcast.backends.onnx.passes.opset import require_opset
 from narrowcast.backends.onnx.passes.projections import merge_projections
 from narrowcast.backends.onnx.passes.scales import fold_scales
@@ -45,6 +47,8 @@ FOLDING_PASSES = (
 QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES)
 MERGE_PROJECTIONS = Pass("merge_projections", merge_projections, optional=True)
 SLICE_QUERIES = Pass("slice_queries", slice_queries, optional=True)
+SHARE_JOIN_SCALES = Pass("share_join_scales", share_join_scales, optional=True)
+FUSE_FOCUS = Pass("fuse_focus", fuse_focus)
 SHARE_WEIGHTS = Pass("share_weights", share_weights)
 
 

@@ -26,7 +26,8 @@ def add_switches(
     """The new int64 input says which of `groups` runs as the plan has it. All other layers run in float."""
     require_opset(model, opset_for(calibrated.plan))
     editor, layers = Editor(model), find_layers(model.graph)
-    writer = QdqWriter(editor, calibrated, layers)
+    # A gate in integers rounds its result even if its readers fall back, so that error counts as its own too.
+    writer = QdqWriter(editor, calibrated, layers, always_round={f.layer.name for f in layers if f.layer.type.is_gate})
     chosen = ir.val(input_name, ir.DataType.INT64, [])
     model.graph.inputs.append(chosen)
     group_of = {name: index for index, group in enumerate(groups) for name in group}
