@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
 from narrowcast.measure.comparison import Comparison
+from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.recipe import WIDE_GROUPS, Recipe
 from narrowcast.runtimes.runner import Runner
-from narrowcast.search.objective import Objective
+from narrowcast.search.float_runs import FloatRuns, Savings
+from narrowcast.search.objective import TIE, Objective
 from narrowcast.search.sensitivity import (
     Sensitivity,
     Unit,
@@ -26,6 +29,7 @@ from narrowcast.search.testbed import Testbed
 
 _MOST_SAMPLES = 32
 _MOST_PROBES = 2  # each is a long input, or a whole stream
+_TYPICAL_SAVING = 0.5  # of a float layer's time
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Fallback:
     steps: int = 0
     evidence: tuple[int, ...] = ()
     """The samples on which to rank them, if not the search's own."""
+    savings: Savings = field(default_factory=dict)
+    """Empty unless they were measured."""
 
 
 class FallbackPlanner:
@@ -63,8 +69,7 @@ class FallbackPlanner:
         known = self._sensitivities.setdefault(
             (frozenset(f for f in formats if not f.is_byte_integer), fallback.evidence), {}
         )
-        quantized = plan.widenable_layers
-        groups = group_layers([layer for layer in self._planner.layers if layer.name in quantized])
+        groups = self._groups(plan)
         names = [tuple(layer.name for layer in group) for group in groups]
         self._sample_count = self._sample_count or int(np.clip(self._affordable_calls / len(names), 1, _MOST_SAMPLES))
         indices = fallback.evidence[:_MOST_PROBES] or search[: self._sample_count]
@@ -74,7 +79,35 @@ class FallbackPlanner:
         self._rankings[plan] = Sensitivity({group: known[group] for group in names}, formats, len(indices))
         shares = costs(groups, self._planner.observations, self._objective)
         units = [Unit(group, known[group], float(share)) for group, share in zip(names, shares, strict=True)]
-        return sorted(units, key=lambda unit: -unit.sensitivity / unit.cost)
+        if not plan.integer_layers or self._objective.for_size or not (runs := self._runs(groups)):
+            return sorted(units, key=lambda unit: -unit.sensitivity / unit.cost)
+        errors, estimated = np.array([unit.sensitivity for unit in units]), _TYPICAL_SAVING * shares
+        if fallback.savings:
+            order = list(runs.in_order(errors, _summed(groups, fallback.savings)))
+        else:
+            order = list(runs.in_order(errors, estimated, least=estimated / 4))
+        total = sum(max(cost, 0) for _, cost in order) or 1.0
+        return [
+            Unit(tuple(name for index in run for name in names[index]), errors[run].sum(), max(cost, 0) / total)
+            for run, cost in order
+        ]
+
+    def _groups(self, plan: Plan) -> list[list[Layer]]:
+        quantized = plan.widenable_layers
+        return group_layers([layer for layer in self._planner.layers if layer.name in quantized])
+
+    def _runs(self, groups: Sequence[Sequence[Layer]]) -> FloatRuns:
+        return FloatRuns(groups, self._planner.layers, self._planner.observations)
+
+    def faster(self, fallback: Fallback) -> Fallback | None:
+        """With the layers that are slower in integers put back in float, if that saves enough to be seen."""
+        groups = self._groups(fallback.whole)
+        order = self._runs(groups).in_order(np.zeros(len(groups)), _summed(groups, fallback.savings))
+        free = list(takewhile(lambda found: found[1] < 0, order))
+        slower = [layer.name for run, _ in free for index in run for layer in groups[index]]
+        plan = fallback.whole.widen(dict.fromkeys(slower, "it is faster in float"), fallback.recipe.fallback)
+        is_worthwhile = -sum(cost for _, cost in free) > TIE - 1 and plan.integer_layers
+        return replace(fallback, whole=plan) if is_worthwhile else None
 
     def sensitivity(self, fallback: Fallback | None) -> Sensitivity | None:
         """What the fallbacks have already measured of this plan, or of any if there is none."""
@@ -112,3 +145,7 @@ class FallbackPlanner:
             for site, choice in plan.choices
         )
         return replace(plan, choices=choices)
+
+
+def _summed(groups: Sequence[Sequence[Layer]], savings: Savings) -> np.ndarray:
+    return np.array([sum(savings.get(layer.name, 0.0) for layer in group) for group in groups])

@@ -18,6 +18,7 @@ from narrowcast.errors import EvaluatorError, TrialError, brief
 from narrowcast.measure.estimate import Estimate
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.progress import OutOfTime
+from narrowcast.quantization.layer import OUTPUT
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.target import Target
 from narrowcast.search.calibration import RecordedCalibration
@@ -25,6 +26,7 @@ from narrowcast.search.candidates import add_original, add_recipe
 from narrowcast.search.checks import Checks, score_float
 from narrowcast.search.climb import Climber
 from narrowcast.search.fallback import Fallback, FallbackPlanner
+from narrowcast.search.float_runs import measure_savings
 from narrowcast.search.less_work import LessWork
 from narrowcast.search.objective import TIE
 from narrowcast.search.offers import Offers
@@ -44,6 +46,9 @@ _AMPLE_TIME = 4
 _CALIBRATION_SAMPLES, _OVERFLOW_SAMPLES = (16, 256), (16, 64)
 # Another runtime, or a tidier graph, is not this much faster than the original at the same precision.
 _FLOAT_REACH = 2.0
+_MIX_REACH = 1.25
+"""Putting its slowest layers back in float makes no candidate this much faster."""
+_FEWEST_TO_MIX = 16
 
 
 class Search:
@@ -209,6 +214,36 @@ class Search:
             others = set()
         self._add(recipes, [trial for target in others if (trial := add_original(self._testbed, target))])
 
+    def _try_faster_mixes(self) -> None:
+        """Where int8 is not far ahead of float, some of its convolutions may be behind. The profiles tell which."""
+        testbed, planner = self._testbed, self._fallback_planner
+        maps = {layer.name for layer in self._outcome.layers if OUTPUT in layer.activations}
+        floats = [t for t in testbed.trials if t.latency and not t.plan.integer_layers and t.status != "failed"]
+        close = [t for t in self._queue if t.latency and milliseconds(t) < _MIX_REACH * self._fastest_waiting()]
+        for trial in sorted(close, key=milliseconds):
+            target, fallback = testbed.launches[trial].target, self._fallbacks.get(trial)
+            alike = [
+                t for t in floats if (t.target, t.plan.runtime_floats) == (trial.target, trial.plan.runtime_floats)
+            ]
+            if not planner or not fallback or not alike or not target.runtime.names_kernels:
+                continue
+            if len(maps & trial.plan.widenable_layers) < _FEWEST_TO_MIX or self._goal.policy.at_face_value:
+                continue
+            floats = [t for t in floats if t not in alike]  # once for each target
+            try:
+                savings = measure_savings(testbed, trial, min(alike, key=milliseconds))
+            except TrialError as error:
+                stop_if_disk_full(error)
+                continue
+            self._fallbacks[trial] = fallback = replace(fallback, savings=savings)
+            faster = planner.faster(fallback) if savings else None
+            if faster and (mixed := testbed.add(f"{fallback.recipe}, slow layers in float", target, faster.whole)):
+                self._fallbacks[mixed] = faster
+                self._enqueue([mixed], self._seconds(2, 0.02), beside=trial)
+                if mixed.latency and milliseconds(mixed) < milliseconds(trial):
+                    self._queue.remove(trial)
+                    trial.note = "it is faster with fewer layers quantized"
+
     def _waiting(self) -> list[Trial]:
         """Those still to be scored that could beat the best so far."""
         best = math.inf if self._is_unopposed() else self._objective.cost(self._outcome.winner)
@@ -226,6 +261,7 @@ class Search:
             in_reach = self._deferred and _FLOAT_REACH * self._fastest_waiting() > milliseconds(self._baseline)
             if in_reach and not self._objective.for_size and not (self._waiting() and self._is_short_of_time()):
                 self._add_floats()
+                self._try_faster_mixes()
             if not (trial := self._next()):
                 if self._add_hopeful_recipes():  # as those that were waiting have failed to run
                     continue
