@@ -35,6 +35,7 @@ def heads(boxes=BOXES, scores=SCORES):
     raw = np.c_[centres[:, :2] / cells[:, 2:] - cells[:, :2], np.log(centres[:, 2:] / cells[:, 2:])]
     queries = np.r_[np.c_[weighted, 1 - scores], [[0, 0, 0, 1]] * 6]
     spare = np.tile([0.5, 0.5, 0.1, 0.1], (6, 1))
+    sparse = np.r_[weighted, np.zeros((6, 3))] + np.array([1e-5, 1e-5, 1e-4])
     forms = {
         "YOLOX raw": {"output": anchors(len(CELLS), raw, with_objectness, [0, 0.3, 0.2, 0.1])},
         "YOLOX": {"output": anchors(len(CELLS), centres, with_objectness, [0, 0.3, 0.2, 0.1])},
@@ -43,11 +44,18 @@ def heads(boxes=BOXES, scores=SCORES):
         "YOLOv8 shares": {"output0": anchors(len(CELLS), centres / SIZE, weighted, 1e-5)},
         "DETR": {"logits": np.log(queries + 1e-9)[None], "pred_boxes": np.r_[centres / SIZE, spare][None]},
         "SSD": {"scores": np.roll(queries, 1, axis=1)[None], "boxes": np.r_[boxes / SIZE, spare * [0, 0, 1, 1]][None]},
+        "DETR sigmoid": {
+            "logits": (np.log(sparse) - np.log1p(-sparse))[None],
+            "pred_boxes": np.r_[centres / SIZE, spare][None],
+        },
+        "RT-DETR": {"dets": np.c_[np.r_[centres / SIZE, spare], sparse][None]},
+        "YOLOX sure": {"output": anchors(len(CELLS), centres, np.c_[[1, 1], weighted], [1, 0, 0, 0])},
         "a list apart": {"boxes": boxes, "labels": CLASSES, "scores": scores},
         "a list table": {"dets": np.r_[np.c_[boxes, scores, CLASSES], np.zeros((3, 6))][None]},
         "a list numbered": {"dets": np.c_[[0, 0], boxes, CLASSES, scores]},
         "a list y first": {
             "detection_boxes": np.r_[(boxes / SIZE)[:, [1, 0, 3, 2]], [[0, 0, 1, 1]]][None],
+            "detection_anchor_indices": np.array([[700, 9, 31]]),
             "detection_classes": np.r_[CLASSES + 1, 1][None],
             "detection_scores": np.r_[scores, 0.99][None],
             "num_detections": np.array([2]),
@@ -69,7 +77,7 @@ def test_each_head_is_guessed_and_finds_the_objects(form):
     )
     assert loss_of(task, FEEDS, outputs, heads(BOXES + 0.1)[form]) < 0.005
     assert loss_of(task, FEEDS, outputs, heads(BOXES + 4)[form]) > 0.4
-    assert loss_of(task, FEEDS, outputs, heads(scores=np.array([1e-6, 1e-6]))[form]) > 0.45
+    assert loss_of(task, FEEDS, outputs, heads(scores=np.array([1e-6, 1e-6]))[form]) > 0.9
     assert loss_of(task, FEEDS, outputs, heads(scores=np.array([0.9, np.nan]))[form]) == np.inf
 
 
@@ -128,3 +136,21 @@ def test_map_is_what_pycocotools_gives(seed):
         step()
     assert 0.05 < judge.stats[0] < 0.95
     assert METRICS["map"].score(METRICS["map"].tally(found, truth)) == pytest.approx(judge.stats[0], abs=1e-9)
+
+
+def test_sure_examples_do_not_hide_the_loss_of_less_sure_objects():
+    sure, unsure = (heads(scores=np.array(scores))["a list apart"] for scores in ([0.95, 0.94], [0.9, 0.6]))
+    task = Detection.of(clues_of(FEEDS, sure, computed_shape=True))
+    assert loss_of(task, FEEDS, unsure, {key: part[:1] for key, part in unsure.items()}) > 0.15
+
+
+def test_every_row_of_a_long_list_counts():
+    rows = np.c_[
+        np.arange(300), np.zeros(300), np.arange(300) + 1, np.ones(300), np.linspace(0.9, 0.8, 300), np.zeros(300)
+    ]
+    task, fewer = Detection.of(clues_of(FEEDS, {"dets": rows[None]})), rows * (np.arange(300) < 100)[:, None]
+    assert loss_of(task, FEEDS, {"dets": rows[None]}, {"dets": fewer[None]}) > 0.6
+
+
+def test_a_classifiers_five_best_are_no_box():
+    assert guess_task(clues_of(FEEDS, {"probs": np.array([[0.4, 0.2, 0.15, 0.1, 0.06]])}, is_ranked=True)) is None

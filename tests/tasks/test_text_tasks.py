@@ -47,6 +47,12 @@ def test_a_tagger_loses_by_entities_and_not_by_tokens(tmp_path):
     assert score_of(task, feeds, own, [[-100, 1, -100, 2, 0, 1, -100]]) == 1
 
 
+def test_every_token_counts_in_a_script_without_spaces(tmp_path):
+    files = TAGGER | {"vocab.json": {"<s>": 1, "\u2581": 2, "\u5317": 3}}
+    feeds, own = text(1, 2, 3, 3, 3, 3), {"logits": sure([0, 0, 1, 2, 0, 0], 3)}
+    assert loss_of(guess_task(clues_of(feeds, own, tmp_path, files)), feeds, own, {"logits": sure([0] * 6, 3)}) > 1
+
+
 def test_entity_f1_asks_for_the_names_of_the_tags(tmp_path):
     feeds, own = text(2, 2), {"logits": sure([0, 1], 3)}
     clues = clues_of(feeds, own, tmp_path)

@@ -163,7 +163,8 @@ class Prober:
                 samples.add_probe(what, (), [Sample(batch.step(batch.starts[0]), None, batch)])
             return
         mates = [samples[index].feeds for index in [samples.median, *samples.search[:_MATES]]]
-        stacker = None if samples.state or samples[0].pair else Stacker.of(self._model.inputs, timed, mates)
+        stays_apart = samples.state or samples[0].pair or any(spec.computed_shape for spec in self._model.outputs)
+        stacker = None if stays_apart else Stacker.of(self._model.inputs, timed, mates)
         if stacker and self._keeps_rows_apart(stacker):
             samples.stacker = stacker
             if all(timed[name].shape[1:] == array.shape[1:] for name, array in typical.items()):

@@ -42,8 +42,12 @@ class TensorSpec:
 
     computed_shape: bool = field(default=False, compare=False)
     """The output's shape depends on what the model's layers compute."""
+    picks_rows: bool = field(default=False, compare=False)
+    """That is because it holds only the rows that passed a test."""
     is_ranked: bool = field(default=False, compare=False)
-    """So does the order of its rows."""
+    """The order of its rows depends on that too."""
+    least_score: float = field(default=0.0, compare=False)
+    """The threshold of the graph's NonMaxSuppression."""
 
     def __str__(self) -> str:
         dimensions = "..." if self.shape is None else ", ".join(map(str, self.shape))

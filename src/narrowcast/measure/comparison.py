@@ -24,6 +24,7 @@ from narrowcast.errors import InputError, TrialError
 from narrowcast.measure.slices import UNKNOWN
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
+from narrowcast.tasks.classification import ScoresTask
 from narrowcast.tasks.language_modelling import Cache, LanguageModelling
 from narrowcast.tasks.matching import align_rows
 from narrowcast.tasks.metrics import Metric
@@ -95,10 +96,10 @@ class Comparison:
         clues = Clues(inputs, self.outputs, files, self._run_examples)
         self.task, self.is_guess = MODEL_TASKS[name].of(clues) if name else guess_task(clues), not name
         if self.task:
-            self.samples.task = f"{'guessed ' * self.is_guess}{self.task.name}"
+            self.samples.task = f"{name or 'guess'}: {self.task.reading}, {files.digest}"
             read = [place for place in self.task.places if self.outputs[place].name not in self._kinds]
             is_picked = any(self.outputs[place].computed_shape or self.outputs[place].is_ranked for place in read)
-            self._replaced = set(read if name or is_picked else ())
+            self._replaced = set(read if name or (is_picked and self.task.follows_picks) else ())
 
     def _run_examples(self) -> list[Example]:
         examples = []
@@ -235,8 +236,12 @@ class Comparison:
         phases = []
         for number, step in enumerate(zip(references, steps, strict=True)):
             judges = self._judges(min(number, self._phases - 1))
-            wanted, got = align_rows({p: spec for p, spec in enumerate(self.outputs) if p in judges}, *step)
-            phases.append(np.concatenate([task.terms(wanted[place], got[place]) for place, task in judges.items()], 1))
+            wanted, got, lone = align_rows({p: spec for p, spec in enumerate(self.outputs) if p in judges}, *step)
+            by_judge = {place: task.terms(wanted[place], got[place]) for place, task in judges.items()}
+            for place, count in lone.items():
+                if isinstance(judges[place], ScoresTask):  # a blank row of scores is no wrong answer
+                    by_judge[place][:, 0] += count
+            phases.append(np.concatenate(list(by_judge.values()), axis=1))
         terms = np.concatenate([*phases[: self._phases - 1], sum(phases[self._phases - 1 :])], axis=1)
         sample = self.samples[index]
         traits = np.array([self._class_of(sample, references[0]), self._length_of(sample)])
@@ -246,6 +251,7 @@ class Comparison:
             evidence = terms[EXPECTED, self.is_scored][0]
         else:
             own, other, label = self._scored(references), self._scored(steps), np.asarray(sample.label)
+            other = other if other.ndim or not self.task else own
             is_thinned = own.ndim > 1 and label.size not in (own.size, own.size // own.shape[-1]) and not self.task
             if own.shape != other.shape or (is_thinned and self._metric.labels == "given"):  # the others need no labels
                 own, other, label = np.zeros((0, 2)), np.zeros((0, 2)), np.zeros(0)  # it was thinned, or is unsound

@@ -36,6 +36,7 @@ def _sounds_like_one(wave: np.ndarray) -> bool:
 class Audio(ModelTask):
     name = "audio"
     meaning = "the error in the sound's spectrum, where 1% is about 0.9 dB in each band"
+    follows_picks = True
 
     may_stretch: bool
     """The model decides how long each sound lasts."""

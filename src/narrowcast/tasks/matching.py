@@ -26,8 +26,9 @@ def pair_up(gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def align_rows(
     specs: Mapping[int, TensorSpec], references: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Both sides with their picked rows in one order. A row that the other side lacks faces a blank one."""
+) -> tuple[list[np.ndarray], list[np.ndarray], dict[int, int]]:
+    """Both sides with their picked rows in one order, and how many of each output's face a blank one."""
+    lone = {}
     wanted, got, groups = list(references), list(outputs), dict[tuple[int, int], dict[int, int]]()
     for place, spec in specs.items():
         if (axis := _picked_axis(spec, wanted[place], got[place])) is not None:
@@ -35,15 +36,17 @@ def align_rows(
     for (own_count, other_count), axes in groups.items():
         sides = [[np.moveaxis(side[place], axis, 0) for place, axis in axes.items()] for side in (wanted, got)]
         own = other = np.arange(min(own_count, other_count))
-        if 0 < own_count * other_count <= _MOST_PAIRS:
+        # Frames and tokens keep their places, since their order is part of the answer.
+        if all(specs[place].picks_rows for place in axes) and 0 < own_count * other_count <= _MOST_PAIRS:
             own, other = pair_up(sum(map(_gains, *sides), np.zeros((own_count, other_count))))
         extra = np.setdiff1d(np.arange(other_count), other)
         order = np.r_[np.full(own_count, other_count), extra]
         order[own] = other
+        lone |= dict.fromkeys(axes, own_count - len(own) + len(extra))
         for (place, axis), reference, output in zip(axes.items(), *sides, strict=True):
             wanted[place] = np.moveaxis(_with_blanks(reference, len(extra)), 0, axis)
             got[place] = np.moveaxis(_with_blanks(output, 1)[order], 0, axis)
-    return wanted, got
+    return wanted, got, lone
 
 
 def _picked_axis(spec: TensorSpec, reference: np.ndarray, output: np.ndarray) -> int | None:

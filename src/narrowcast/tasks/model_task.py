@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -59,6 +59,9 @@ class Clues:
 @dataclass(frozen=True)
 class ModelTask(Task):
     """Its `name` is a value of `--task`. `compare` and its metric get what `decode` returns."""
+
+    follows_picks: ClassVar[bool] = False
+    """It compares outputs whose length or order the model decides, which their own kinds cannot."""
 
     places: tuple[int, ...]
     """Of the outputs that it reads."""

@@ -17,6 +17,8 @@ from narrowcast.tasks.model_task import Clues, ModelTask, real_positions
 from narrowcast.tasks.task import EXPECTED, Terms
 
 _TAG = re.compile("([BIESLU])(?:[-_](.*))?")
+_FEWEST_WORDS = 0.3
+"""For each token. A text with fewer is in a script that has no spaces, and all of its tokens count."""
 _LEAST_ENTITIES = 0.02
 """For each word, so that a text without any has something to lose."""
 
@@ -85,7 +87,7 @@ class TokenLabels(ModelTask):
             raise clues.lacks(cls.name, f"{TOKENS}, and scores [batch, tokens, tags]")
         spec, scores = clues.outputs[places[0]], [example.outputs[places[0]] for example in clues.examples]
         tags, count = clues.files.class_names(), scores[0].shape[-1]
-        if not (is_named := len(tags) == count):
+        if not (is_named := len(tags) == count and "O" in map(str.upper, tags)):
             outside = np.bincount(np.concatenate([part.argmax(axis=-1).ravel() for part in scores])).argmax()
             tags = ["O" if number == outside else f"I-{number}" for number in range(count)]
         inner = _inner_tokens(clues.files.vocabulary())
@@ -98,7 +100,11 @@ class TokenLabels(ModelTask):
 
     def decode(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
         """The scores, and after them whether the token counts."""
-        counts = real_positions(feeds, feeds[TOKENS].shape) & ~np.isin(feeds[TOKENS], self.inner_tokens)
+        real = real_positions(feeds, feeds[TOKENS].shape)
+        counts = real & ~np.isin(feeds[TOKENS], self.inner_tokens)
+        counts[:, 1:2] = real[:, 1:2]  # no space comes before the first word
+        is_unspaced = counts.sum(axis=1) < _FEWEST_WORDS * real.sum(axis=1)
+        counts[is_unspaced] = real[is_unspaced]
         return np.concatenate([outputs[0], counts[..., None]], axis=-1, dtype=np.float32)
 
     def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
@@ -121,7 +127,7 @@ class TokenLabels(ModelTask):
         if not self.is_named:
             raise InputError(
                 f"entity-f1 needs the names of the model's {len(self.tags)} tags. "
-                "Put a config.json with id2label beside the model."
+                "Put a config.json beside the model, whose id2label has such tags as O and B-PER."
             )
         numbered = {str(number): tag for number, tag in enumerate(self.tags)}
         if unknown := [tag for tag in label.flat if tag.isdecimal() and tag not in numbered]:

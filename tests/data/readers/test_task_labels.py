@@ -38,9 +38,9 @@ def images(tmp_path):
     ],
 )
 def test_boxes_move_with_their_image(images, options, box, rows):
-    (images.parent.parent / "labels/val/a.txt").write_text("11 0.5 0.375 0.5 0.25\n")
+    (images.parent.parent / "labels/val/a.txt").write_text("79 0.5 0.375 0.5 0.25\n")
     first, second = read(images, IMAGE, "detection", pixel_scale=1, **options)
-    np.testing.assert_allclose(first.label, [[[*box, 11, 13, 0]]])
+    np.testing.assert_allclose(first.label, [[[*box, 79, 90, 0]]])
     assert (second.label == -1).all()
     wanted = np.where(np.isin(np.arange(40), rows), np.c_[[255, 0, 0]], 114)
     np.testing.assert_array_equal(first.feeds["images"][0, :, :, 7], wanted)
@@ -78,8 +78,9 @@ def test_coco_json_is_found_beside_the_images(images):
     [sample] = read(images, IMAGE, "detection")
     np.testing.assert_allclose(sample.label, [[[10, 10, 30, 20, 1, 9, 1]]])
     (images / "_annotations.coco.json").write_text("{}")
+    assert len(read(images, IMAGE, "detection")) == 2
     with pytest.raises(InputError, match="not in COCO's form"):
-        read(images, IMAGE, "detection")
+        read(images, IMAGE, "detection", labels="_annotations.coco.json")
 
 
 def test_images_are_prepared_as_timms_config_says(images):
@@ -144,6 +145,7 @@ ASKED = {"question": "who?", "answers": [{"text": "Anne", "answer_start": 0}]}
     ("name", "content"),
     [
         ("a.json", {"data": [{"paragraphs": [{"context": "Anne saw Rome", "qas": [ASKED]}]}]}),
+        ("a.json", [{"context": "Anne saw Rome", **ASKED}]),
         ("a.jsonl", {"Question": "who?", "context": "Anne saw Rome", "answers": ["Anne"]}),
         (
             "a.jsonl",

@@ -56,12 +56,19 @@ def label_boxes(files: Sequence[Path], source: Path, reading: Reading) -> Labell
     if any(texts):
         if lacking := texts.count(None):
             reading.notes.append(f"{lacking} of the {len(files)} images have no label file, and were taken as empty.")
-        return [(file, Boxes(_from_yolo(text) if text else [])) for file, text in zip(files, texts, strict=True)]
+        found = [_from_yolo(text) if text else [] for text in texts]
+        last = max((number for objects in found for _, number in objects), default=0)
+        ids = _COCO_IDS if len(_COCO_IDS) * 3 // 4 <= last < len(_COCO_IDS) else range(1, last + 2)
+        labels = [Boxes([[*corners, number, ids[number], 0] for corners, number in objects]) for objects in found]
+        return list(zip(files, labels, strict=True))
     whole = folder.absolute()
     near = [*folder.glob("*.json"), *(whole.parent / "annotations").glob(f"instances_{whole.name}.json")]
-    if len(near) == 1 and not place:
-        return _from_coco(files, near[0], reading)
-    reading.label_problem = f"No labels were found for the images in {source}. {_FIX}"
+    try:
+        if len(near) == 1 and not place:
+            return _from_coco(files, near[0], reading)
+        reading.label_problem = f"No labels were found for the images in {source}. {_FIX}"
+    except InputError as error:  # it matters only to a metric
+        reading.label_problem = str(error)
     return [(file, None) for file in files]
 
 
@@ -79,8 +86,8 @@ def _yolo_file(image: Path, folder: Path, given: Path | None) -> Path | None:
     )
 
 
-def _from_yolo(path: Path) -> list[list[float]]:
-    rows: list[list[float]] = []
+def _from_yolo(path: Path) -> list[tuple[np.ndarray, int]]:
+    rows: list[tuple[np.ndarray, int]] = []
     for line, text in numbered_lines(read_utf8(path), path):
         cells = text.partition("#")[0].replace(";", " ").split()
         cells = re.split(r"[\s,]+", " ".join(cells).strip(", ")) if len(cells) == 1 or ", " in text else cells
@@ -97,8 +104,7 @@ def _from_yolo(path: Path) -> list[list[float]]:
             corners = np.r_[centre - size / 2, centre + size / 2]
         if (np.abs(corners - 0.5) > 1 + _OVERHANG).any():
             raise InputError(f"Line {line} of {path} seems to be in pixels. Give shares of the image, from 0 to 1.")
-        number = int(numbers[0])
-        rows.append([*corners, number, _COCO_IDS[number] if number < len(_COCO_IDS) else number, 0])
+        rows.append((corners, int(numbers[0])))
     return rows
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,10 +19,16 @@ class ModelFiles:
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
+        self._read: dict[str, Mapping[str, Any]] = {}
+
+    @property
+    def digest(self) -> str:
+        """Of what was read so far."""
+        return hashlib.sha256(json.dumps(self._read, sort_keys=True).encode()).hexdigest()
 
     def read(self, file: str) -> Mapping[str, Any]:
         """A JSON object, which is empty if there is no such file."""
-        return model_config(self._reading, file)
+        return self._read.setdefault(file, model_config(self._reading, file))
 
     def has_head(self, ending: str) -> bool:
         """Whether transformers' class for the model ends so."""

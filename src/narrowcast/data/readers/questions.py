@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.data import limits
-from narrowcast.data.readers.reading import Reading, read_json, read_utf8
+from narrowcast.data.readers.reading import Reading, read_utf8
 from narrowcast.data.readers.tables import column_key
 from narrowcast.data.readers.text_rows import TextRow, json_objects
 from narrowcast.errors import InputError
@@ -54,12 +55,14 @@ def read_questions(path: Path, reading: Reading) -> list[TextRow]:
 
 
 def _objects(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    if path.suffix.lower() == ".jsonl":
-        yield from ((f"Line {line}", given) for line, given in json_objects(read_utf8(path), path))
-        return
-    content, flat = read_json(path), list[Mapping[str, Any]]()
+    text, flat = read_utf8(path), list[Mapping[str, Any]]()
     try:
-        for article in content["data"]:
+        content = json.loads(text)
+    except (ValueError, RecursionError):  # JSON Lines, which Hugging Face also saves as .json
+        yield from ((f"Line {line}", given) for line, given in json_objects(text, path))
+        return
+    try:
+        for article in content if isinstance(content, list) else content.get("data", [content]):
             for paragraph in article.get("paragraphs", [article]):
                 flat += [{**paragraph, **asked} for asked in paragraph.get("qas", [{}])]
     except (AttributeError, KeyError, TypeError) as error:

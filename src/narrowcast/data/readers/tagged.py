@@ -22,6 +22,7 @@ from narrowcast.errors import InputError
 SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 WORDS = ("tokens", "words")
 _TAGS = ("nertags", "tags", "ner", "labels", "label", "tag")
+_BY_NUMBER = "The tags are numbers, and were taken as the model's own. If it numbers them otherwise, give their names."
 _HEAD_LINES = 2000
 _TAG = re.compile(r"O|[BIESLU]([-_].+)?", re.IGNORECASE)
 
@@ -69,6 +70,8 @@ def _from_objects(content: str, path: Path, reading: Reading) -> Iterator[tuple[
             )
         if tags is not None and (not isinstance(tags, list) or len(tags) != len(words)):
             raise InputError(f"Line {line} of {path} has {len(words)} tokens, but not as many tags. Give one for each.")
+        if tags and isinstance(tags[0], int) and _BY_NUMBER not in reading.notes:
+            reading.notes.append(_BY_NUMBER)
         yield list(map(str, words)), [str(tag).strip() for tag in tags or ()]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 MOST_DETECTIONS = 100
-_LEAST_SCORE, _MOST_CANDIDATES, _MOST_OVERLAP = 0.01, 1000, 0.65
+LEAST_SCORE, _MOST_CANDIDATES, _MOST_OVERLAP = 0.01, 1000, 0.65
 
 
 def from_centres(boxes: np.ndarray) -> np.ndarray:
@@ -30,7 +30,7 @@ def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def suppress(boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows and classes that non-maximum suppression keeps within each class, from scores [rows, classes]."""
     classes, best = scores.argmax(axis=1), scores.max(axis=1)
-    left = np.flatnonzero(best > _LEAST_SCORE)
+    left = np.flatnonzero(best > LEAST_SCORE)
     left, kept = left[np.argsort(-best[left], kind="stable")[:_MOST_CANDIDATES]], list[int]()
     while len(left) and len(kept) < MOST_DETECTIONS:
         kept.append(row := left[0])

@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import ClassVar, Self
 
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Arrays
+from narrowcast.data.signature import kind_of
 from narrowcast.errors import InputError
 from narrowcast.tasks.detection.average_precision import MAP
-from narrowcast.tasks.detection.boxes import MOST_DETECTIONS, iou, suppress
-from narrowcast.tasks.detection.heads import Head, find_head, image_size
+from narrowcast.tasks.detection.boxes import LEAST_SCORE, MOST_DETECTIONS, iou, suppress
+from narrowcast.tasks.detection.grids import grid_head
+from narrowcast.tasks.detection.head import Head, image_size
+from narrowcast.tasks.detection.lists import list_heads
 from narrowcast.tasks.matching import pair_up
 from narrowcast.tasks.model_task import Clues, ModelTask
 from narrowcast.tasks.task import Terms
@@ -26,6 +29,20 @@ _OWN_ERROR = 0.2
 _LEAST_WORTH = 0.05
 """For each image, so that one without objects has something to lose."""
 _LEAST_FOUND = 0.05
+_USUAL_THRESHOLD = 0.3
+"""A few examples may all be sure ones, so a higher threshold is believed only if the graph states it."""
+_MOST_COMPARED = 1000
+_NUMBERINGS = {(0, 0): "", (1, 0): "their ids", (0, 1): "1 added", (0, -1): "1 taken off"}
+"""Which of a label's two class numbers is the model's, and what is added to it."""
+
+
+def find_head(clues: Clues) -> Head | None:
+    if (size := image_size(clues.examples[0].feeds)) is None:
+        return None
+    numeric = [place for place, one in enumerate(clues.examples[0].outputs) if kind_of(np.asarray(one).dtype) in "iuf"]
+    outputs = {place: [np.asarray(e.outputs[place], np.float32) for e in clues.examples] for place in numeric}
+    grids = (grid_head(place, parts[0], size) for place, parts in outputs.items())
+    return next(filter(None, chain(grids, list_heads(outputs, [spec.name for spec in clues.outputs]))), None)
 
 
 def _box_loss(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -43,6 +60,7 @@ class Detection(ModelTask):
     meaning = "an estimate of the share of average precision that is lost, from the float model's own detections"
     metrics: ClassVar = {"map": MAP}
     picks_answers = True
+    follows_picks = True
 
     head: Head
     images: int
@@ -50,13 +68,15 @@ class Detection(ModelTask):
     threshold: float = 0.0
     """The score below which the graph itself drops a detection."""
     best_score: float = 1.0
-    numbering: int = 0
-    """Which of the labels' two class numbers is the model's."""
+    numbering: tuple[int, int] = (0, 0)
     is_y_first: bool = False
 
     @classmethod
     def is_plain(cls, clues: Clues) -> bool:
-        is_named = any(_BOXES.search(spec.name) or spec.is_ranked for spec in clues.outputs)
+        is_named = any(
+            _BOXES.search(spec.name) or (spec.is_ranked and (spec.picks_rows or len(spec.shape or ()) == 3))
+            for spec in clues.outputs
+        )
         takes_image = any(len(spec.shape or ()) == 4 for spec in clues.inputs)
         if not takes_image or not (is_named or any(len(spec.shape or "bnc") == 3 for spec in clues.outputs)):
             return False
@@ -76,7 +96,8 @@ class Detection(ModelTask):
         scores = scores[scores > 0]
         if any(clues.outputs[place].computed_shape for place in head.places) and np.ptp(scores):
             below = 2 * np.ptp(scores) / len(scores)  # a few scores do not reach down to it
-            task = replace(task, threshold=max(scores.min() - below, 0.0), best_score=scores.max())
+            most = max(_USUAL_THRESHOLD, clues.outputs[head.places[0]].least_score)
+            task = replace(task, threshold=float(np.clip(scores.min() - below, 0, most)), best_score=scores.max())
         if not all(one.ndim and _has_boxes(e.label) for one, e in zip(decoded, clues.examples, strict=True)):
             return task
 
@@ -84,26 +105,26 @@ class Detection(ModelTask):
             pairs = [(way.keep_decoded(e.feeds, e.outputs), np.asarray(e.label)) for e in clues.examples]
             return MAP.score(np.concatenate([MAP.tally(*way.for_metric(*pair)) for pair in pairs]))
 
-        ways = product((0, 1), (False, True))
+        ways = product(_NUMBERINGS, (False, True))
         task = max((replace(task, numbering=number, is_y_first=flag) for number, flag in ways), key=precision)
-        found = [", with COCO's category ids"] * task.numbering + [", with y before x"] * task.is_y_first
-        return replace(task, reading="".join([task.reading, *found]))
+        numbered = f", for the labels' classes with {how}" if (how := _NUMBERINGS[task.numbering]) else ""
+        return replace(task, reading=f"{task.reading}{numbered}{', with y before x' if task.is_y_first else ''}")
 
     def decode(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        size = image_size(dict(feeds))
+        size = image_size(feeds)
         assert size is not None
         return self.head.read(outputs, size[::-1] if self.is_y_first else size)
 
-    def _detections(self, decoded: np.ndarray, images: int = 0) -> np.ndarray:
+    def _detections(self, decoded: np.ndarray, images: int = 0, most: int = MOST_DETECTIONS) -> np.ndarray:
         """[images, rows, (box, class, score)], best first. An unused row has the class -1."""
-        found = np.zeros((max(len(decoded), images), MOST_DETECTIONS, 6))
+        found = np.zeros((max(len(decoded), images), most, 6))
         found[..., 4] = -1
         for table, rows in zip(found, decoded, strict=False):
             if self.head.has_anchors:
                 kept, classes = suppress(rows[:, :4], rows[:, 4:])
                 rows = np.c_[rows[kept, :4], classes, rows[kept, 4 + classes]]
             rows = rows[rows[:, 5] > 0]
-            table[: len(rows)] = rows[np.argsort(-rows[:, 5], kind="stable")[:MOST_DETECTIONS]]
+            table[: len(rows)] = rows[np.argsort(-rows[:, 5], kind="stable")[:most]]
         return found
 
     def is_comparable(self, reference: np.ndarray, output: np.ndarray) -> bool:
@@ -115,13 +136,14 @@ class Detection(ModelTask):
         if self.head.has_anchors and reference.shape == output.shape:
             lost, worth = np.sum(list(map(_compare_anchors, reference, output)), axis=0)
         else:
-            lists = self._detections(reference, images), self._detections(output, images)
+            lists = [self._detections(side, images, _MOST_COMPARED) for side in (reference, output)]
             lost, worth = np.sum(list(map(self._compare_lists, *lists)), axis=0)
         return (np.nan_to_num(lost, nan=np.inf), worth), 0
 
     def _compare_lists(self, own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
+        own, other = (rows[rows[:, 5] > max(self.threshold, LEAST_SCORE)] for rows in (own, other))
         # Counted from the threshold, so that a detection which slips under it costs next to nothing.
-        wanted, got = ((rows[:, 5] - self.threshold).clip(min=0) for rows in (own, other))
+        wanted, got = own[:, 5] - self.threshold, other[:, 5] - self.threshold
         gains = np.outer(wanted, got) * (2 - _box_loss(own[:, None, :4], other[:, :4]))
         gains *= own[:, None, 4] == other[:, 4]
         lost = wanted @ wanted + got @ got - gains[pair_up(gains)].sum()
@@ -131,7 +153,9 @@ class Detection(ModelTask):
         if not _has_boxes(label) or len(label) != self.images:
             raise InputError("map needs the images' boxes. Give a folder of images with YOLO label files or COCO JSON.")
         order = [1, 0, 3, 2] if self.is_y_first else [0, 1, 2, 3]
-        return self._detections(decoded, len(label)), label[..., [*order, 4 + self.numbering, 6]]
+        truth = label[..., [*order, 4 + self.numbering[0], 6]]
+        truth[..., 4] += self.numbering[1] * (truth[..., 4] >= 0)
+        return self._detections(decoded, len(label)), truth
 
 
 def _has_boxes(label: np.ndarray | None) -> bool:
@@ -140,11 +164,9 @@ def _has_boxes(label: np.ndarray | None) -> bool:
 
 def _compare_anchors(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
     """Each detection of either model, against the other's score and box at the same anchor."""
-    lost, worth = 0.0, _LEAST_WORTH
-    for side in (own, other):
-        rows, classes = suppress(side[:, :4], side[:, 4:])
-        wanted, got = own[rows, 4 + classes].astype(float), other[rows, 4 + classes].astype(float)
-        moved = _box_loss(own[rows, :4].astype(float), other[rows, :4].astype(float))
-        lost += np.sum(np.square(got - wanted) + wanted * got * moved) / 2
-        worth += wanted @ wanted if side is own else 0
-    return lost, worth
+    kept = [np.stack(suppress(side[:, :4], side[:, 4:])) for side in (own, other)]
+    rows, classes = np.unique(np.concatenate(kept, axis=1), axis=1)
+    wanted, got = own[rows, 4 + classes].astype(float), other[rows, 4 + classes].astype(float)
+    moved = _box_loss(own[rows, :4].astype(float), other[rows, :4].astype(float))
+    worth = np.square(own[kept[0][0], 4 + kept[0][1]]).sum(dtype=float) + _LEAST_WORTH
+    return np.sum(np.square(got - wanted) + wanted * got * moved), worth

@@ -89,7 +89,13 @@ def check_verdict(
     # One call says little of the next ones.
     has_cache = saved.decoder or any(TASKS[kind].is_fed_back for kind in kinds.values())
     feeds_back = has_cache or (saved.coverage and saved.coverage.state)
-    if quality.method != "distance" or not quality.in_budget or not quality.loss or feeds_back or quality.task:
+    if (
+        quality.method != "distance"
+        or not quality.in_budget
+        or not quality.loss
+        or feeds_back
+        or (quality.task and len(kinds) < len(specs))
+    ):
         return unchecked(". Score the compiled folder as the result was scored.")
     if generated:
         return unchecked(". Give --data to check that against the budget.")

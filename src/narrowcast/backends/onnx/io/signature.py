@@ -33,7 +33,13 @@ def signature_of(graph: ir.Graph, source: Path) -> tuple[list[TensorSpec], list[
     ]
     selection = Selection().follow(graph)
     outputs = [
-        replace(_spec(value), computed_shape=value in selection.sized, is_ranked=value in selection.ranked)
+        replace(
+            _spec(value),
+            computed_shape=value in selection.sized,
+            picks_rows=value in selection.picked,
+            is_ranked=value in selection.ranked,
+            least_score=min(selection.thresholds, default=0.0),
+        )
         for value in graph.outputs
     ]
     return inputs, outputs
