@@ -28,7 +28,7 @@ def align_rows(
     specs: Mapping[int, TensorSpec], references: Sequence[np.ndarray], outputs: Sequence[np.ndarray]
 ) -> tuple[list[np.ndarray], list[np.ndarray], dict[int, int]]:
     """Both sides with their picked rows in one order, and how many of each output's face a blank one."""
-    lone = {}
+    lone: dict[int, int] = {}
     wanted, got, groups = list(references), list(outputs), dict[tuple[int, int], dict[int, int]]()
     for place, spec in specs.items():
         if (axis := _picked_axis(spec, wanted[place], got[place])) is not None:
