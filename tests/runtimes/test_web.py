@@ -15,7 +15,7 @@ import pytest
 import narrowcast
 from narrowcast.errors import InputError, WorkerLost
 from narrowcast.formats.format import Format
-from narrowcast.progress import Clock
+from narrowcast.progress import Clock, OutOfTime
 from narrowcast.runtimes.registry import TARGETS, find_target, find_targets
 from narrowcast.runtimes.web.node import Node
 from narrowcast.runtimes.web.passes import expand_groups_on_load
@@ -81,6 +81,20 @@ def test_arrays_cross_unchanged(kind, array, tmp_path):
     model = parse(f"g ({kind}[n, m] x) => ({kind}[n, m] y) {{ y = Identity(x) }}")
     with WEB.runtime.open(saved(model, tmp_path / "model.onnx"), {}, 1) as runner:
         np.testing.assert_array_equal(runner({"x": array})[0], array, strict=True)
+
+
+@needs_web
+def test_the_time_limit_ends_a_call_that_hangs_and_other_models_live_on(tmp_path):
+    endless = parse("""g (float[1] x) => (float[1] y) <bool yes = {1}> { y = Loop("", yes, x) <body =
+        body (int64 step, bool going, float[1] old) => (bool on, float[1] new) {
+            on = Identity(going)  new = Neg(old) }> }""")
+    feed, clock = mlp_feeds(1)[0], Clock()
+    with WEB.runtime.open(saved(mlp(), tmp_path / "model.onnx"), {}, 1) as other:
+        hanging = WEB.runtime.open_isolated(saved(endless, tmp_path / "endless.onnx"), {}, 1, clock)
+        clock.limit = clock.elapsed + 0.2
+        with hanging, pytest.raises(OutOfTime):
+            hanging({"x": normal(1)})
+        assert error_energy(run(mlp(), feed), other(feed)) < 1e-10
 
 
 @needs_web

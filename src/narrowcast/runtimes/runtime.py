@@ -15,16 +15,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from narrowcast.data.feeds import Feeds
 from narrowcast.errors import brief
-from narrowcast.formats.format import Format
+from narrowcast.formats.format import F32, Format
 from narrowcast.quantization.capabilities import NO_OPTIONS, Capabilities, Options
-from narrowcast.quantization.plan import BF16_KERNELS, INT8_PAIRS, VNNI
+from narrowcast.quantization.plan import BF16_KERNELS, INT8_PAIRS, VNNI, Plan
 from narrowcast.runtimes.contents import Weights, no_weights, onnx_weights
 from narrowcast.runtimes.engine_cache import EngineCache
 from narrowcast.runtimes.runner import Runner
 
 if TYPE_CHECKING:  # most workers have no need of these
     from narrowcast.data.drivers.decoder import Decoder
+    from narrowcast.progress import Clock
     from narrowcast.runtimes.steps import OpenDecoder
+
+OLDEST_VERSIONS = {"ort-cpu": "1.27.0", "openvino-cpu": "2026.3.0", "ort-web": "1.22.0"}
+"""Those that `make test-oldest` installs."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,12 @@ class Runtime(ABC):
     def version(self) -> str:
         return str(importlib.import_module(self.module).__version__).partition("-")[0]
 
+    def oldest_version(self, plan: Plan) -> str | None:
+        """The oldest release on which files like this plan's pass the tests. None if no older one was tried."""
+        formats = (*plan.formats, plan.runtime_floats)
+        was_tested = all(format == F32 or (format.is_integer and format.bits <= 8) for format in formats)
+        return OLDEST_VERSIONS.get(self.name) if was_tested and not plan.encoder else None
+
     @cached_property
     def features(self) -> frozenset[str]:
         """What the runtime can do on this CPU, found by asking it and by running probes, not from the CPU's name."""
@@ -151,6 +161,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def open(self, path: Path, options: Options, threads: int | None) -> Runner: ...
+
+    def open_isolated(self, path: Path, options: Options, threads: int | None, clock: Clock) -> Runner | None:
+        """For a runtime that has a process of its own, which `clock` can end. None asks for a worker."""
+        return None
 
     def open_decoder(self, path: Path, decoder: Decoder, options: Options, threads: int | None) -> OpenDecoder:
         from narrowcast.runtimes.steps import ArrayDecoder

@@ -10,8 +10,12 @@ from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.ort.capabilities import OrtCpu
 
-# In WebAssembly a second norm costs more than the Mul that it saves, and QAttention is no faster than Attention.
-_NO_GAIN = ("repeat_norms", "fuse_integer_attention", "quantize_nbits_inputs")
+_NO_GAIN = (
+    "repeat_norms",  # in WebAssembly a norm costs more than the Mul that it saves
+    "fuse_integer_attention",
+    "standardize_attention",  # and its opset is past the runtime of transformers.js 3
+    "quantize_nbits_inputs",
+)
 
 
 class OrtWeb(OrtCpu):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from narrowcast.errors import TrialError, WorkerLost
+from narrowcast.progress import NO_LIMIT, Clock
 
 _SCRIPT = Path(__file__).with_name("serve.cjs")
 
@@ -26,19 +27,28 @@ class Node:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         self._stop = weakref.finalize(self, _stop, self._process, self._log)
 
-    def call(self, method: str, **arguments: object) -> Any:
+    def call(self, method: str, clock: Clock = NO_LIMIT, **arguments: object) -> Any:
+        clock.check()
         assert self._process.stdin and self._process.stdout
         request = json.dumps({"method": method, **arguments}).encode() + b"\n"
+        alarm = threading.Timer(min(clock.remaining, threading.TIMEOUT_MAX), self._process.kill)
+        alarm.daemon = True
         with self._lock:
             try:
+                alarm.start()
                 self._process.stdin.write(request)
                 self._process.stdin.flush()
                 reply = json.loads(self._process.stdout.readline())
             except (OSError, ValueError):
+                self._process.kill()
+                self._process.wait()
+                clock.check()
                 raise WorkerLost(self._last_words()) from None
             except KeyboardInterrupt:
                 self.close()  # or the next call would get this one's reply
                 raise
+            finally:
+                alarm.cancel()
         if "error" in reply:
             raise TrialError(reply["error"])
         return reply["value"]
@@ -50,10 +60,9 @@ class Node:
     def _last_words(self) -> str:
         if not self._stop.alive:
             return "the runtime was closed"
-        self._process.kill()
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
-        return f"Node ended (exit status {self._process.wait()})" + (f": {last}" if last else "")
+        return f"Node ended (exit status {self._process.returncode})" + (f": {last}" if last else "")
 
     def close(self) -> None:
         self._stop()
@@ -69,6 +78,7 @@ def shared_node(threads: int) -> Node:
     with _starting:
         if key not in _shared or not _shared[key].is_running:
             (node := Node()).call("start", threads=threads, parent=os.getpid())
+            _shared.clear()  # an earlier one lasts as long as its Runners
             _shared[key] = node
         return _shared[key]
 

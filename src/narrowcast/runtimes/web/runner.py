@@ -12,6 +12,7 @@ import numpy as np
 
 from narrowcast.data.feeds import Feeds
 from narrowcast.errors import InputError, WorkerLost
+from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.runtimes.contents import onnx_weights
 from narrowcast.runtimes.runner import Runner, Wrapper
 from narrowcast.runtimes.web.node import shared_node
@@ -20,11 +21,22 @@ _WARMUP_CALLS, _WARMUP_SECONDS, _MOST_WARMUPS = 5, 0.25, 4
 
 
 class WebRunner(Runner):
-    def __init__(self, path: Path, settings: Mapping[str, object], threads: int) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, object], threads: int, clock: Clock = NO_LIMIT) -> None:
         """`settings` are the session's options, as JavaScript spells them."""
-        weights = {name: str(file) for name, file in onnx_weights(path).items()}
-        self._node, self._is_warm = shared_node(threads), False
-        self._session = self._node.call("open", file=str(path), weights=weights, settings=settings)
+        self._path, self._settings, self._threads, self._clock = path.absolute(), settings, threads, clock
+        self._is_closed = False
+        self._open()
+
+    def _open(self) -> None:
+        weights = {name: str(file) for name, file in onnx_weights(self._path).items()}
+        node, self._is_warm = shared_node(self._threads), False
+        self._session = node.call("open", self._clock, file=str(self._path), weights=weights, settings=self._settings)
+        self._node = node
+
+    def _call(self, method: str, **arguments: object) -> Any:
+        if not self._node.is_running and not self._is_closed:  # another model may have crashed it
+            self._open()
+        return self._node.call(method, self._clock, session=self._session, **arguments)
 
     def __call__(self, feeds: Feeds) -> list[np.ndarray]:
         return self.run_timed(feeds)[0]
@@ -32,14 +44,14 @@ class WebRunner(Runner):
     def run_timed(self, feeds: Feeds) -> tuple[list[np.ndarray], float]:
         """With the seconds that the call took inside Node."""
         tensors = {name: _encode(np.asarray(array)) for name, array in feeds.items()}
-        reply = self._node.call("run", session=self._session, feeds=tensors)
+        reply = self._call("run", feeds=tensors)
         return [_decode(**tensor) for tensor in reply["outputs"]], reply["seconds"]
 
     def warm_up(self, batches: Sequence[Feeds], seconds: float) -> None:
         """Until V8 has optimized the kernels, which run several times slower before that."""
         for _ in range(_MOST_WARMUPS):
             super()._time_calls(batches, 0, _WARMUP_CALLS, seconds)
-            if not self._node.call("wait_until_idle"):
+            if not self._call("wait_until_idle"):
                 break
         self._is_warm = True
 
@@ -49,17 +61,18 @@ class WebRunner(Runner):
             self.warm_up(batches, _WARMUP_SECONDS)
         recorder = _Recorder(self)
         recorder._time_calls(batches, warmup, calls, seconds)
-        self._node.call("wait_until_idle")
+        self._call("wait_until_idle")
         return recorder.durations[warmup:]
 
     def end_profiling(self) -> str:
-        return str(self._node.call("end_profiling", session=self._session))
+        return str(self._call("end_profiling"))
 
     @property
     def model(self) -> Any:
         raise InputError("The session of ort-web is a JavaScript object, which Python cannot hold. Call the Runner.")
 
     def close(self) -> None:
+        self._is_closed = True
         with suppress(WorkerLost):
             self._node.call("release", session=self._session)
 

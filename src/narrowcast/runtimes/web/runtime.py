@@ -11,6 +11,7 @@ from typing import Any
 from narrowcast.data.feeds import Feeds
 from narrowcast.errors import TrialError
 from narrowcast.formats.format import Format
+from narrowcast.progress import Clock
 from narrowcast.quantization.capabilities import Options
 from narrowcast.quantization.plan import INT8_PAIRS, VNNI
 from narrowcast.runtimes.contents import onnx_weights
@@ -21,6 +22,7 @@ from narrowcast.runtimes.web.runner import WebRunner
 
 _INSTALL = "npm install --ignore-scripts onnxruntime-web"
 _THREADS = 1  # a page has no more, unless it is cross-origin isolated
+_SHARED_BYTES = 300 * 2**20  # models that are timed together must fit in WebAssembly's 4 GiB
 
 
 class WebRuntime(OrtRuntime):
@@ -54,6 +56,11 @@ class WebRuntime(OrtRuntime):
 
     def open(self, path: Path, options: Options, threads: int | None) -> WebRunner:
         return WebRunner(path, _settings(options), threads or _THREADS)
+
+    def open_isolated(self, path: Path, options: Options, threads: int | None, clock: Clock) -> WebRunner | None:
+        """A Node for each worker would spend most of a search compiling the same WebAssembly."""
+        size = sum(file.stat().st_size for file in (path, *onnx_weights(path).values()))
+        return WebRunner(path, _settings(options), threads or _THREADS, clock) if size < _SHARED_BYTES else None
 
     def profile(self, path: Path, options: Options, threads: int | None, feeds: Feeds) -> list[KernelRun]:
         with self.open(path, options, threads) as runner:
