@@ -1,5 +1,6 @@
 """The contract that every target keeps."""
 
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,12 @@ def fitted(model, target):
 def needs_free_shapes(target):
     if target.capabilities.shapes != "free":
         pytest.skip(f"{target.name} fixes shapes, and test_devices.py covers it")
+
+
+def shows_integer_kernels(target):
+    """On ARM, OpenVINO is made to compute int8 files in float."""
+    on_arm = platform.machine().lower() in ("aarch64", "arm64")
+    return target.runtime.names_kernels and not (on_arm and target.name == "openvino-cpu")
 
 
 def needs_python(target):
@@ -151,15 +158,15 @@ def test_every_recipe_is_valid_close_to_float_and_on_integer_kernels(target, bui
         assert error_energy(wanted, [runner(feed)[0] for feed in unseen]) < bound, recipe
         quantized = products & plan.integer_layers
         assert bool(quantized) == (recipe.activations is not None)
-        if not target.runtime.names_kernels:
+        if not shows_integer_kernels(target):
             continue
         runs = target.runtime.profile(file, dict(plan.options), 1, unseen[0])
         assert layers_run_in_float(runs, products, quantized) == [], recipe
 
 
 def test_the_profile_shows_a_layer_that_ran_in_float(target, tmp_path):
-    if not target.runtime.names_kernels:
-        pytest.skip("its profile does not name layers")
+    if not shows_integer_kernels(target):
+        pytest.skip("its profile names no layer that ran in integers")
     calibrated = Calibrated(mlp(), mlp_feeds(16), tmp_path)
     whole = calibrated.plan(target, recipe_of(target, "qdq"))
     file = calibrated.build(target, whole.widen({"first_node": ""}, F32))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import re
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -117,6 +118,8 @@ class OpenVinoRuntime(Runtime):
 
     def _config(self, options: Options, threads: int | None) -> dict[str, str]:
         config = {**self.capabilities.float_options, **options}
+        if self.device_name == "CPU" and platform.machine().lower() in ("aarch64", "arm64"):
+            config["LP_TRANSFORMS_MODE"] = "NO"  # its int8 kernels there give garbage for one layer after another
         if threads:
             config[THREADS] = str(threads)
             config["ENABLE_CPU_PINNING"] = "NO"  # or two programs with few threads each would both take the first cores
