@@ -168,6 +168,7 @@ def test_a_search_saves_a_result_that_loads_and_is_safe_on_a_cpu(stopwatch, tmp_
     result = narrowcast.optimize(mlp(), mlp_feeds(24), budget="5%", targets="ort-web", recipes="qoperator")
     result.save(tmp_path / "out")
     assert (result.report["target"], result.report["runtime_options"]) == ("ort-web", {})
+    assert result.report["oldest_runtime"] == "1.22.0"
     assert "vnni" not in result.report["cpu_features"]
     assert result.report["kernels"]["not_on_integer_kernels"] == []
     feed = mlp_feeds(1, seed=1)[0]

@@ -84,6 +84,7 @@ def make_result(
         runtime_options=dict(launch.options),
         threads=launch.threads,
         cpu_features=cpu_features(winner.plan, outcome.layers) if target.capabilities.on_cpu else [],
+        oldest_runtime=target.runtime.oldest_version(winner.plan),
         op_libraries=[file.name for file in target.runtime.libraries],
         preparation=dict(job.reader.preparation) if job.reader else None,
         verdict=" ".join(filter(None, [decided, *remarks])),

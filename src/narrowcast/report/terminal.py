@@ -227,6 +227,10 @@ def show_report(out: Console, report: Report) -> None:
     lines["Size"] = f"{size_text(report.float_size_bytes)} to {size_text(report.size_bytes)}"
     relies = f"relies on {', '.join(report.cpu_features) or 'no special feature'}"
     lines["Built on" if cross else "CPU"] = report.host.cpu + ("" if cross else f"; {relies}")
+    if measured := report.host.targets.get(report.target):
+        oldest = report.oldest_runtime
+        older = f"such files pass narrowcast's tests from {oldest}" if oldest else "no older release was tried"
+        lines["Runtime"] = f"{report.target} {measured['version']}; {older}"
     if reused := report.measurements["reused"]:
         lines["Reused"] = f"{reused} of {reused + report.measurements['new']} measurements, from an earlier run"
     show_labelled(out, lines)

@@ -219,6 +219,8 @@ class SavedModel(Stored):
     file: str
     runtime_options: dict[str, str]
     cpu_features: list[str]
+    oldest_runtime: str | None = None
+    """The oldest release that it is known to be right on. None if that is the one that measured it."""
     threads: int | None = None
     op_libraries: list[str] = Field(default_factory=list)
     model: str | None = None
