@@ -13,6 +13,7 @@ import transformers
 import narrowcast
 from narrowcast import InputError
 from narrowcast.runtimes.ort.genai import GenAiDecoder
+from narrowcast.search.checks import Checks
 
 from generators import RATE, TEMPLATE, VOCABULARY, greedy, logits_of, save_model, tokenizer_in, write_clip, write_text
 
@@ -268,6 +269,22 @@ def test_four_bits_and_a_shortlist_build_on_a_rotation(tmp_path, stopwatch):
     assert re.fullmatch(r"int8 dynamic, rotate outliers, shortlist, \d+ layers in int4", chosen(report))
     tokens = np.array([tokenizer_in(folder).encode("Some words that it has not seen").ids])
     assert divergence(logits_of(model, input_ids=tokens), narrowcast.load(folder)({"input_ids": tokens})[0]) < 0.1
+
+
+def test_every_input_is_rotated_if_the_outliers_alone_fail_the_final_check(tmp_path, stopwatch, monkeypatch):
+    def check(checks, trial):
+        if "outliers" in trial.name:
+            trial.status = "failed final check"
+            return 1.5
+        return usual(checks, trial)
+
+    usual, stopwatch.milliseconds = Checks._check_finally, favouring_columns
+    monkeypatch.setattr(Checks, "_check_finally", check)
+    settings = {"targets": "ort-cpu", "methods": {"cache": "off"}, "recipes": ["w8", "dynamic"]}
+    _, folder, report = optimized(tmp_path, "llama", changes={"num_hidden_layers": 1}, **settings)
+    assert chosen(report) == "int8 dynamic, rotate all"
+    rotations = [node for node in onnx.load(folder / "model.onnx").graph.node if "hadamard" in node.input]
+    assert len(rotations) == 5  # before attention, twice in the MLP, at the head, and back from the table
 
 
 def test_the_plain_kernel_is_taken_where_it_is_faster_and_its_table_is_stored_once(tmp_path, stopwatch):

@@ -19,6 +19,7 @@ from narrowcast.errors import InputError
 from narrowcast.models.generation.opening import GeneratingModel, may_generate, open_generating
 from narrowcast.models.generation.quantizer import GenerationQuantizer
 from narrowcast.models.model import Examples, ModelSource, model_name
+from narrowcast.progress import Clock
 from narrowcast.report.generation import describe_generation
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.generation.manifest import DECODER, ENCODER
@@ -96,9 +97,12 @@ class GenerationJob(Job):
             lengths = [(samples[index].feeds[DECODER_TOKENS].size, 0) for index in range(len(samples))]
             self.testbed.spread = [_timed_whole(samples[index].feeds) for index in spread(lengths, _TIMED_SOURCES)]
 
+    def run(self, clock: Clock) -> Outcome:
+        self.rank_layers = None  # for the report, it would take a whole text for each layer
+        return super().run(clock)
+
     def _search(self) -> Search:
         assert self.evaluator is not None
-        self.rank_layers = None
         return GenerationSearch(
             self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds, self._graphs
         )

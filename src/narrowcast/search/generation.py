@@ -290,8 +290,13 @@ class GenerationSearch(Search):
         weights = PAIRED_WEIGHTS if recipe.pairs else decoder.target.capabilities.weight_format
         for rotation in ROTATIONS.values():
             part = decoder.in_columns(self._quantizer.planner.layers, recipe.form, weights, rotation)
-            if min(self._try([replace(state, decoder=part)]).values(), default=0.0) <= 1:
+            if not (scored := self._try([replace(state, decoder=part)])):
                 return
+            if min(scored.values()) <= 1:
+                if self._check_finally(self._kept[-1]) <= 1:  # now, while there is a safer one to turn to
+                    return
+                self._state = state
+                self._kept.pop()
 
     def _quantize_cache(self) -> None:
         cache, decoder = self.graphs.abilities.cache, self._state.decoder
