@@ -134,7 +134,7 @@ class Candidates:
             require_one_of("recipe", family, FAMILIES)
         stored = None if plan is None else _read_plan(plan, rules, op_libraries, cross)
         # A device's own float model is the reference for its plan, and its shapes are the only ones.
-        own = stored and targets is None and (stored[2].capabilities.stand_in or stored[2].capabilities.reads != "onnx")
+        own = stored and targets is None and (stored[2].on_request or stored[2].capabilities.reads != "onnx")
         found = [stored[2]] if stored and own else find_targets(targets, op_libraries, cross)
         if other := next((t for t in found if t.capabilities.reads != found[0].capabilities.reads), None):
             raise InputError(f"{found[0].name} and {other.name} run different kinds of file. Run one search for each.")

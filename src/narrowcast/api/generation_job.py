@@ -49,7 +49,7 @@ def open_if_generating(
     name = model_name(source)
     if name is None or (candidates.plan and not candidates.plan[0].generates) or candidates.policy.at_face_value:
         return None, []
-    others = [t.name for t in candidates.targets if t.capabilities.stand_in or t.capabilities.reads != "onnx"]
+    others = [t.name for t in candidates.targets if t.on_request or t.capabilities.reads != "onnx"]
     asked = [*asked, *(f"--target {target}" for target in others)]
     if not (candidates.plan or may_generate(name, scoring.metric)):
         return None, []

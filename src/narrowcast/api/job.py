@@ -66,7 +66,7 @@ class Job:
             self._replay = Replay.read(stored, file, self.quantizer, target)
             given = self.targets if candidates.targets_given else None
             self._replay.check_agrees(given, candidates.families, candidates.portable)
-            self.targets = [target] if target.capabilities.stand_in else self.targets
+            self.targets = [target] if target.on_request else self.targets
 
     def prepare_without_data(self) -> None:
         assert self._replay is not None

@@ -29,7 +29,8 @@ class Context:
 
     def open(self, launch: Launch) -> Runner:
         """In a worker, so that a runtime which crashes costs only this model."""
-        return RemoteRunner(launch, self.clock)
+        isolated = launch.target.runtime.open_isolated(launch.file, launch.options, launch.threads, self.clock)
+        return isolated or RemoteRunner(launch, self.clock)
 
     def float_launch(self, target: Target, file: Path) -> Launch:
         return Launch(target, file, target.capabilities.float_options, self.threads)
