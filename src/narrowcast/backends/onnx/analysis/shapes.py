@@ -7,9 +7,11 @@ dimensions together, since exporters give one name to lengths that differ.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 import onnx
@@ -21,6 +23,10 @@ from narrowcast.backends.onnx.analysis.operands import COMPARISONS
 from narrowcast.backends.onnx.editing import attribute, axis_size, bodies, constant, is_op, operand, rank, required
 
 _LONGEST_SHAPE = 16
+_LONGEST_KEPT = 1024
+_Operand = tuple[ir.DataType, tuple[Dim, ...] | None, bytes | None]
+"""Its type, its shape and, if it is a short constant, its content."""
+_Inferred = tuple[ir.DataType, tuple[Dim, ...] | None]
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Where", *COMPARISONS)
 
 
@@ -77,17 +83,16 @@ class ShapeFacts:
         if is_op(node, "If", "Loop", "Scan"):
             self._visit_bodies(node)
         inferred = self._ask_onnx(node)
-        for value in node.outputs:
-            proto = inferred.get(value.name or "")
+        for value, found in itertools.zip_longest(node.outputs, inferred):
             dims = self._either(node, value) if is_op(node, "If") else None if node.domain else self._follow_dims(node)
             if node.op_type == "GroupQueryAttention" and value.index() == 0 and (width := axis_size(value, -1)):
                 dims = [*queries[:2], width] if (queries := self.dims(node.inputs[0])) else None
             if node.op_type == "QuickGelu":
                 value.type, dims = required(node, 0).type, self.dims(node.inputs[0])
-            if proto is not None and proto.tensor_type.elem_type:
-                value.type = value.type or ir.TensorType(ir.DataType(proto.tensor_type.elem_type))
-                if dims is None and proto.tensor_type.HasField("shape"):
-                    dims = [self._from_onnx(dim) for dim in proto.tensor_type.shape.dim]
+            if found is not None:
+                value.type = value.type or ir.TensorType(found[0])
+                if dims is None and found[1] is not None:
+                    dims = [d if isinstance(d, int) or d in self._sources else self._unknown() for d in found[1]]
             if dims is not None:
                 self._dims[value] = dims
             if not value.is_graph_output() and (dims is not None or node.domain == ""):
@@ -122,27 +127,24 @@ class ShapeFacts:
         self._sources[name] = frozenset([name])
         return name
 
-    def _from_onnx(self, dim: onnx.TensorShapeProto.Dimension) -> Dim:
-        if dim.HasField("dim_value"):
-            return int(dim.dim_value)
-        return str(dim.dim_param) if dim.dim_param in self._sources else self._unknown()
-
-    def _ask_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
-        inputs = [value for value in node.inputs if value is not None]
-        types, data = {}, {}
-        for value in inputs:
-            tensor = value.const_value
+    def _ask_onnx(self, node: ir.Node) -> Sequence[_Inferred | None]:
+        operands: list[_Operand | None] = []
+        for value in node.inputs:
+            if value is None:
+                operands.append(None)
+                continue
+            tensor, dims = value.const_value, self.dims(value)
             dtype = value.dtype if tensor is None else tensor.dtype
             if bodies(node) or dtype is None or not isinstance(value.type, ir.TensorType | None):
-                return {}
-            types[value.name or ""] = onnx.helper.make_tensor_type_proto(dtype, self.dims(value))
-            if tensor is not None and tensor.size <= _LONGEST_SHAPE and not value.is_graph_input():
-                data[value.name or ""] = ir.serde.serialize_tensor(tensor)
-        try:
-            schema = onnx.defs.get_schema(node.op_type, self._model.opset_imports.get(node.domain, 1), node.domain)
-            return onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
-        except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            return {}  # an op that ONNX does not know stays as it is
+                return ()
+            is_short = tensor is not None and tensor.size <= _LONGEST_SHAPE and not value.is_graph_input()
+            data = tensor.tobytes() if tensor is not None and is_short and dtype != ir.DataType.STRING else None
+            operands.append((dtype, None if dims is None else tuple(dims), data))
+        attributes = tuple(ir.serde.serialize_attribute(a).SerializeToString() for a in node.attributes.values())
+        op = node.op_type, self._model.opset_imports.get(node.domain, 1), node.domain
+        # A long attribute holds weights, which the cache must not keep alive.
+        infer = _infer_node if sum(map(len, attributes)) > _LONGEST_KEPT else _recall_node
+        return infer(op, attributes, tuple(operands), tuple(bool(value.name) for value in node.outputs))
 
     def _follow_dims(self, node: ir.Node) -> list[Dim] | None:
         """A result's shape, for the ops where more can be known than ONNX works out."""
@@ -250,6 +252,35 @@ class ShapeFacts:
             elements = [_element(node.op_type, *column) for column in columns]
             return None if None in elements else [element for element in elements if element is not None]
         return None
+
+
+def _infer_node(
+    op: tuple[str, int, str], attributes: Sequence[bytes], operands: Sequence[_Operand | None], outputs: Sequence[bool]
+) -> list[_Inferred | None]:
+    node, types, data = onnx.NodeProto(op_type=op[0], domain=op[2]), {}, {}
+    node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    node.output.extend(f"result{place}" if is_named else "" for place, is_named in enumerate(outputs))
+    for place, given in enumerate(operands):
+        node.input.append(name := f"operand{place}" if given else "")
+        if given:
+            dtype, dims, content = given
+            types[name] = onnx.helper.make_tensor_type_proto(dtype, dims)
+            if content is not None:
+                data[name] = onnx.TensorProto(data_type=dtype, dims=map(int, dims or ()), raw_data=content)
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema(*op), node, types, data)
+    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return []  # an op that ONNX does not know stays as it is
+    return [_read_type(inferred[name].tensor_type) if name in inferred else None for name in node.output]
+
+
+# Passes infer shapes again and again, and most nodes are as they were.
+_recall_node = lru_cache(maxsize=2**14)(_infer_node)
+
+
+def _read_type(tensor: onnx.TypeProto.Tensor) -> _Inferred | None:
+    dims = tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in tensor.shape.dim)
+    return (ir.DataType(tensor.elem_type), dims if tensor.HasField("shape") else None) if tensor.elem_type else None
 
 
 def _quotient(whole: list[Dim], part: list[Dim]) -> Dim | None:
