@@ -58,6 +58,8 @@ class Layer:
     """It is a table whose transpose a MatMul reads, as a language model's head does."""
     twin: str | None = None
     """An earlier layer with the same weights, in another branch or body."""
+    gives_floats: bool = False
+    """It convolves along one axis, or follows such a layer, and no layer with weights reads its result as it is."""
     sets_length: bool = False
     """Its result goes into durations, which are rounded and added up to give the length of an output."""
 

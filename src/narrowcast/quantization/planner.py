@@ -189,7 +189,8 @@ def _follow_rules(site: SiteSearch, rule: Rule | None, claims: Sequence[Claim]) 
             weight_format = claim.format
         elif claim.format.is_scaled and claim.part == "input" and claim.rule.flag == "--dt":
             recipe = replace(recipe, activations=claim.format)
-    if weight_format.paired and weight_format not in site.layer.type.formats(WEIGHT):
+    is_conv = site.layer.gives_floats and not site.gives_floats
+    if weight_format.paired and (is_conv or weight_format not in site.layer.type.formats(WEIGHT)):
         weight_format = INT7_WEIGHTS  # its kernel may pair other weights, and these are safe in any order
     pinned = [claim.format for claim in claims]
     return replace(site, recipe=recipe, weight_format=recipe.weights or weight_format, pinned=pinned)
@@ -212,5 +213,7 @@ def _choose(site: SiteSearch) -> Choice | None:
 
 
 def _lacks_kernel(layer: Layer, recipe: Recipe) -> str | None:
+    if layer.gives_floats and recipe.convs_as_matmuls:
+        return None
     trait = next((trait for trait in layer.traits if trait in recipe.no_kernel), None)
     return trait and f"the runtime has no int8 kernel for {trait} in this form"

@@ -87,6 +87,8 @@ class Recipe:
     row_scales: Literal["never", "heavy tails", "always"] = "never"
     """When a MatMul's input takes a scale for each row, in the place of a calibrated range."""
 
+    convs_as_matmuls: bool = False
+    """The convolutions that can give floats do so, on the kernel for MatMuls."""
     balanced: bool = False
     """Weights in groups take over half of their inputs' spread, for a kernel that rounds those inputs too."""
 

@@ -78,6 +78,10 @@ class SiteSearch:
         return made not in self.planner.unscalable
 
     @property
+    def gives_floats(self) -> bool:
+        return self.layer.gives_floats and self.recipe.convs_as_matmuls
+
+    @property
     def error_model(self) -> ErrorModel:
         return self.planner.error_model(self.tensor, self.weight_format)
 

@@ -148,7 +148,7 @@ def quantize_channels(
         values = np.multiply(weights.values[:, :, slab], divisor, order="C")
         absmax = np.maximum(values.max(axis=(0, 1)), -values.min(axis=(0, 1)))
         if format.paired:
-            absmax = np.maximum(absmax, pair_absmax(values[:, 0]) * (limits[1] / LARGEST_PAIR))
+            absmax = np.maximum(absmax, pair_absmax(values).max(axis=0) * (limits[1] / LARGEST_PAIR))
         # Kernels may add the bias in int32, in steps of the two scales' product: tiny weights must not overflow it.
         least_scale = np.abs(new_bias[slab]) / (encoding.qparams.scale * _LARGEST_BIAS)
         if encoding.qparams.format.is_byte_integer and format.is_integer:
@@ -167,7 +167,7 @@ def quantize_channels(
             steps = rounder(steps, lambda _, wanted: round_to_format(format, wanted, limits))
             quantized[:, :, slab] = steps.reshape(values.shape)
         if format.paired:
-            limit_pairs(quantized[:, 0, slab])
+            limit_pairs(quantized[:, :, slab])
         scale[slab] = qparams.scale
         if _corrects_bias(choice):
             values -= np.multiply(quantized[:, :, slab], qparams.scale, dtype=np.float32)

@@ -66,8 +66,9 @@ class FallbackPlanner:
         """Each unit is measured once. The int8 recipes round a layer in much the same way, and share the figure."""
         plan, search = fallback.whole, self._comparison.samples.search
         formats = rounded_to(plan)
+        unrounded = fallback.recipe.convs_as_matmuls and any(layer.gives_floats for layer in self._planner.layers)
         known = self._sensitivities.setdefault(
-            (frozenset(f for f in formats if not f.is_byte_integer), fallback.evidence), {}
+            (frozenset(f for f in formats if not f.is_byte_integer), unrounded, fallback.evidence), {}
         )
         groups = self._groups(plan)
         names = [tuple(layer.name for layer in group) for group in groups]

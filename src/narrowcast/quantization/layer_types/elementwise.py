@@ -15,6 +15,8 @@ class Elementwise(LayerType):
 
     def why_float(self, site: SiteSearch) -> str | None:
         layer = site.layer
+        if site.gives_floats:
+            return "the convolutions before it give floats"
         inputs = [site.planner.statistics[layer.activations[role]] for role in layer.input_roles]
         sizes = [max(seen.high.max(), -seen.low.min()) for seen in inputs]
         if layer.op == "Concat" and any(0 < _WIDEST_JOIN * size < max(sizes) for size in sizes):

@@ -16,4 +16,5 @@ class BiasCorrection(Method):
         return role == WEIGHT and layer.type.models_inputs
 
     def is_tried(self, site: SiteSearch) -> bool:
-        return site.settings.allows(self) and not site.layer.traits
+        # What cancels the mean error of a sound is an error in its silences.
+        return site.settings.allows(self) and not site.layer.traits and not site.gives_floats

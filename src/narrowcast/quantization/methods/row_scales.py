@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from narrowcast.formats.format import Format
 from narrowcast.quantization.layer import INPUT, Layer
 from narrowcast.quantization.methods.method import AppliedMethod, Method, Methods, Values
 from narrowcast.quantization.plan import Choice
 from narrowcast.quantization.site_search import SiteSearch
+from narrowcast.quantization.statistics import Observation
 
 _HEAVY_TAIL = 0.24
+_REPAYS_WINDOWS = 2**18
+"""A convolution must copy its windows in float to scale them, which takes too long beside fewer weights' work."""
+_QUIET = 1 / 16
+
+
+def _has_quiet_rows(seen: Observation) -> bool:
+    """Whether one scale would leave a tenth of the rows with four bits or fewer."""
+    absmax = max(-seen.statistics.low.min(), seen.statistics.high.max())
+    return bool(np.quantile(np.abs(seen.rows).max(axis=1), 0.1) < _QUIET * absmax)
 
 
 class RowScales(Method):
@@ -17,7 +29,8 @@ class RowScales(Method):
     scales_rows = True
 
     def fits(self, layer: Layer, role: str, format: Format) -> bool:
-        return role == INPUT and layer.type.rowwise and not format.dynamic
+        has_rows = layer.type.rowwise or (layer.gives_floats and layer.type.models_inputs)
+        return role == INPUT and has_rows and not format.dynamic
 
     def objection(self, values: Values, choice: Choice, weights: Format) -> str | None:
         if not weights.is_byte_integer or any(method.sets_range for method, _ in choice.methods):
@@ -26,8 +39,11 @@ class RowScales(Method):
 
     def is_tried(self, site: SiteSearch) -> bool:
         range_is_free = site.settings.calibration == "auto" and not any(m.sets_range for m in site.settings.given)
+        if not site.layer.type.rowwise and not (site.gives_floats and site.layer.weights >= _REPAYS_WINDOWS):
+            return False
         return site.transforms_input and range_is_free and not site.layer.traits and site.recipe.row_scales != "never"
 
     def choose(self, site: SiteSearch, chosen: Methods) -> Methods:
         wanted = site.recipe.row_scales == "always" or site.error_model.tail.index > _HEAVY_TAIL
+        wanted = wanted or (not site.layer.type.rowwise and _has_quiet_rows(site.observation))
         return (*chosen, AppliedMethod(self)) if wanted else chosen

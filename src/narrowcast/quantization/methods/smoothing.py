@@ -57,7 +57,7 @@ class SmoothQuant(ChannelScaling):
 
 
 class Equalization(SmoothQuant):
-    """Only where it folds into the convolution before, as a Mul between the two would part their integer kernels."""
+    """Only where it folds into the convolution before, or has floats about it: a Mul would part two integer kernels."""
 
     name = "equalize"
     adds_op = False
@@ -66,4 +66,5 @@ class Equalization(SmoothQuant):
         return role == INPUT and layer.type.models_inputs and not layer.type.rowwise
 
     def is_tried(self, site: SiteSearch) -> bool:
-        return site.settings.allows(self) and site.scales_fold and site.maker_takes_scales
+        parts_none = site.gives_floats and site.transforms_input and site.tensor not in site.planner.bounds
+        return site.settings.allows(self) and (parts_none or (site.scales_fold and site.maker_takes_scales))

@@ -24,6 +24,7 @@ from narrowcast.quantization.layer import WEIGHT
 from narrowcast.quantization.passes import Pass, has_groups
 from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.devices import Device
+from narrowcast.runtimes.ort.conv_matmuls import convs_as_matmuls
 from narrowcast.runtimes.ort.depthwise import pad_depthwise
 from narrowcast.runtimes.ort.gates import fuse_integer_gates
 from narrowcast.runtimes.ort.gelu import approximate_gelu
@@ -57,6 +58,7 @@ CPU_PASSES = (
     Pass("pack_weights", pack_weights).when(has_groups),
     Pass("quantize_nbits_inputs", quantize_nbits_inputs, optional=True).when(has_groups),
     Pass("expand_mx_on_load", expand_mx_on_load).when(has_groups),
+    Pass("convs_as_matmuls", convs_as_matmuls, reads_plan=True),
     Pass("bias_gemms", bias_gemms).when(lambda plan: not _is_qoperator(plan)),
     Pass("round_before_clips", round_before_clips).when(_has_signed_activations),
     Pass("fuse_integer_gates", fuse_integer_gates).when(_is_qoperator),

@@ -12,6 +12,7 @@ from narrowcast.backends.onnx.analysis.durations import find_duration_nodes
 from narrowcast.backends.onnx.editing import bodies, is_op
 from narrowcast.backends.onnx.layers import attention, contraction, conv, embedding, gate, matmul, recurrent
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, Surroundings
+from narrowcast.backends.onnx.layers.one_axis import mark_float_results
 from narrowcast.backends.onnx.passes.attention import find_attention
 from narrowcast.backends.onnx.weights import fingerprint, same_bits
 from narrowcast.quantization.layer import OUTPUT
@@ -32,7 +33,7 @@ LAYERS: tuple[type[GraphLayer], ...] = (
 
 def find_layers(graph: ir.Graph) -> list[GraphLayer]:
     """In `graph`, and in the bodies of its control flow."""
-    layers, durations = _pair_twins(_match_layers(graph)), find_duration_nodes(graph)
+    layers, durations = mark_float_results(_pair_twins(_match_layers(graph))), find_duration_nodes(graph)
     layers = [replace(f, layer=replace(f.layer, sets_length=True)) if f.node in durations else f for f in layers]
     return [found.tie(layers) if isinstance(found, embedding.EmbeddingLayer) else found for found in layers]
 
