@@ -40,6 +40,7 @@ from narrowcast.store.journal import stop_if_disk_full
 
 _CONTENDER = 1.12
 _MOST_FALLBACKS = 10
+_FAR_OVER = 3
 _TIGHT_CALLS = 10_000
 _AMPLE_TIME = 4
 """With this many times as long to go as has gone, a search need not hurry."""
@@ -335,7 +336,7 @@ class Search:
             or len(self._parents) >= _MOST_FALLBACKS
         ):
             return
-        if self._outcome.winner is not self._baseline:
+        if self._outcome.winner is not self._baseline or (excess > _FAR_OVER and self._has_finer_form(fallback.recipe)):
             return
         if not fallback.widened:  # its layers are ranked on the samples that it failed on
             self._fallbacks[trial] = fallback = replace(fallback, evidence=tuple(self._checks.evidence.get(trial, ())))
@@ -349,6 +350,13 @@ class Search:
             return
         if safer:
             self._add_relative(trial, safer)
+
+    def _has_finer_form(self, recipe: Recipe) -> bool:
+        """It rounds the results of convolutions, and a candidate that leaves them in float is a better start."""
+        if recipe.convs_as_matmuls or not any(layer.gives_floats for layer in self._outcome.layers):
+            return False
+        finer = [t for t, found in self._fallbacks.items() if found.recipe.convs_as_matmuls and t.latency]
+        return any(milliseconds(trial) < milliseconds(self._baseline) for trial in finer)
 
     def _try_row_scales(self, missed: Trial) -> None:
         """Once for each target. They cost a few ops, but keep every MatMul in int8."""

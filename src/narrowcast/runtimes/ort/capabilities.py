@@ -49,7 +49,7 @@ class OrtCpu(Capabilities):
         static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
         static = replace(static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV), gates="integer")
         qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
-        static, qdq = replace(static, convs_as_matmuls=True), replace(qdq, convs_as_matmuls=True)
+        static = replace(static, convs_as_matmuls=True)  # qdq rounds every result, which is faster where it will do
         return [
             static,
             replace(static, rewrites=apart, note="Q, K, V apart"),

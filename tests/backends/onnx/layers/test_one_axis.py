@@ -64,7 +64,7 @@ def test_any_other_stays_a_convolution(body, shape, tmp_path):
 def test_a_residual_stream_stays_in_float(tmp_path):
     body = "a = Conv(x, first)  l = LeakyRelu(a)  b = Conv<pads = [1, 1]>(l, w)  s = Add(a, b)  y = Tanh(s)"
     model = graph(body, first=normal(32, 16, 1, scale=0.1), w=normal(32, 32, 3, scale=0.1))
-    plan, file = built(model, tmp_path, family="qdq")
+    plan, file = built(model, tmp_path, family="qdq", convs_as_matmuls=True)
     assert plan.integer_layers == {"a_node", "b_node"}
     got = ORT.runtime.open(file, dict(plan.options), 1)(FEEDS[3])
     assert error_energy(run(model, FEEDS[3]), got) < 1e-3
@@ -81,7 +81,7 @@ def test_quiet_windows_keep_their_bits(tmp_path):
 
 def test_paired_weights_are_only_for_the_matmul(tmp_path):
     calibrated = Calibrated(graph("y = Conv(x, w)", w=normal(32, 16, 3)), FEEDS, tmp_path)
-    recipe = replace(recipe_of(ORT, "qdq"), pairs=True)
+    recipe = replace(recipe_of(ORT, "qoperator"), pairs=True)
     assert calibrated.plan(ORT, replace(recipe, convs_as_matmuls=False)).at("y_node", "weight").format == INT7_WEIGHTS
     plan = calibrated.plan(ORT, recipe)
     rounded = tuple((site, plan.at("y_node", "input") if site.role == "output" else c) for site, c in plan.choices)
