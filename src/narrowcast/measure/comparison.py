@@ -165,7 +165,8 @@ class Comparison:
     def _judges(self, phase: int) -> dict[int, Task]:
         """By the place of what each compares."""
         count = len(self.outputs)
-        own = {place: self.tasks[phase * count + place] for place in range(count) if place not in self._replaced}
+        tasks = enumerate(self.tasks[phase * count : (phase + 1) * count])
+        own = {place: task for place, task in tasks if place not in self._replaced}
         return own | ({count: self.task} if self.task else {})
 
     @property

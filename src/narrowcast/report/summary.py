@@ -84,6 +84,8 @@ def _explain_loss(evaluator: Evaluator) -> str:
         score = f"{evaluator.metric.meaning} on your labels" if evaluator.metric else "the score from your evaluate"
         return f"The loss is how much worse {score} gets{', as a share of the original' * evaluator.budget.relative}."
     meanings = list(dict.fromkeys(task.meaning for _, task in evaluator.comparison.judges[::-1] if task.meaning))
+    if not meanings:  # the search stopped before it compared anything
+        return ""
     return f"The loss is {'the greater of: ' * (len(meanings) > 1)}{'; and '.join(meanings)}."
 
 
