@@ -46,6 +46,7 @@ def test_the_table_explains_its_names_and_shows_the_one_speed_up(stopwatch):
     assert result.report["advice"] == []
     result._report.speedup.value = 7.0  # the paired rounds need not give the ratio of the two latencies
     assert len(re.findall(r"7\.00x", str(result))) == 2
+    assert "10 ms to 1.43 ms" in str(result)
     assert "qdq: standard ONNX" in str(result)
     assert "qoperator" not in str(result)
 

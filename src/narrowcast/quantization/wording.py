@@ -24,7 +24,8 @@ def describe_plan(plan: Plan) -> str:
         return "the original model"
     rewrites = (*plan.rewrites, *(plan.encoder.rewrites if plan.encoder else ()))
     extras = [_INEXACT[name] for name in dict.fromkeys(rewrites) if name in _INEXACT]
-    extras += ["a scale for each row of inputs"] if any(choice.scales_rows for _, choice in plan.choices) else []
+    if 2 * sum(choice.scales_rows for _, choice in plan.choices) > len(plan.integer_layers):
+        extras.append("a scale for each row of inputs")
     extras += [words for words, used in (("pruning", plan.cuts), ("token merging", plan.merges)) if used]
     return _precision(plan) + (f", with {_listed(extras)}" if extras else "")
 

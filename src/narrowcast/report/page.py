@@ -49,6 +49,7 @@ def render_page(report: Report) -> str:
         dict(report),
         headline=headline + stop.strip(),
         remarks=remarks,
+        milliseconds_of=report.milliseconds_of,
         speedup_of=report.speedup_of,
         terms=explain_names(trials),
         trials=trials,

@@ -188,7 +188,8 @@ def show_report(out: Console, report: Report) -> None:
         loss = loss_text(miss.loss.value, as_share)
         lines["Nearest miss"] = f"{miss.in_words}, loss {loss}: {miss.note or miss.status}"
     if report.speedup and report.latency_ms and report.float_latency_ms:
-        speedup, before, after = report.speedup, report.float_latency_ms.value, report.latency_ms.value
+        speedup, before = report.speedup, report.float_latency_ms.value
+        after = before / speedup.value
         span = f" (95% interval {speedup.low:.2f} to {speedup.high:.2f})" if speedup.low else ""
         rate = f", {report.samples_per_second:.0f} samples/s" if report.objective == "throughput" else ""
         lines["Speed-up"] = f"{speedup.value:.2f}x{span}: {ms_text(before)} ms to {ms_text(after)} ms{rate}"
@@ -246,12 +247,12 @@ def show_report(out: Console, report: Report) -> None:
 
 def _show_trials(out: Console, report: Report, as_share: bool) -> None:
     by_interest = sorted(report.trials, key=lambda t: (t.status != "chosen", t.form != "original", t.milliseconds))
-    trials = sorted(by_interest[:_MOST_ROWS], key=lambda t: t.milliseconds)
+    trials = sorted(by_interest[:_MOST_ROWS], key=report.milliseconds_of)
     rows = [
         (
             trial.name,
             trial.target,
-            ms_text(trial.milliseconds) if trial.latency_ms else "",
+            ms_text(report.milliseconds_of(trial)) if trial.latency_ms else "",
             f"{speedup:.2f}x" if (speedup := report.speedup_of(trial)) else "",
             loss_text(trial.loss.value, as_share) if trial.loss else "",
             size_text(trial.size_bytes),

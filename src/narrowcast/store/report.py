@@ -279,8 +279,15 @@ class Report(SavedModel):
     """The fastest trial that was in budget on another runtime."""
     trace: Json | None = None
 
+    def milliseconds_of(self, trial: TrialRecord) -> float:
+        """The result's follow from its speed-up, which is paired round by round, so that the two agree when shown."""
+        if trial.status == "chosen" and self.speedup and self.float_latency_ms:
+            return self.float_latency_ms.value / self.speedup.value
+        return trial.milliseconds
+
     def speedup_of(self, trial: TrialRecord) -> float | None:
-        """The result's is the one that was measured at length, and so the same wherever it is shown."""
-        if trial.status == "chosen" and self.speedup:
-            return self.speedup.value
-        return self.float_latency_ms.value / trial.milliseconds if trial.latency_ms and self.float_latency_ms else None
+        return (
+            self.float_latency_ms.value / self.milliseconds_of(trial)
+            if trial.latency_ms and self.float_latency_ms
+            else None
+        )
