@@ -303,3 +303,11 @@ def test_the_plain_kernel_is_taken_where_it_is_faster_and_its_table_is_stored_on
     (folder / "plan.json").write_text((folder / "plan.json").read_text().replace("uint8/dynamic", "uint8"))
     with pytest.raises(InputError, match=r"With rotate_outliers, the input of .* has no known range"):
         narrowcast.optimize(tmp_path / "model", plan=folder)
+
+
+def test_a_link_to_one_of_the_users_files_is_not_copied(tmp_path, stopwatch):
+    save_model(tmp_path / "model", "gpt2")
+    (tmp_path / "private.txt").write_text("secret")
+    (tmp_path / "model" / "chat_template.jinja").symlink_to(tmp_path / "private.txt")
+    with pytest.raises(InputError, match=r"chat_template\.jinja is a link to a file outside"):
+        narrowcast.optimize(tmp_path / "model", write_text(tmp_path / "text.txt"))

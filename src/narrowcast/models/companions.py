@@ -59,7 +59,7 @@ class Companions:
         names = self.config.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else ""
 
-    def _read(self, name: str | None, file: str, beside_model: bool = True) -> bytes | None:
+    def read(self, name: str | None, file: str, beside_model: bool = True) -> bytes | None:
         if not name or (path := hub.companion_file(name, file, beside_model)) is None:
             return None
         if beside_model and not name.startswith(hub.SCHEME) and _leads_away(path, file):
@@ -71,16 +71,16 @@ class Companions:
         return path.read_bytes()
 
     def _add(self, name: str | None, *files: str) -> None:
-        self.files |= {file: content for file in files if (content := self._read(name, file)) is not None}
+        self.files |= {file: content for file in files if (content := self.read(name, file)) is not None}
 
     def _add_config(self, *names: str | None) -> None:
-        for content in filter(None, (self._read(name, CONFIG) for name in names)):
+        for content in filter(None, (self.read(name, CONFIG) for name in names)):
             if _MODEL_KEYS.intersection(_parse(content, dict) or ()):
                 self.files[CONFIG] = content
                 return
 
     def _add_tokenizer(self, name: str | None, is_given: bool, takes_tokens: bool) -> None:
-        if content := self._read(name, TOKENIZER, beside_model=not is_given):
+        if content := self.read(name, TOKENIZER, beside_model=not is_given):
             self.files[TOKENIZER] = content
         elif self.config:
             self._add(name, *contents.VOCABULARIES)
@@ -94,13 +94,13 @@ class Companions:
         separate, joint = contents.PREPROCESSORS
         if name and is_given and name.endswith(".json"):
             file = joint if Path(name).name == joint else separate
-            self.files |= {file: content} if (content := self._read(name, file, beside_model=False)) else {}
+            self.files |= {file: content} if (content := self.read(name, file, beside_model=False)) else {}
         else:
             self._add(name, separate, joint)
 
     def _add_modules(self, name: str | None) -> None:
         """All of them or none: without one of its steps, the library would give other embeddings."""
-        if (listing := self._read(name, MODULES)) is None:
+        if (listing := self.read(name, MODULES)) is None:
             return
         files, modules = {MODULES: listing}, _parse(listing, list) or [None]
         for module in modules:
@@ -113,7 +113,7 @@ class Companions:
             elif step != "Transformer":
                 needed = _NEEDED.get(step, (CONFIG, contents.MODULE_WEIGHTS))
                 for file in needed or (CONFIG,):
-                    if content := self._read(name, f"{folder}/{file}"):
+                    if content := self.read(name, f"{folder}/{file}"):
                         files[f"{folder}/{file}"] = content
                     elif needed:
                         self.module_problem = f"it has no {folder}/{file}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +21,7 @@ from narrowcast.data.readers.reading import read_json
 from narrowcast.data.readers.tokenizer import load_tokenizer
 from narrowcast.data.samples import Data, Generated
 from narrowcast.errors import InputError
+from narrowcast.models.companions import Companions
 from narrowcast.models.generation.graph_set import GraphSet
 from narrowcast.models.generation.sources import write_graphs
 from narrowcast.models.model import CAUSAL, Model, ModelSource, architecture, model_name, open_onnx
@@ -83,12 +83,15 @@ def _config(name: str, file: str) -> dict[str, Any]:
 
 def _gather_companions(name: str, tokenizer: str, folder: Path) -> list[str]:
     """Returns notes. `tokenizer` is the user's own choice of one, if any."""
+    found = Companions()
     for file in COMPANIONS:
-        given = hub.companion_file(tokenizer, file, beside_model=file != TOKENIZER) if file in _OF_TOKENIZER else None
-        if found := given or (
-            None if tokenizer and file == TOKENIZER else hub.companion_file(name, file, beside_model=True)
-        ):
-            shutil.copyfile(found, folder / file)
+        content = found.read(tokenizer, file, beside_model=file != TOKENIZER) if file in _OF_TOKENIZER else None
+        if content is None and not (tokenizer and file == TOKENIZER):
+            content = found.read(name, file)
+        if content is not None:
+            (folder / file).write_bytes(content)
+    if found.notes:  # without it the text would be another
+        raise InputError(f"{found.notes[0]} A model that generates needs it: put the file itself there.")
     with suppress(InputError):
         if not (folder / TOKENIZER).is_file():
             load_tokenizer(tokenizer or name, beside_model=not tokenizer).save(str(folder / TOKENIZER))
