@@ -177,3 +177,21 @@ def test_a_pool_that_no_concat_reads_gains_no_rounding(tmp_path):
     plan = calibrated.plan(ORT, INTEGER)
     shared, apart = (calibrated.build(ORT, p).read_bytes() for p in (plan, replace(plan, rewrites=())))
     assert shared == apart
+
+
+def test_the_halves_of_a_split_are_added_and_joined_in_integers(target, tmp_path):
+    """As in YOLOv8's blocks."""
+    model = parse(
+        f"""block (float[8, 8, 8, 8] x) => (float[8, 8, 8, 8] y) {{
+            wide = Conv(x, w1)  {GATES["silu"].format("wide")}  one, other = Split<axis = 1, num_outputs = 2>(wide_lit)
+            inner = Conv(other, w2)  {GATES["silu"].format("inner")}  sum = Add(other, inner_lit)
+            joined = Concat<axis = 1>(one, other, sum)  y = Conv(joined, w3)
+        }}""",
+        w1=normal(16, 8, 1, 1, scale=0.35),
+        w2=normal(8, 8, 1, 1, scale=0.35),
+        w3=normal(8, 24, 1, 1),
+    )
+    calibrated = Calibrated(model, FEEDS, tmp_path)
+    plan = calibrated.plan(target, recipes_of(target)[0])
+    assert {"sum_node", "joined_node"} <= plan.integer_layers
+    assert error_of(model, calibrated.build(target, plan), target, plan) < 0.005

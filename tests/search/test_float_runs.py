@@ -13,14 +13,14 @@ from narrowcast.store.plan_file import PlanFile
 from building import Calibrated
 from graphs import normal, parse
 
-FEEDS = [{"t0": normal(1, 30, 4, 4, seed=seed)} for seed in range(24)]
+FEEDS = [{"t0": normal(1, 48, 4, 4, seed=seed)} for seed in range(24)]
 
 
 def chain(length):
-    """With 30 channels, a change of format costs half as much as one of its convolutions."""
+    """With 48 channels, a change of format costs half as much as one of its convolutions."""
     body = " ".join(f"t{index + 1} = Conv(t{index}, w{index})" for index in range(length))
-    weights = {f"w{index}": np.linalg.qr(normal(30, 30, seed=index))[0][..., None, None] for index in range(length)}
-    return parse(f"chain (float[1, 30, 4, 4] t0) => (float[1, 30, 4, 4] t{length}) {{ {body} }}", **weights)
+    weights = {f"w{index}": np.linalg.qr(normal(48, 48, seed=index))[0][..., None, None] for index in range(length)}
+    return parse(f"chain (float[1, 48, 4, 4] t0) => (float[1, 48, 4, 4] t{length}) {{ {body} }}", **weights)
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.recipe import WIDE_GROUPS, Recipe
 from narrowcast.runtimes.runner import Runner
 from narrowcast.search.float_runs import FloatRuns, Savings
-from narrowcast.search.objective import TIE, Objective
+from narrowcast.search.objective import Objective
 from narrowcast.search.sensitivity import (
     Sensitivity,
     Unit,
@@ -29,6 +29,7 @@ from narrowcast.search.testbed import Testbed
 
 _MOST_SAMPLES = 32
 _MOST_PROBES = 2  # each is a long input, or a whole stream
+_LEAST_GAIN = 0.015  # of the time; a profile's noise can show less
 _TYPICAL_SAVING = 0.5  # of a float layer's time
 
 
@@ -101,14 +102,13 @@ class FallbackPlanner:
         return FloatRuns(groups, self._planner.layers, self._planner.observations)
 
     def faster(self, fallback: Fallback) -> Fallback | None:
-        """With the layers that are slower in integers put back in float, if that saves enough to be seen."""
+        """With the layers that are slower in integers put back in float, if there are any."""
         groups = self._groups(fallback.whole)
         order = self._runs(groups).in_order(np.zeros(len(groups)), _summed(groups, fallback.savings))
-        free = list(takewhile(lambda found: found[1] < 0, order))
+        free = takewhile(lambda found: found[1] < -_LEAST_GAIN, order)
         slower = [layer.name for run, _ in free for index in run for layer in groups[index]]
         plan = fallback.whole.widen(dict.fromkeys(slower, "it is faster in float"), fallback.recipe.fallback)
-        is_worthwhile = -sum(cost for _, cost in free) > TIE - 1 and plan.integer_layers
-        return replace(fallback, whole=plan) if is_worthwhile else None
+        return replace(fallback, whole=plan) if slower and plan.integer_layers else None
 
     def sensitivity(self, fallback: Fallback | None) -> Sensitivity | None:
         """What the fallbacks have already measured of this plan, or of any if there is none."""

@@ -6,39 +6,50 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from narrowcast.errors import TrialError
 from narrowcast.measure.profile import time_by_layer
 from narrowcast.quantization.layer import INPUT, OUTPUT, Layer
 from narrowcast.quantization.statistics import Observation
 from narrowcast.runtimes.workers.remote import profile
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial, milliseconds
+from narrowcast.store.journal import stop_if_disk_full
 
 Savings = Mapping[str, float]
 """By layer, the share of the float model's time that quantizing it saves. It can be negative."""
 
 _LONGEST_RUN = 24
-_CHANGE_OF_FORMAT = 15
+_CHANGE_OF_FORMAT = 24
 """Rounding an element and moving it to the other kernels' layout takes as long as this many float multiplications."""
-_LEAST_NAMED = 0.7
+_MOST_UNNAMED = 0.3
 
 
 def measure_savings(testbed: Testbed, quantized: Trial, unquantized: Trial) -> Savings:
     """From both profiles, each scaled to its trial's latency. Empty if they cannot be relied on."""
-    if testbed.disturbed & {quantized, unquantized}:
+    if testbed.disturbed & {quantized, unquantized} or not testbed.launches[quantized].target.runtime.names_kernels:
         return {}
-
-    def shares(trial: Trial) -> dict[str, float]:
-        runs = profile(testbed.launches[trial], testbed.feeds, testbed.context.clock)
-        return {name: time.share for name, time in time_by_layer(runs, testbed.network.owners())[0].items()}
-
     trials = quantized, unquantized
-    after, before = testbed.journal.recall("savings", [testbed.keys[t] for t in trials], lambda: [*map(shares, trials)])
-    if min(sum(after.values()), sum(before.values())) < _LEAST_NAMED:
+    try:
+        after, before = testbed.journal.recall(
+            "savings", [*map(testbed.keys.get, trials)], lambda: [_shares_of_time(testbed, trial) for trial in trials]
+        )
+    except TrialError as error:
+        stop_if_disk_full(error)
+        return {}
+    if not after or not before:
         return {}
     ratio = milliseconds(quantized) / milliseconds(unquantized)
-    # Other layers can vanish in a rewrite, but a kernel for weights has only been named after an op that it took in.
-    unknown = {layer.name for layer in testbed.network.layers() if layer.weights} - (before.keys() & after.keys())
-    return {name: before.get(name, 0) - ratio * after.get(name, 0) for name in sorted({*before, *after} - unknown)}
+    return {name: before.get(name, 0) - ratio * after.get(name, 0) for name in sorted(before | after)}
+
+
+def _shares_of_time(testbed: Testbed, trial: Trial) -> dict[str, float]:
+    runs = profile(testbed.launches[trial], testbed.feeds, testbed.context.clock)
+    times, rest = time_by_layer(runs, testbed.network.owners())
+    # A kernel can be named after an activation that it took in. Such layers share the time of the nameless kernels.
+    nameless = sum(rest.get(op, 0) for op in sorted({run.op for run in runs if run.multiplies}))
+    missing = {layer.name: layer.weights for layer in testbed.network.layers() if layer.name not in times}
+    guessed = {name: nameless * weights / sum(missing.values()) for name, weights in missing.items() if weights}
+    return guessed | {name: time.share for name, time in times.items()} if sum(rest.values()) < _MOST_UNNAMED else {}
 
 
 class FloatRuns:

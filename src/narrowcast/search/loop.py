@@ -47,7 +47,7 @@ _AMPLE_TIME = 4
 _CALIBRATION_SAMPLES, _OVERFLOW_SAMPLES = (16, 256), (16, 64)
 # Another runtime, or a tidier graph, is not this much faster than the original at the same precision.
 _FLOAT_REACH = 2.0
-_MIX_REACH = 1.25
+_MIX_REACH = 1.2
 """Putting its slowest layers back in float makes no candidate this much faster."""
 _FEWEST_TO_MIX = 16
 
@@ -217,33 +217,30 @@ class Search:
 
     def _try_faster_mixes(self) -> None:
         """Where int8 is not far ahead of float, some of its convolutions may be behind. The profiles tell which."""
-        testbed, planner = self._testbed, self._fallback_planner
         maps = {layer.name for layer in self._outcome.layers if OUTPUT in layer.activations}
-        floats = [t for t in testbed.trials if t.latency and not t.plan.integer_layers and t.status != "failed"]
-        close = [t for t in self._queue if t.latency and milliseconds(t) < _MIX_REACH * self._fastest_waiting()]
-        for trial in sorted(close, key=milliseconds):
-            target, fallback = testbed.launches[trial].target, self._fallbacks.get(trial)
-            alike = [
-                t for t in floats if (t.target, t.plan.runtime_floats) == (trial.target, trial.plan.runtime_floats)
-            ]
-            if not planner or not fallback or not alike or not target.runtime.names_kernels:
-                continue
-            if len(maps & trial.plan.widenable_layers) < _FEWEST_TO_MIX or self._goal.policy.at_face_value:
-                continue
-            floats = [t for t in floats if t not in alike]  # once for each target
-            try:
-                savings = measure_savings(testbed, trial, min(alike, key=milliseconds))
-            except TrialError as error:
-                stop_if_disk_full(error)
-                continue
-            self._fallbacks[trial] = fallback = replace(fallback, savings=savings)
-            faster = planner.faster(fallback) if savings else None
-            if faster and (mixed := testbed.add(f"{fallback.recipe}, slow layers in float", target, faster.whole)):
-                self._fallbacks[mixed] = faster
-                self._enqueue([mixed], self._seconds(2, 0.02), beside=trial)
-                if mixed.latency and milliseconds(mixed) < milliseconds(trial):
-                    self._queue.remove(trial)
-                    trial.note = "it is faster with fewer layers quantized"
+        timed = sorted((t for t in self._testbed.trials if t.latency and t.status != "failed"), key=milliseconds)
+        wholes = [t for t in timed if t in self._fallbacks and t not in self._parents]
+        wholes = [t for t in wholes if len(maps & t.plan.widenable_layers) >= _FEWEST_TO_MIX]
+        fastest = {(t.target, t.plan.form): t for t in reversed(wholes)}
+        for trial in () if self._goal.policy.at_face_value else fastest.values():
+            alike = (t for t in timed if (t.target, t.plan.runtime_floats) == (trial.target, trial.plan.runtime_floats))
+            unquantized = next((t for t in alike if not t.plan.integer_layers), None)
+            if unquantized and milliseconds(trial) < _MIX_REACH * milliseconds(timed[0]):
+                self._try_faster_mix(trial, unquantized)
+
+    def _try_faster_mix(self, trial: Trial, unquantized: Trial) -> None:
+        testbed, planner = self._testbed, self._fallback_planner
+        savings = measure_savings(testbed, trial, unquantized)
+        self._fallbacks[trial] = fallback = replace(self._fallbacks[trial], savings=savings)
+        if not savings or not planner or not (faster := planner.faster(fallback)):
+            return
+        name = f"{fallback.recipe}, slow layers in float"
+        if mixed := testbed.add(name, testbed.launches[trial].target, faster.whole):
+            self._fallbacks[mixed] = faster
+            self._enqueue([mixed], self._seconds(2, 0.02), beside=trial)
+            if trial in self._queue and mixed.latency and milliseconds(mixed) < milliseconds(trial):
+                self._queue.remove(trial)
+                trial.note = "it is faster with fewer layers quantized"
 
     def _waiting(self) -> list[Trial]:
         """Those still to be scored that could beat the best so far."""
@@ -336,7 +333,9 @@ class Search:
             or len(self._parents) >= _MOST_FALLBACKS
         ):
             return
-        if self._outcome.winner is not self._baseline or (excess > _FAR_OVER and self._has_finer_form(fallback.recipe)):
+        if self._outcome.winner is not self._baseline and not fallback.savings:  # with those, it may cost no time
+            return
+        if excess > _FAR_OVER and self._has_finer_form(fallback.recipe):
             return
         if not fallback.widened:  # its layers are ranked on the samples that it failed on
             self._fallbacks[trial] = fallback = replace(fallback, evidence=tuple(self._checks.evidence.get(trial, ())))

@@ -18,7 +18,7 @@ from narrowcast.quantization.rules import Rules
 from narrowcast.runtimes.target import Target
 from narrowcast.search.objective import Objective
 from narrowcast.search.policy import Policy
-from narrowcast.search.sensitivity import typical_rows
+from narrowcast.search.sensitivity import costs, typical_rows
 from narrowcast.search.testbed import Testbed
 
 # Fewer fit in a core's cache and in a fraction of a megabyte, so quantizing them alone gains nothing.
@@ -106,7 +106,10 @@ def find_occasions(testbed: Testbed, samples: Samples, calibrated: int, objectiv
     layers, observations = testbed.network.layers(), testbed.quantizer.observations
     if (grouped := sum(layer.weights for layer in layers if layer.type.takes_groups)) < _FEWEST_WEIGHTS:
         return set()
-    if grouped < _SMALLEST_SHARE * sum(layer.weights for layer in layers):
+    work = costs([[layer] for layer in layers], observations, Objective()) @ [
+        layer.type.takes_groups for layer in layers
+    ]
+    if grouped < _SMALLEST_SHARE * sum(layer.weights for layer in layers) or work < _SMALLEST_SHARE:
         return objective.occasions(has_few_rows=False)
     # The timed calls may be shorter than the samples, as a decoder's step is. The first input tells by how much.
     first = testbed.network.inputs[0].name
