@@ -23,6 +23,7 @@ LATE_RESET_GRU = "GRU with linear_before_reset"
 FIXED_RECURRENCE = "a recurrent layer of fixed shape"
 UNUSUAL_RECURRENCE = "a recurrent layer with a clip, peepholes, sequence lengths or activations of its own"
 VECTOR_MATMUL = "a MatMul whose input has one axis"
+UNROUNDED_CONV = "a convolution of this shape with a float result"
 UNBOUNDED = (-math.inf, math.inf)
 
 

@@ -63,7 +63,8 @@ class Equalization(SmoothQuant):
     adds_op = False
 
     def fits(self, layer: Layer, role: str, format: Format) -> bool:
-        return role == INPUT and layer.type.models_inputs and not layer.type.rowwise
+        is_conv = layer.type.models_inputs or (layer.gives_floats and layer.type.linear)
+        return role == INPUT and is_conv and not layer.type.rowwise
 
     def is_tried(self, site: SiteSearch) -> bool:
         parts_none = site.gives_floats and site.transforms_input and site.tensor not in site.planner.bounds

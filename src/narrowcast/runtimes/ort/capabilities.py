@@ -9,7 +9,7 @@ from functools import cached_property
 
 from narrowcast.formats.format import BF16, DYNAMIC_UINT8, UINT8, Format
 from narrowcast.quantization.capabilities import Capabilities, Options
-from narrowcast.quantization.layer import GRU, LSTM, TRANSPOSED_CONV
+from narrowcast.quantization.layer import GRU, LSTM, TRANSPOSED_CONV, UNROUNDED_CONV
 from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.device import DeviceCapabilities
@@ -47,7 +47,9 @@ class OrtCpu(Capabilities):
         apart = (*folds, "slice_queries", "fuse_attention", "standardize_attention", "share_join_scales")
         fused = (*apart, "fuse_integer_attention")
         static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
-        static = replace(static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV), gates="integer")
+        static = replace(
+            static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV, UNROUNDED_CONV), gates="integer"
+        )
         qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
         static = replace(static, convs_as_matmuls=True)  # qdq rounds every result, which is faster where it will do
         return [
@@ -55,7 +57,7 @@ class OrtCpu(Capabilities):
             replace(static, rewrites=apart, note="Q, K, V apart"),
             replace(static, lean=True, rewrites=(*fused, "approximate_gelu"), note="lean"),
             replace(static, family="dynamic", activations=DYNAMIC_UINT8),
-            replace(qdq, no_kernel=(LSTM, *static.no_kernel)),
+            replace(qdq, no_kernel=(LSTM, GRU, TRANSPOSED_CONV)),
             Recipe("f32", "float", rewrites=("fuse_attention",), options=options),
             *replace(qdq, rewrites=(*qdq.rewrites, "fuse_attention")).in_other_formats(lambda format: True),
         ]

@@ -87,3 +87,18 @@ def test_paired_weights_are_only_for_the_matmul(tmp_path):
     rounded = tuple((site, plan.at("y_node", "input") if site.role == "output" else c) for site, c in plan.choices)
     with pytest.raises(InputError, match="does not run as a MatMul"):
         Quantizer(calibrated.network).validate(replace(plan, choices=rounded), calibrated.statistics, ORT.capabilities)
+
+
+def test_a_convolution_that_would_round_for_no_reader_stays_in_float(tmp_path):
+    body = "a = Conv(x, w)  l = LeakyRelu(a)  y = Conv(l, last)"
+    calibrated = Calibrated(graph(body, w=normal(32, 16, 3), last=normal(1, 32, 3)), FEEDS, tmp_path)
+    assert calibrated.plan(ORT, recipe_of(ORT, "qoperator")).integer_layers == {"a_node"}
+    assert calibrated.plan(ORT, recipe_of(ORT, "qdq")).integer_layers == {"a_node", "y_node"}
+
+
+def test_a_transposed_convolution_evens_out_its_channels(tmp_path):
+    sizes = np.geomspace(1, 1000, 16, dtype=np.float32)[:, None]
+    model = graph("y = ConvTranspose<strides = [2]>(x, w)", w=normal(16, 32, 4) / sizes[..., None])
+    feeds = [{"x": feed["x"] * sizes} for feed in FEEDS]
+    _, file = built(model, tmp_path, feeds)
+    assert error_energy(run(model, feeds[3]), run(file, feeds[3])) < 1e-2

@@ -18,7 +18,7 @@ from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
 from narrowcast.backends.onnx.writers.qdq import QdqWriter
 from narrowcast.backends.onnx.writers.windows import Windows, multiply_windows, swap_channels
 from narrowcast.quantization.encoding import LEAST_ROW_SCALE
-from narrowcast.quantization.layer import INPUT, OUTPUT
+from narrowcast.quantization.layer import INPUT, OUTPUT, UNROUNDED_CONV
 from narrowcast.quantization.layer_types.one_axis import OneAxisConv, OneAxisConvTranspose
 
 # With fewer columns of weights or shorter sums, moving the data takes longer than the products do.
@@ -102,4 +102,13 @@ def mark_float_results(layers: list[GraphLayer]) -> list[GraphLayer]:
             else:
                 found = replace(found, layer=replace(layer, type=OneAxisConvTranspose()) if layer.weights else layer)
         marked.append(found)
-    return marked
+    return [_mark_unfit(found, feeding) for found in marked] if floats else marked
+
+
+def _mark_unfit(found: GraphLayer, feeding: set[str]) -> GraphLayer:
+    """Beside those, one that must round its result for no reader's sake would lose more than all of them."""
+    layer = found.layer
+    is_unfit = is_op(found.node, "Conv") and found.spatial_axes == 1 and not layer.gives_floats
+    if is_unfit and layer.activations[OUTPUT] not in feeding:
+        return replace(found, layer=replace(layer, traits=(layer.op, UNROUNDED_CONV)))
+    return found
