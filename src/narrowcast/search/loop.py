@@ -146,7 +146,8 @@ class Search:
         )
         due = [offer for offer in recipes if offer[1].occasion in ("always", *fitting)]
         self._last_resorts = [offer for offer in recipes if fitting and offer[1].family == "w8" and offer not in due]
-        self._offers = Offers([(t, self._guard_tails(t, recipe)) for t, recipe in due if recipe.family != "f32"])
+        guarded = [(t, self._guard_tails(t, recipe)) for t, recipe in due if recipe.family != "f32"]
+        self._offers = Offers(guarded, any(layer.gives_floats for layer in self._outcome.layers))
         if objective.timed:  # f32 has no fewer bits than the original
             self._deferred = [offer for offer in recipes if offer[1].family == "f32"]
         alone = self._by_the_clock("one target", self._clock.remaining < 2 * self._clock.elapsed)

@@ -12,7 +12,8 @@ _REACH = 1.6
 
 
 class Offers:
-    def __init__(self, offers: Sequence[Offer]) -> None:
+    def __init__(self, offers: Sequence[Offer], has_float_convs: bool = False) -> None:
+        self._has_float_convs = has_float_convs
         self._waiting = list(offers)
         self._built: dict[object, list[Trial]] = {}
 
@@ -26,18 +27,18 @@ class Offers:
         return self._take([offer for offer in self._waiting if self._could_beat(offer, to_beat)][:most])
 
     def note_built(self, offer: Offer, trial: Trial) -> None:
-        self._built.setdefault(_kind(offer), []).append(trial)
+        self._built.setdefault(self._kind(offer), []).append(trial)
 
     def _could_beat(self, offer: Offer, to_beat: float) -> bool:
-        alike = [milliseconds(trial) for trial in self._built.get(_kind(offer), ()) if trial.latency]
+        alike = [milliseconds(trial) for trial in self._built.get(self._kind(offer), ()) if trial.latency]
         return min(alike, default=0) < _REACH * to_beat
 
     def _take(self, offers: list[Offer]) -> list[Offer]:
         self._waiting = [offer for offer in self._waiting if offer not in offers]
         return offers
 
-
-def _kind(offer: Offer) -> object:
-    """A dynamic recipe also quantizes layers that a static one cannot, such as an LSTM."""
-    target, recipe = offer
-    return target.name, recipe.activations, recipe.weights, recipe.floats
+    def _kind(self, offer: Offer) -> object:
+        """A dynamic recipe quantizes layers that a static one cannot, and convolutions as MatMuls use other kernels."""
+        target, recipe = offer
+        as_matmuls = self._has_float_convs and recipe.convs_as_matmuls
+        return target.name, recipe.activations, recipe.weights, recipe.floats, as_matmuls
