@@ -248,7 +248,7 @@ class Comparison:
         traits = np.array([self._class_of(sample, references[0]), self._length_of(sample)])
         if self._metric is None or float_tally is None or tally is None:
             return SampleResult(terms, None, None, traits)
-        if self._metric.forecast.evidence is None:
+        if self._metric.forecast.evidence is None or (self.task and self.task.picks_answers):
             evidence = terms[EXPECTED, self.is_scored][0]
         else:
             own, other, label = self._scored(references), self._scored(steps), np.asarray(sample.label)
