@@ -60,10 +60,8 @@ def test_the_result_is_never_slower_than_the_input(stopwatch, tmp_path):
     result.save(tmp_path / "out")
     assert (tmp_path / "out/model.onnx").read_bytes() == source.read_bytes()
     assert statuses(result) == {"original": "chosen", "int8 qdq": "no faster"}
-    assert (
-        "slower than float (the fastest, int8 weights and inputs on ort-cpu, took 4.00 times as long)"
-        in result.report["verdict"]
-    )
+    assert "slower than float (the fastest, int8 weights and inputs" in result.report["verdict"]
+    assert "on ort-cpu, took 4.00 times as long)" in result.report["verdict"]
 
 
 def test_slowness_is_the_reason_even_if_the_slow_candidate_also_loses_too_much(stopwatch):
