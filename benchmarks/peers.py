@@ -29,7 +29,7 @@ from narrowcast.quantization.plan import BF16_KERNELS, VNNI
 from narrowcast.report.terminal import console, say, table
 from narrowcast.runtimes.registry import find_target
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
-from narrowcast.tasks.task import LOSS, worst_ratio
+from narrowcast.tasks.output_kind import LOSS, worst_ratio
 
 os.environ.setdefault("NNCF_CI", "1")  # NNCF's switch for its telemetry
 
@@ -117,7 +117,7 @@ def compare(model: str, data: Path, percent: float, threads: int | None, seconds
 
     openers = {name: partial(RemoteRunner, launch, Clock()) for name, launch in launches.items()}
     comparison = Comparison(samples, network.outputs, openers[FLOAT], {}, None, folder / "outputs", Progress())
-    comparison.fit_tasks()
+    comparison.fit_kinds()
     comparison.prepare(samples.held_out)
     timings = time_interleaved(openers, samples[samples.median].feeds, seconds, loads=3)
     losses = {}

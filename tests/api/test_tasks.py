@@ -14,7 +14,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.measure.comparison import Comparison
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
-from narrowcast.tasks.task import LOSS, worst_ratio
+from narrowcast.tasks.output_kind import LOSS, worst_ratio
 
 from graphs import mlp, mlp_feeds, normal, parse, run, saved
 from words import write_tokenizer
@@ -131,7 +131,7 @@ def test_a_false_row_of_class_scores_is_a_wrong_answer(tmp_path):
     spec = TensorSpec("logits", np.dtype(np.float32), ("n", 3), computed_shape=True, picks_rows=True)
     rows, samples = 9 * np.eye(3, dtype=np.float32), Samples([Sample({"x": np.zeros(1)}, None)], tmp_path / "samples")
     comparison = Comparison(samples, [spec], lambda: Fixed(rows[:2]), {}, None, tmp_path / "outputs", Progress())
-    comparison.fit_tasks()
+    comparison.fit_kinds()
     assert comparison.output_kinds == {"logits": "classes"}
     for other in (rows, rows[1:2]):
         assert worst_ratio(comparison.read(Fixed(other), 0).terms[None, LOSS]) > 0.25

@@ -10,14 +10,14 @@ from narrowcast.measure.budget import Budget
 from narrowcast.measure.estimate import bootstrap
 from narrowcast.measure.timing import time_interleaved
 from narrowcast.runtimes.runner import Runner
-from narrowcast.tasks.registry import METRICS, TASKS, fit_task
-from narrowcast.tasks.task import EXPECTED, LOSS, worst_ratio
+from narrowcast.tasks.output_kind import EXPECTED, LOSS, worst_ratio
+from narrowcast.tasks.registry import METRICS, OUTPUT_KINDS, fit_kind
 
 from graphs import normal
 
 
 def task_for(name, example, kind=None):
-    return fit_task(TensorSpec(name, example.dtype, example.shape), [example], kind)
+    return fit_kind(TensorSpec(name, example.dtype, example.shape), [example], kind)
 
 
 def loss(task, reference, output, measure=LOSS):
@@ -42,24 +42,24 @@ def test_the_kind_is_guessed(name, example, kind):
 
 def test_class_loss():
     own, other = np.log([[0.6, 0.4], [0.9, 0.1]]), np.log([[0.4, 0.6], [0.8, 0.2]])
-    assert loss(TASKS["classes"](), own, other) == pytest.approx(1 - (0.4 + 0.9) / (0.6 + 0.9))
-    assert loss(TASKS["classes"](probabilities=True), np.exp(own), np.exp(other)) == pytest.approx(1 - 1.3 / 1.5)
+    assert loss(OUTPUT_KINDS["classes"](), own, other) == pytest.approx(1 - (0.4 + 0.9) / (0.6 + 0.9))
+    assert loss(OUTPUT_KINDS["classes"](probabilities=True), np.exp(own), np.exp(other)) == pytest.approx(1 - 1.3 / 1.5)
 
 
 def test_the_foretold_class_loss_agrees_with_a_large_count():
     own = normal(40_000, 10, scale=2)
     other = own + normal(40_000, 10, seed=1, scale=0.3)
-    task = TASKS["classes"]()
+    task = OUTPUT_KINDS["classes"]()
     assert loss(task, own[:2000], other[:2000], EXPECTED) == pytest.approx(loss(task, own, other), rel=0.2)
 
 
 def test_token_loss_is_the_mean_kl_divergence():
     own, other = np.log([[[0.5, 0.5], [0.9, 0.1]]]), np.log([[[0.25, 0.75], [0.9, 0.1]]])
-    assert loss(TASKS["tokens"](), own, other + 7) == pytest.approx((0.5 * np.log(2) + 0.5 * np.log(2 / 3)) / 2)
+    assert loss(OUTPUT_KINDS["tokens"](), own, other + 7) == pytest.approx((0.5 * np.log(2) + 0.5 * np.log(2 / 3)) / 2)
 
 
 def test_value_loss_is_error_energy_over_signal_energy():
-    assert loss(TASKS["values"](), [3.0, 4.0], [3.0, 4.5]) == pytest.approx(0.01)
+    assert loss(OUTPUT_KINDS["values"](), [3.0, 4.0], [3.0, 4.5]) == pytest.approx(0.01)
 
 
 def test_small_values_beside_large_ones_count_separately():
@@ -70,9 +70,9 @@ def test_small_values_beside_large_ones_count_separately():
 
 @pytest.mark.parametrize("kind", ["classes", "tokens", "values"])
 def test_a_new_nan_or_shape_is_never_in_budget_but_a_shared_mask_is_no_loss(kind):
-    assert loss(TASKS[kind](), [[1.0, 2.0]], [[np.nan, 2.0]]) == np.inf
-    assert loss(TASKS[kind](), [[1.0, 2.0]], [[1.0, 2.0, 0.0]]) == np.inf
-    assert loss(TASKS[kind](), [[-np.inf, 1.0, 2.0]], [[-np.inf, 1.0, 2.0]]) == 0
+    assert loss(OUTPUT_KINDS[kind](), [[1.0, 2.0]], [[np.nan, 2.0]]) == np.inf
+    assert loss(OUTPUT_KINDS[kind](), [[1.0, 2.0]], [[1.0, 2.0, 0.0]]) == np.inf
+    assert loss(OUTPUT_KINDS[kind](), [[-np.inf, 1.0, 2.0]], [[-np.inf, 1.0, 2.0]]) == 0
 
 
 SCORES = np.array([[9, 5, 4, 3, 2, 1], [1, 9, 5, 4, 3, 2], [9, 5, 4, 3, 2, 1], [9, 5, 4, 3, 2, 1]], np.float32)

@@ -45,7 +45,7 @@ def measured(tmp_path):
         samples, metric = Samples(samples, tmp_path / "samples", holds_out=False), METRICS.get(metric)
         outputs, file = [TensorSpec("y", np.dtype(np.float32), None)], tmp_path / "outputs"
         comparison = Comparison(samples, outputs, lambda: Function(original), {"y": kind}, metric, file, Progress())
-        comparison.fit_tasks()
+        comparison.fit_kinds()
         evaluator = Evaluator(comparison, Budget.parse(budget), evaluate, True, metric, Progress())
         if evaluate:
             evaluator.score_float(Function(original))

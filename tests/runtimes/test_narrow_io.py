@@ -9,7 +9,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.formats.dtypes import from_bytes, to_bytes
 from narrowcast.progress import NO_LIMIT
 from narrowcast.runtimes.workers.remote import Launch, RemoteRunner
-from narrowcast.tasks.registry import fit_task
+from narrowcast.tasks.registry import fit_kind
 
 from building import ORT
 from graphs import normal, parse, saved
@@ -74,7 +74,7 @@ def test_four_bit_values_are_packed_as_onnx_packs_them():
 @pytest.mark.parametrize("name", ["logits", "y"])
 def test_narrow_outputs_are_measured_as_their_values(name):
     wanted, got = (x.astype(ml_dtypes.bfloat16) for x in (normal(8, 300), normal(8, 300) + normal(8, 300, seed=1)))
-    tasks = [fit_task(TensorSpec(name, x.dtype, None), [x], None) for x in (wanted, wanted.astype(np.float32))]
+    tasks = [fit_kind(TensorSpec(name, x.dtype, None), [x], None) for x in (wanted, wanted.astype(np.float32))]
     assert tasks[0].name == tasks[1].name != "exact"
     wide = tasks[1].terms(wanted.astype(np.float32), got.astype(np.float32))
     np.testing.assert_array_equal(tasks[0].terms(wanted, got), wide)

@@ -6,8 +6,8 @@ import numpy as np
 
 from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
-from narrowcast.tasks.model_task import Clues, Example
-from narrowcast.tasks.task import LOSS, worst_ratio
+from narrowcast.tasks.output_kind import LOSS, worst_ratio
+from narrowcast.tasks.task import Clues, Example
 
 
 def specs_of(arrays, **marks):

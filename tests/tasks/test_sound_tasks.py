@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from narrowcast.tasks.audio import Audio
+from narrowcast.tasks.output_kind import EXPECTED
 from narrowcast.tasks.registry import guess_task
-from narrowcast.tasks.task import EXPECTED
 
 from graphs import normal
 from judging import clues_of, loss_of, score_of

@@ -24,7 +24,7 @@ from narrowcast.search.objective import OBJECTIVES, Objective
 from narrowcast.search.policy import Policy
 from narrowcast.store.folder import PLAN, read_stored
 from narrowcast.store.plan_file import PlanFile
-from narrowcast.tasks.registry import KINDS, METRICS, MODEL_TASKS, NO_TASK, task_of
+from narrowcast.tasks.registry import KINDS, METRICS, NO_TASK, TASKS, task_of
 
 StrPath = str | os.PathLike[str]
 
@@ -49,7 +49,7 @@ class Scoring:
         if evaluate is not None and metric is not None:
             raise InputError("Both evaluate and a metric were given, and only one can set the loss. Leave one out.")
         if self.task is not None:
-            require_one_of("task", self.task, [*MODEL_TASKS, NO_TASK])
+            require_one_of("task", self.task, [*TASKS, NO_TASK])
             if metric and (task_of(metric) or NO_TASK) != self.task:
                 raise InputError(f"The metric {metric} is not one of the task {self.task}. Leave out --task.")
         is_share = metric is None or METRICS[metric].counts_answers or not METRICS[metric].adds_up

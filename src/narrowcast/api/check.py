@@ -144,7 +144,7 @@ def _evaluator(
     outputs, file = original.network.outputs, context.scratch / "outputs"
     comparison = Comparison(samples, outputs, open_float, scoring.output_kinds, metric, file, context.progress)
     scoring.settle_task(comparison, original.network.inputs, reader)
-    comparison.fit_tasks()
+    comparison.fit_kinds()
     compare_filled(comparison, original.network, unpadding)
     comparison.prepare([*samples.search, *(index for probe in samples.probes for index in probe.checks)])
     evaluator = Evaluator(

@@ -24,13 +24,13 @@ from narrowcast.errors import InputError, TrialError
 from narrowcast.measure.slices import UNKNOWN
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
-from narrowcast.tasks.classification import ScoresTask
+from narrowcast.tasks.classification import ScoresKind
 from narrowcast.tasks.language_modelling import Cache, LanguageModelling
 from narrowcast.tasks.matching import align_rows
 from narrowcast.tasks.metrics import Metric
-from narrowcast.tasks.model_task import UNSOUND, Clues, Example, ModelTask
-from narrowcast.tasks.registry import MODEL_TASKS, TASKS, fit_task, guess_task
-from narrowcast.tasks.task import EXPECTED, Task
+from narrowcast.tasks.output_kind import EXPECTED, OutputKind
+from narrowcast.tasks.registry import OUTPUT_KINDS, TASKS, fit_kind, guess_task
+from narrowcast.tasks.task import UNSOUND, Clues, Example, Task
 
 _EXAMPLES = 8
 # A language model's logits run to tens of megabytes a sample. Past this, only some of their positions are compared.
@@ -70,10 +70,10 @@ class Comparison:
     ) -> None:
         """`spread_float` opens the float model on a cluster."""
         self.samples, self.outputs = samples, outputs
-        self.open_float, self._kinds, self._metric, self._progress = open_float, kinds, metric, progress
+        self.open_float, self._named_kinds, self._metric, self._progress = open_float, kinds, metric, progress
         self._spread_float = spread_float or open_float
         if decoder := samples.decoder:
-            self._kinds = {
+            self._named_kinds = {
                 outputs[decoder.logits].name: LanguageModelling.name,
                 **dict.fromkeys(decoder.state, Cache.name),
                 **kinds,
@@ -83,9 +83,9 @@ class Comparison:
         self._places: dict[int, int] = {}
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         """Of each sample's outputs when it is run alone, to which those from a padded batch are trimmed."""
-        self.tasks: list[Task] = []
+        self.kinds: list[OutputKind] = []
         """For each output. A decoder's come twice."""
-        self.task: ModelTask | None = None
+        self.task: Task | None = None
         """Its answer comes after the outputs, as one more."""
         self.is_guess = False
         self._replaced: set[int] = set()
@@ -94,10 +94,10 @@ class Comparison:
     def choose_task(self, name: str | None, inputs: Sequence[TensorSpec], files: ModelFiles) -> None:
         """Before anything is compared. Without a `name` it is a guess, which only adds to the outputs' own checks."""
         clues = Clues(inputs, self.outputs, files, self._run_examples)
-        self.task, self.is_guess = MODEL_TASKS[name].of(clues) if name else guess_task(clues), not name
+        self.task, self.is_guess = TASKS[name].of(clues) if name else guess_task(clues), not name
         if self.task:
             self.samples.task = f"{name or 'guess'}: {self.task.reading}, {files.digest}"
-            read = [place for place in self.task.places if self.outputs[place].name not in self._kinds]
+            read = [place for place in self.task.places if self.outputs[place].name not in self._named_kinds]
             is_picked = any(self.outputs[place].computed_shape or self.outputs[place].is_ranked for place in read)
             self._replaced = set(read if name or (is_picked and self.task.follows_picks) else ())
 
@@ -146,31 +146,31 @@ class Comparison:
             )
         return steps, tally
 
-    def fit_tasks(self) -> None:
+    def fit_kinds(self) -> None:
         """Settle how each output is compared, from the float model's first few."""
         indices = self.samples.search[:_EXAMPLES]
         self.prepare(indices)
         stored = [self._spool[self._places[index]][0] for index in indices]
-        self.tasks = [
-            fit_task(spec, [steps[phase][place] for steps in stored], self._kinds.get(spec.name))
+        self.kinds = [
+            fit_kind(spec, [steps[phase][place] for steps in stored], self._named_kinds.get(spec.name))
             for phase in range(self._phases)
             for place, spec in enumerate(self.outputs)
         ]
         # A channel of a state matters by what it does to the other outputs, which a stream of calls shows.
         is_state = [spec.name in self.samples.state.values() for spec in self.outputs] * self._phases
         if not all(is_state):
-            pairs = zip(self.tasks, is_state, strict=True)
-            self.tasks = [task.without_channels() if fed_back else task for task, fed_back in pairs]
+            pairs = zip(self.kinds, is_state, strict=True)
+            self.kinds = [task.without_channels() if fed_back else task for task, fed_back in pairs]
 
-    def _judges(self, phase: int) -> dict[int, Task]:
+    def _judges(self, phase: int) -> dict[int, OutputKind]:
         """By the place of what each compares."""
         count = len(self.outputs)
-        tasks = enumerate(self.tasks[phase * count : (phase + 1) * count])
+        tasks = enumerate(self.kinds[phase * count : (phase + 1) * count])
         own = {place: task for place, task in tasks if place not in self._replaced}
         return own | ({count: self.task} if self.task else {})
 
     @property
-    def judges(self) -> list[tuple[int, Task]]:
+    def judges(self) -> list[tuple[int, OutputKind]]:
         """In the order of their terms."""
         return [judge for phase in range(self._phases) for judge in self._judges(phase).items()]
 
@@ -240,7 +240,7 @@ class Comparison:
             wanted, got, lone = align_rows({p: spec for p, spec in enumerate(self.outputs) if p in judges}, *step)
             by_judge = {place: task.terms(wanted[place], got[place]) for place, task in judges.items()}
             for place, count in lone.items():
-                if isinstance(judges[place], ScoresTask):  # a blank row of scores is no wrong answer
+                if isinstance(judges[place], ScoresKind):  # a blank row of scores is no wrong answer
                     by_judge[place][:, 0] += count
             phases.append(np.concatenate(list(by_judge.values()), axis=1))
         terms = np.concatenate([*phases[: self._phases - 1], sum(phases[self._phases - 1 :])], axis=1)
@@ -309,7 +309,7 @@ class Comparison:
         for answer, feeds in zip(calls, cycle(sample.calls)):
             text = answer.pop() if WITH_TEXT in fed and index < len(self.samples) else None
             outputs = [
-                TASKS.get(self._kinds.get(spec.name, ""), Task).keep(output)
+                OUTPUT_KINDS.get(self._named_kinds.get(spec.name, ""), OutputKind).keep(output)
                 for spec, output in zip(self.outputs, answer, strict=True)
             ]
             steps.append(outputs if SCORED in fed else _thinned(outputs, index))  # a script scores few positions

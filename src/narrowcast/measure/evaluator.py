@@ -22,7 +22,7 @@ from narrowcast.measure.slices import Slice, SliceLoss, measure_slices
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tasks.metrics import Metric
-from narrowcast.tasks.task import EXPECTED, LOSS, OUTPUT_ERROR, worst_ratio
+from narrowcast.tasks.output_kind import EXPECTED, LOSS, OUTPUT_ERROR, worst_ratio
 
 Evaluate = Callable[[Runner], float]
 

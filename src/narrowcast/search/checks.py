@@ -30,7 +30,7 @@ def score_float(testbed: Testbed, evaluator: Evaluator, outcome: Outcome, notes_
     """Never taken from the journal: this score is all that can show that `evaluate` has changed."""
     baseline = outcome.baseline
     baseline.status, baseline.loss = "in budget", Estimate(0.0)
-    evaluator.comparison.fit_tasks()
+    evaluator.comparison.fit_kinds()
     if evaluator.evaluate:
         with testbed.open(baseline) as runner:
             inputs = [spec.name for spec in testbed.network.inputs] if notes_rows else []

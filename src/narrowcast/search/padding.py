@@ -20,9 +20,9 @@ from narrowcast.quantization.unpadding import LOW_LOGIT, Padding, Unpadding
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.target import Target
 from narrowcast.search.testbed import Testbed
-from narrowcast.tasks.classification import ScoresTask
+from narrowcast.tasks.classification import ScoresKind
 from narrowcast.tasks.metrics import Metric
-from narrowcast.tasks.task import Task
+from narrowcast.tasks.output_kind import OutputKind
 
 # The shares of the tokens that each must save, to repay its copies.
 _LEAST_TRIMMED, _LEAST_PACKED = 0.03, 0.1
@@ -41,7 +41,7 @@ def padding_shares(mask: str, calls: Iterable[Feeds]) -> tuple[float, float]:
     return (1 - trimmed / full, 1 - real / trimmed) if real else (0.0, 0.0)
 
 
-def choose_unpadding(padding: Padding, calls: Iterable[Feeds], tasks: Mapping[str, Task]) -> Unpadding | None:
+def choose_unpadding(padding: Padding, calls: Iterable[Feeds], tasks: Mapping[str, OutputKind]) -> Unpadding | None:
     """None if `calls`, batched as they are served, have too little padding. `tasks` has each output's, by name."""
     unused, left = padding_shares(padding.mask, calls)
     if unused < _LEAST_TRIMMED and left < _LEAST_PACKED:
@@ -49,8 +49,8 @@ def choose_unpadding(padding: Padding, calls: Iterable[Feeds], tasks: Mapping[st
     return Unpadding(padding.mask, left >= _LEAST_PACKED, tuple((name, _fill(tasks[name])) for name in padding.outputs))
 
 
-def _fill(task: Task) -> float:
-    return LOW_LOGIT if isinstance(task, ScoresTask) and not task.probabilities else 0.0
+def _fill(task: OutputKind) -> float:
+    return LOW_LOGIT if isinstance(task, ScoresKind) and not task.probabilities else 0.0
 
 
 def score_by_metric(metric: Metric, comparison: Comparison, mask: str) -> Evaluate:
@@ -104,7 +104,7 @@ def skip_padding(testbed: Testbed, evaluator: Evaluator, targets: Sequence[Targe
     is_free = all(target.capabilities.shapes == "free" and not target.capabilities.stand_in for target in targets)
     if asked is False or not (asked or (is_free and any(map(_may_be_padded, calls)))):
         return None
-    tasks = dict(zip((spec.name for spec in network.outputs), comparison.tasks, strict=False))
+    tasks = dict(zip((spec.name for spec in network.outputs), comparison.kinds, strict=False))
     if not (padding := network.padding()) or not (unpadding := choose_unpadding(padding, calls, tasks)):
         reason = "the samples have little padding" if padding else "the graph does not show that a mask hides padding"
         return f"unpad=on had no effect: {reason}." if asked else None

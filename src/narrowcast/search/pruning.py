@@ -25,7 +25,7 @@ from narrowcast.search.sensitivity import read_switched
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial
 from narrowcast.store.journal import Arrays
-from narrowcast.tasks.task import EXPECTED, OUTPUT_ERROR, worst_ratio
+from narrowcast.tasks.output_kind import EXPECTED, OUTPUT_ERROR, worst_ratio
 
 REFIT = "refit"
 _LONG_SAMPLE = 2

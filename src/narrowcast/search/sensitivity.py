@@ -21,7 +21,7 @@ from narrowcast.quantization.statistics import Observation
 from narrowcast.runtimes.runner import Runner
 from narrowcast.search.objective import Objective
 from narrowcast.search.testbed import Testbed
-from narrowcast.tasks.task import OUTPUT_ERROR, worst_ratio
+from narrowcast.tasks.output_kind import OUTPUT_ERROR, worst_ratio
 
 _MOST_GROUPS = 200
 

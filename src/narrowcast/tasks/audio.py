@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Arrays
-from narrowcast.tasks.model_task import Clues, ModelTask
-from narrowcast.tasks.task import Terms
+from narrowcast.tasks.output_kind import Terms
+from narrowcast.tasks.task import Clues, Task
 
 _WINDOW, _HOP = 1024, 256
 _BAND_STARTS = np.unique(np.geomspace(8, _WINDOW // 2 + 8, 64, endpoint=False).astype(int)) - 8
@@ -33,7 +33,7 @@ def _sounds_like_one(wave: np.ndarray) -> bool:
 
 
 @dataclass(frozen=True)
-class Audio(ModelTask):
+class Audio(Task):
     name = "audio"
     meaning = "the error in the sound's spectrum, where 1% is about 0.9 dB in each band"
     follows_picks = True

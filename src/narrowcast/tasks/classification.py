@@ -15,7 +15,7 @@ from narrowcast.errors import InputError
 from narrowcast.tasks.channels import Answers
 from narrowcast.tasks.metrics import Forecast, Metric, label_mismatch, mean_of
 from narrowcast.tasks.near_misses import NearMisses, answers_lost, label_evidence, log_probabilities
-from narrowcast.tasks.task import MASKED_SCORE, FloatTask, Terms
+from narrowcast.tasks.output_kind import MASKED_SCORE, FloatKind, Terms
 
 _MAPS = re.compile("attentions|attn_(weights|probs)|attention_(weights|probs|maps?|scores)", re.IGNORECASE)
 _SCORES = re.compile(r"logit|score|prob|class|softmax", re.IGNORECASE)
@@ -70,7 +70,7 @@ def _are_probabilities(examples: Sequence[np.ndarray]) -> bool:
 
 
 @dataclass(frozen=True)
-class ScoresTask(FloatTask):
+class ScoresKind(FloatKind):
     """For logits or probabilities along the last axis."""
 
     probabilities: bool = False
@@ -111,7 +111,7 @@ class ScoresTask(FloatTask):
 
 
 @dataclass(frozen=True)
-class Classification(ScoresTask):
+class Classification(ScoresKind):
     name = "classes"
     meaning = "the share of right answers that would be lost, going by the float model's probabilities"
     metrics: ClassVar = {

@@ -12,9 +12,9 @@ import numpy as np
 from narrowcast.data.drivers.decoder import Arrays
 from narrowcast.errors import InputError
 from narrowcast.tasks.classification import Classification
-from narrowcast.tasks.model_task import Clues, ModelTask
 from narrowcast.tasks.near_misses import NearMisses
-from narrowcast.tasks.task import MASKED_SCORE, Terms
+from narrowcast.tasks.output_kind import MASKED_SCORE, Terms
+from narrowcast.tasks.task import Clues, Task
 from narrowcast.tasks.transcription import WER, word_errors, words_of
 
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
@@ -22,7 +22,7 @@ _IMPOSSIBLE = -100.0  # a log-probability
 
 
 @dataclass(frozen=True)
-class Ctc(ModelTask):
+class Ctc(Task):
     name = "ctc"
     meaning = "the share of words that would be heard wrongly, going by the float model's probabilities"
     metrics: ClassVar = {"wer": WER}

@@ -12,8 +12,8 @@ import numpy as np
 from narrowcast.data.drivers.decoder import Arrays
 from narrowcast.errors import InputError
 from narrowcast.tasks.metrics import Forecast, Metric
-from narrowcast.tasks.model_task import Clues, ModelTask, real_positions
-from narrowcast.tasks.task import Terms
+from narrowcast.tasks.output_kind import Terms
+from narrowcast.tasks.task import Clues, Task, real_positions
 
 _POOLING = "1_Pooling/config.json"
 _POOLED = re.compile("embed", re.IGNORECASE)
@@ -76,7 +76,7 @@ _SPEARMAN = Metric(
 
 
 @dataclass(frozen=True)
-class Embeddings(ModelTask):
+class Embeddings(Task):
     name = "embeddings"
     meaning = "1 less the mean cosine between an embedding and the float model's"
     metrics: ClassVar = {"spearman": _SPEARMAN}

@@ -9,11 +9,11 @@ import numpy as np
 
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.tasks.channels import Answers
-from narrowcast.tasks.task import Task, Terms
+from narrowcast.tasks.output_kind import OutputKind, Terms
 
 
 @dataclass(frozen=True)
-class Exact(Task):
+class Exact(OutputKind):
     name = "exact"
     meaning = "the share of the output values that differ from the float model's"
 
@@ -24,7 +24,7 @@ class Exact(Task):
         return kind_of(examples[0].dtype) != "f"
 
     @classmethod
-    def fit(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> Task:
+    def fit(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> OutputKind:
         return cls(Answers.common_in(examples) if kind_of(examples[0].dtype) in "iub" else None)
 
     @property

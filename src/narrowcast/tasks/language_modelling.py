@@ -10,10 +10,10 @@ import numpy as np
 
 from narrowcast.data.samples import IGNORED
 from narrowcast.data.signature import TensorSpec
-from narrowcast.tasks.classification import ScoresTask
+from narrowcast.tasks.classification import ScoresKind
 from narrowcast.tasks.metrics import Forecast, Metric, label_mismatch, mean_of
 from narrowcast.tasks.near_misses import log_probabilities
-from narrowcast.tasks.task import Task, Terms
+from narrowcast.tasks.output_kind import OutputKind, Terms
 from narrowcast.tasks.transcription import WER
 
 _SMALLEST_VOCABULARY = 1000
@@ -43,7 +43,7 @@ def _perplexity(counts: np.ndarray) -> float:
 _FORECAST = Forecast(_divergence, lambda perplexity, rows: perplexity * _perplexity(rows.sum(axis=0)))
 
 
-class LanguageModelling(ScoresTask):
+class LanguageModelling(ScoresKind):
     name = "tokens"
     meaning = "the KL divergence of the next token from the float model's, which is about the rise in perplexity"
     metrics: ClassVar = {
@@ -61,7 +61,7 @@ class LanguageModelling(ScoresTask):
         return (float(np.sum(np.exp(own) * (own - other))), len(own)), 0
 
 
-class Cache(Task):
+class Cache(OutputKind):
     """A decoder's KV cache. Its errors count by what they do to later steps, so it need only be finite."""
 
     name = "state"

@@ -16,9 +16,9 @@ from narrowcast.data.readers.questions import SEPARATOR
 from narrowcast.errors import InputError
 from narrowcast.tasks.classification import Classification
 from narrowcast.tasks.metrics import BY_TASK, Metric, mean_of
-from narrowcast.tasks.model_task import Clues, ModelTask, real_positions
 from narrowcast.tasks.near_misses import RIVALS, NearMisses, log_probabilities
-from narrowcast.tasks.task import MASKED_SCORE, Terms
+from narrowcast.tasks.output_kind import MASKED_SCORE, Terms
+from narrowcast.tasks.task import Clues, Task, real_positions
 
 _LONGEST_ANSWER = 30
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -58,7 +58,7 @@ def _overlaps(spans: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class QuestionAnswering(ModelTask):
+class QuestionAnswering(Task):
     name = "question-answering"
     meaning = "the share of the answers' F1 that would be lost, going by the float model's probabilities"
     metrics: ClassVar = {"squad-f1": _F1}

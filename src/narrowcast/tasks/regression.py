@@ -11,7 +11,7 @@ import numpy as np
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.tasks.channels import Channels
 from narrowcast.tasks.metrics import Forecast, Metric, label_mismatch, mean_of
-from narrowcast.tasks.task import MASKED_SCORE, FloatTask, Task, Terms
+from narrowcast.tasks.output_kind import MASKED_SCORE, FloatKind, OutputKind, Terms
 
 # Channels whose sizes lie this far apart, with none between, are different quantities: boxes and scores, say.
 _SCALE_GAP = 10.0
@@ -43,7 +43,7 @@ _ROOT = Forecast(_change, lambda score, rows: _SQUARES.score(score**2, rows) ** 
 
 
 @dataclass(frozen=True)
-class Regression(FloatTask):
+class Regression(FloatKind):
     name = "values"
     meaning = "the squared error of the outputs, as a share of the float model's energy"
     metrics: ClassVar = {
@@ -62,7 +62,7 @@ class Regression(FloatTask):
         return True
 
     @classmethod
-    def fit(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> Task:
+    def fit(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> OutputKind:
         cls.check(spec, examples)
         real = [np.where(np.abs(example) < MASKED_SCORE, example, 0) for example in examples]
         return cls(*_parts(examples), Channels.along_each_axis(real))
@@ -75,7 +75,7 @@ class Regression(FloatTask):
     def channels(self) -> int:
         return sum(map(len, self.watched))
 
-    def without_channels(self) -> Task:
+    def without_channels(self) -> OutputKind:
         return replace(self, watched=())
 
     def compare_finite(self, reference: np.ndarray, output: np.ndarray) -> Terms:

@@ -1,133 +1,111 @@
-"""What an output means, and so how far it is from the float model's. A Task is fitted to one output."""
+"""What a whole model is for. A task reads an answer from its inputs and outputs, which is judged as one more output."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from narrowcast.data.readers.arrays import as_array
+from narrowcast.data.drivers.decoder import MASK, TOKENS, Arrays
+from narrowcast.data.readers.model_files import ModelFiles
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError
-from narrowcast.tasks.channels import ALLOWANCE
-from narrowcast.tasks.metrics import Metric
+from narrowcast.tasks.output_kind import OutputKind
 
-LOSS, EXPECTED, OUTPUT_ERROR = range(3)
-"""The rows of `Task.terms`. EXPECTED is a steadier estimate of LOSS. OUTPUT_ERROR moves even if no answer changes."""
-MASKED_SCORE = 1e30  # models write a masked score as -inf or the least float
-_CHANNEL_WEIGHT = 0.05  # so that a channel ranks layers only where it is far worse than the rest
 
-Terms = tuple[ArrayLike, ArrayLike]
-"""A (numerator, denominator) for the whole output or for each of its parts; then those of its channels, or 0."""
+class Example(NamedTuple):
+    feeds: Arrays
+    outputs: Sequence[np.ndarray]
+    label: np.ndarray | None
 
 
 @dataclass(frozen=True)
-class Task:
-    name: ClassVar[str]
-    """As `--output-kind` takes it, and reports store it."""
-    meaning: ClassVar[str] = ""
-    """It ends a sentence that begins: The loss is."""
-    metrics: ClassVar[Mapping[str, Metric]] = {}
-    """Those that score such an output against labels."""
-    picks_answers: ClassVar[bool] = False
-    """Its loss is the share of answers that change."""
-    is_fed_back: ClassVar[bool] = False
+class Clues:
+    """All that shows what a model is for."""
 
-    @classmethod
-    def recognizes(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> bool:
-        """Whether an output whose kind was not given is of this one. `examples` are the float model's."""
-        return False
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    files: ModelFiles
+    run_examples: Callable[[], Sequence[Example]]
 
-    @classmethod
-    def fit(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> Task:
-        return cls()
-
-    @classmethod
-    def keep(cls, output: Any) -> np.ndarray:
-        """What is compared. A classifier that ends in a convolution gives [batch, classes, 1, 1]."""
-        array = as_array(output)
-        return array[:, :, 0, 0] if array.ndim == 4 and array.shape[2:] == (1, 1) else array
+    @cached_property
+    def examples(self) -> Sequence[Example]:
+        """The float model's first few calls. They are made only if a task asks."""
+        return self.run_examples()
 
     @property
-    def parts(self) -> int:
-        """How many parts of the output must each be in budget."""
-        return 1
+    def takes_tokens(self) -> bool:
+        return any(spec.name == TOKENS for spec in self.inputs)
 
-    @property
-    def channels(self) -> int:
-        """How many channels or classes are watched besides. Each loses only what is past its allowance."""
-        return 0
+    def float_outputs(self, *ranks: int) -> list[int]:
+        """The places of those that have one of these ranks, if any are given."""
+        return [
+            place
+            for place, output in enumerate(self.examples[0].outputs)
+            if isinstance(output, np.ndarray) and kind_of(output.dtype) == "f" and (not ranks or output.ndim in ranks)
+        ]
 
-    def confidence(self, output: np.ndarray) -> np.ndarray:
-        """The probability of each answer, if it `picks_answers`."""
+    def lacks(self, task: str, wanted: str) -> InputError:
+        takes, gives = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        return InputError(
+            f"The task {task} needs {wanted}. This model takes {takes}, and gives {gives}. "
+            "Choose another task or metric, or score it with evaluate in Python."
+        )
+
+
+@dataclass(frozen=True)
+class Task(OutputKind):
+    """Its `name` is a value of `--task`. `compare` and its metric get what `decode` returns."""
+
+    follows_picks: ClassVar[bool] = False
+    """It compares outputs whose length or order the model decides, which their own kinds cannot."""
+
+    places: tuple[int, ...]
+    """Of the outputs that it reads."""
+    reading: str
+    """How it reads them, for the report."""
+
+    @classmethod
+    def is_plain(cls, clues: Clues) -> bool:
+        """Whether it is worth a guess. It stands only if `of` then accepts the model."""
         raise NotImplementedError
 
-    def answer(self, output: np.ndarray) -> int | None:
-        """The class that the output gives, if it gives exactly one."""
-        return None
-
-    def without_channels(self) -> Task:
-        return self
-
-    def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
+    @classmethod
+    def of(cls, clues: Clues) -> Self:
+        """Raises InputError for a model that it does not fit."""
         raise NotImplementedError
 
-    def is_comparable(self, reference: np.ndarray, output: np.ndarray) -> bool:
-        return reference.shape == output.shape
+    def decode(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """From the outputs at `places`, as floats."""
+        raise NotImplementedError
+
+    def for_metric(self, decoded: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the metric's `tally` takes."""
+        return decoded, label
+
+    def keep_decoded(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """UNSOUND if they have NaN or an infinite score. A masked score may be -inf."""
+        read = [np.asarray(outputs[place], np.float32) for place in self.places]
+        if not all((output < np.inf).all() for output in read):
+            return UNSOUND
+        with np.errstate(all="ignore"):
+            return self.decode(feeds, read)
 
     def terms(self, reference: np.ndarray, output: np.ndarray) -> np.ndarray:
-        """[measure, part, (numerator, denominator)]. Each measure is a ratio of sums over the samples."""
+        if reference.ndim and output.ndim:
+            return super().terms(reference, output)
         terms = np.zeros((3, self.parts + self.channels, 2))
-        whole, by_channel = terms[:, : self.parts], terms[:, self.parts :]
-        if not self.is_comparable(reference, output):
-            whole[:] = np.inf, 1
-        elif reference.size or output.size:
-            with np.errstate(all="ignore"):
-                of_whole, by_channel[:] = self.compare(reference, output)
-            assert np.shape(of_whole)[-1:] == (2,), "compare returns ((numerator, denominator), channels)"
-            whole[:] = of_whole
-        by_channel[:OUTPUT_ERROR, :, 0] -= ALLOWANCE * by_channel[:OUTPUT_ERROR, :, 1]
-        by_channel[OUTPUT_ERROR, :, 0] *= _CHANNEL_WEIGHT
+        terms[:, : self.parts] = (np.inf, 1) if reference.ndim else 0
         return terms
 
 
-@dataclass(frozen=True)
-class FloatTask(Task):
-    """For an output of floats, in which masked places must stay masked."""
-
-    @classmethod
-    def check(cls, spec: TensorSpec, examples: Sequence[np.ndarray]) -> None:
-        if kind_of(examples[0].dtype) != "f":
-            raise InputError(f"The output {spec} is not a float, so it cannot be compared as {cls.name}. Use exact.")
-        if any(example.size for example in examples) and not any(np.isfinite(e).any() for e in examples):
-            raise InputError(
-                f"The float model's output {spec.name!r} is all NaN or inf on these samples. Check the data."
-            )
-
-    @property
-    def filler(self) -> float:
-        """What stands in a masked place."""
-        return 0.0
-
-    def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
-        reference, output = reference.astype(np.float64), output.astype(np.float64)
-        real = np.abs(reference) < MASKED_SCORE
-        if not real.all() or not np.isfinite(output).all():
-            # Where the float model gives NaN, it has no answer to keep.
-            if (real != (np.abs(output) < MASKED_SCORE))[~np.isnan(reference)].any():
-                return (np.inf, 1), 0
-            reference, output = np.where(real, reference, self.filler), np.where(real, output, self.filler)
-        return self.compare_finite(reference, output)
-
-    def compare_finite(self, reference: np.ndarray, output: np.ndarray) -> Terms:
-        raise NotImplementedError
+UNSOUND: np.ndarray = np.array(np.nan)
 
 
-def worst_ratio(terms: np.ndarray) -> float:
-    """For terms [sample, part, 2]: every part of every output must be in budget, so the worst one counts."""
-    numerator, denominator = terms.sum(axis=0).T
-    with np.errstate(all="ignore"):
-        return float(np.max(np.where(numerator > 0, numerator / denominator, 0.0)))
+def real_positions(feeds: Arrays, shape: Sequence[int]) -> np.ndarray:
+    """[rows, tokens]: those that are not padding."""
+    mask = np.asarray(feeds.get(MASK, 1)) != 0
+    return mask if mask.shape == tuple(shape) else np.ones(shape, bool)

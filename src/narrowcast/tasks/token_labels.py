@@ -13,8 +13,8 @@ from narrowcast.data.drivers.decoder import TOKENS, Arrays
 from narrowcast.errors import InputError
 from narrowcast.tasks.classification import Classification
 from narrowcast.tasks.metrics import BY_TASK, Metric, mean_of
-from narrowcast.tasks.model_task import Clues, ModelTask, real_positions
-from narrowcast.tasks.task import EXPECTED, Terms
+from narrowcast.tasks.output_kind import EXPECTED, Terms
+from narrowcast.tasks.task import Clues, Task, real_positions
 
 _TAG = re.compile("([BIESLU])(?:[-_](.*))?")
 _FEWEST_WORDS = 0.3
@@ -61,7 +61,7 @@ _F1 = Metric(
 
 
 @dataclass(frozen=True)
-class TokenLabels(ModelTask):
+class TokenLabels(Task):
     name = "token-labels"
     meaning = "the share of entities that would be lost or made wrong, going by the float model's probabilities"
     metrics: ClassVar = {"entity-f1": _F1}

@@ -22,8 +22,8 @@ from narrowcast.models.model import sample_reader
 from narrowcast.progress import Progress
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.workers import remote
-from narrowcast.tasks.registry import fit_task
-from narrowcast.tasks.task import LOSS, worst_ratio
+from narrowcast.tasks.output_kind import LOSS, worst_ratio
+from narrowcast.tasks.registry import fit_kind
 
 from graphs import normal, parse, run, saved
 from in_process import run_workers_here
@@ -278,7 +278,7 @@ def losses(read, tmp_path, runner):
     samples = Samples(read(TEXTS[:1]), tmp_path / "spool")
     opener = here(read.network).running
     comparison = Comparison(samples, read.network.outputs, opener, {}, None, tmp_path / "outputs", Progress())
-    comparison.fit_tasks()
+    comparison.fit_kinds()
     terms = comparison.read(runner, 0).terms[LOSS][None]
     return [worst_ratio(terms[:, parts]) for parts in ([0], [1, 2], [3], [4, 5])]
 
@@ -306,7 +306,7 @@ def test_new_nan_or_another_shape_fails_even_in_the_last_cache(read, tmp_path, s
 
 def test_attention_maps_are_values():
     maps = np.full((1, 2, 4, 4), 0.25, np.float32)
-    assert fit_task(TensorSpec("encoder_attentions.0", maps.dtype, None), [maps], None).name == "values"
+    assert fit_kind(TensorSpec("encoder_attentions.0", maps.dtype, None), [maps], None).name == "values"
 
 
 def test_optimize_run_and_verify_take_text(cli, tmp_path, stopwatch):

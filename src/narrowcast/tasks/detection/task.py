@@ -19,8 +19,8 @@ from narrowcast.tasks.detection.grids import grid_head
 from narrowcast.tasks.detection.head import Head, image_size
 from narrowcast.tasks.detection.lists import list_heads
 from narrowcast.tasks.matching import pair_up
-from narrowcast.tasks.model_task import Clues, ModelTask
-from narrowcast.tasks.task import Terms
+from narrowcast.tasks.output_kind import Terms
+from narrowcast.tasks.task import Clues, Task
 
 _BOXES = re.compile("box|det", re.IGNORECASE)
 _FORMS = "an image, and the outputs of YOLO, YOLOX, DETR or SSD, or a list of boxes with their scores"
@@ -55,7 +55,7 @@ def _box_loss(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Detection(ModelTask):
+class Detection(Task):
     name = "detection"
     meaning = "an estimate of the share of average precision that is lost, from the float model's own detections"
     metrics: ClassVar = {"map": MAP}

@@ -17,8 +17,8 @@ from narrowcast.measure.budget import Budget
 from narrowcast.measure.estimate import Estimate, bootstrap
 from narrowcast.runtimes.runner import Runner
 from narrowcast.store.report import Report
-from narrowcast.tasks.registry import TASKS, fit_task
-from narrowcast.tasks.task import LOSS, Task, worst_ratio
+from narrowcast.tasks.output_kind import LOSS, OutputKind, worst_ratio
+from narrowcast.tasks.registry import OUTPUT_KINDS, fit_kind
 from narrowcast.tools.deploy.batching import Axes, count_rows
 from narrowcast.tools.verify.agreement import tensor_error
 
@@ -87,7 +87,7 @@ def check_verdict(
 
     quality, kinds = saved.quality, saved.quality.output_kinds
     # One call says little of the next ones.
-    has_cache = saved.decoder or any(TASKS[kind].is_fed_back for kind in kinds.values())
+    has_cache = saved.decoder or any(OUTPUT_KINDS[kind].is_fed_back for kind in kinds.values())
     feeds_back = has_cache or (saved.coverage and saved.coverage.state)
     if (
         quality.method != "distance"
@@ -124,7 +124,7 @@ def _distance(
     """By the measure that the result was judged by."""
     terms = []
     for index, spec in enumerate(specs):
-        before, after = ([Task.keep(outputs[index]) for outputs in side] for side in (wanted, got))
-        task = fit_task(spec, before, kinds.get(spec.name))
+        before, after = ([OutputKind.keep(outputs[index]) for outputs in side] for side in (wanted, got))
+        task = fit_kind(spec, before, kinds.get(spec.name))
         terms.append([task.terms(*pair)[LOSS] for pair in zip(before, after, strict=True)])
     return bootstrap(np.concatenate(terms, axis=1), worst_ratio)
