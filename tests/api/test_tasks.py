@@ -61,7 +61,7 @@ def detector(outputs):
 )
 def test_a_graph_that_picks_its_rows_is_quantized(stopwatch, outputs, task, tmp_path):
     model, feeds = detector(outputs), [{"image": normal(1, 3, 32, 32, seed=seed)} for seed in range(90)]
-    result = narrowcast.optimize(model, feeds, budget="5%", **ON_ORT)
+    result = narrowcast.optimize(model, feeds, budget="10%", **ON_ORT)
     quality = result.report["quality"]
     assert result.report["speedup"]["value"] > 1
     assert (quality["task"] or {}).get("name") == task

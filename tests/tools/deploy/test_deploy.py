@@ -424,7 +424,7 @@ def test_an_interrupted_replacement_leaves_the_old_deployment(tmp_path, monkeypa
         (built / "stage-1.onnx").write_text("new")
         monkeypatch.setattr(Path, "rename", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            write_deployment(folder, built, deployment, deployment)
+            write_deployment(folder, built, deployment, deployment, {})
         assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
 
