@@ -181,3 +181,14 @@ def test_a_report_lists_only_the_worst_classes(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[3].split()[:4] + lines[3].split()[-2:] == ["class", "57", "20", "100.00%", "3.00%", "ruined"]
     assert "90 more" in lines[-1]
+
+
+@pytest.mark.parametrize(("affordable", "read"), [(np.inf, 200), (150, 150), (10, 128)])
+def test_a_time_limit_shortens_the_final_check(tmp_path, affordable, read):
+    samples, model = Samples(numbered(600), tmp_path / "samples"), Function(lambda feeds: 1.0 + feeds["n"])
+    outputs = [TensorSpec("y", np.dtype(np.float32), None)]
+    comparison = Comparison(samples, outputs, lambda: model, {}, None, tmp_path / "outputs", Progress())
+    comparison.fit_kinds()
+    evaluator = Evaluator(comparison, Budget.parse("1%"), None, True, None, Progress())
+    evaluator.limit_samples(affordable)
+    assert evaluator.final_check(model).loss.samples == read

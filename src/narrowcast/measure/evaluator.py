@@ -55,13 +55,14 @@ class Evaluator:
         self._higher_is_better, self.metric, self._progress = higher_is_better, metric, progress
         self._samples = comparison.samples
         self.baseline: float | None = None
-        self._forecast_samples = _ESTIMATE_SAMPLES
+        self._most_samples, self._forecast_samples = _MOST_SAMPLES, _ESTIMATE_SAMPLES
         self.fed_rows: set[bytes] = set()
         """The digests of those that `evaluate` gave the float model."""
 
-    def limit_forecast(self, affordable: float) -> None:
-        """To about so many samples beside `evaluate`. Fewer widen its interval, so the search gets more careful."""
-        self._forecast_samples = int(np.clip(affordable, 2 * _QUICK_SAMPLES, _ESTIMATE_SAMPLES))
+    def limit_samples(self, affordable: float) -> None:
+        """To about so many for a score. Fewer widen its interval, so the search gets more careful."""
+        self._most_samples = int(np.clip(affordable, _STOPS[1], _MOST_SAMPLES))
+        self._forecast_samples = int(np.clip(affordable / 4, 2 * _QUICK_SAMPLES, _ESTIMATE_SAMPLES))
 
     def label_free(self) -> Evaluator:
         """One that holds the distance from the float model to the same budget."""
@@ -111,7 +112,7 @@ class Evaluator:
             count = self._forecast_samples if self.comparison.is_answer.any() else _QUICK_SAMPLES
             results = self._read_in_parts(candidate, search[:count], stage)
             return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=False), search, results)
-        indices, results, amount = search[:_MOST_SAMPLES], list[SampleResult](), self.budget.amount
+        indices, results, amount = search[: self._most_samples], list[SampleResult](), self.budget.amount
         for stop in _STOPS:
             results += self._read(candidate, indices[len(results) : stop], stage)
             quality = self._from_results(candidate, results)
@@ -126,7 +127,7 @@ class Evaluator:
     def final_check(self, candidate: Candidate) -> Quality:
         """On samples that the search did not use, if there are any."""
         indices = _unseen(self._samples.held_out or self._samples.search, candidate)
-        indices = indices[: self._forecast_samples if self.evaluate else _MOST_SAMPLES]
+        indices = indices[: self._forecast_samples if self.evaluate else self._most_samples]
         quality = self.check(candidate, indices, "Final check")
         if candidate.fit is None or quality.expected is None:
             return quality

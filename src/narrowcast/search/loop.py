@@ -107,7 +107,7 @@ class Search:
         """Whether the model could be prepared for quantizing."""
         testbed, goal, outcome, comparison = self._testbed, self._goal, self._outcome, self._evaluator.comparison
         seconds = self._clock.allowance(*((math.inf, 0.1) if goal.policy.at_face_value else (15, 0.025)))
-        self._evaluator.limit_forecast(self._clock.allowance(math.inf, 0.025) / self._sample_seconds)
+        self._evaluator.limit_samples(self._clock.allowance(math.inf, 0.1) / self._sample_seconds)
         count = min(int(np.clip(seconds / self._sample_seconds, *_CALIBRATION_SAMPLES)), len(comparison.samples.search))
         affordable = self._clock.allowance(15, 0.1) / self._sample_seconds
         opener = partial(testbed.open_file, goal.analysis_target)
