@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -119,12 +118,23 @@ def test_a_save_that_was_killed_is_undone_by_the_next_reader(folder, tmp_path, r
     assert contents(folder) == before
 
 
-@posix
-def test_sigterm_saves_the_best_so_far_as_ctrl_c_does(cli, folder, stopwatch):
-    stopwatch.milliseconds = lambda trial: os.kill(os.getpid(), signal.SIGTERM)
-    assert cli(*OPTIMIZE)[0] == 130
-    assert json.loads(Path("new/report.json").read_text())["interrupted"]
+TERMINATED_WHILE_TIMING = """
+import os, signal
+import narrowcast.search.testbed
+from narrowcast.cli.app import main
+narrowcast.search.testbed.time_interleaved = lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)
+try:
+    main()
+finally:
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+"""
+
+
+@posix
+def test_sigterm_saves_the_best_so_far_as_ctrl_c_does(folder, tmp_path):
+    """In a process of its own, where no library that another test loaded hears the signal."""
+    assert subprocess.run([sys.executable, "-c", TERMINATED_WHILE_TIMING, *OPTIMIZE], cwd=tmp_path).returncode == 130
+    assert json.loads((tmp_path / "new/report.json").read_text())["interrupted"]
 
 
 @posix
