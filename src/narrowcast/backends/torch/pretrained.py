@@ -12,6 +12,7 @@ from narrowcast.backends.torch.setup import silence_warnings
 from narrowcast.data import hub
 from narrowcast.data.options import DataOptions
 from narrowcast.data.readers.images import stated_size
+from narrowcast.data.readers.preprocessor import TIMM_SETTINGS
 from narrowcast.data.readers.reading import Reading
 from narrowcast.errors import InputError, brief
 
@@ -23,7 +24,7 @@ def load_pretrained(name: str) -> Any:
     import transformers
 
     source, revision = hub.pretrained_source(name)
-    is_timm = "pretrained_cfg" in Reading(lambda _: [], {}, name).config_beside(name, "config.json")
+    is_timm = TIMM_SETTINGS in Reading(lambda _: [], {}, name).config_beside(name, "config.json")
     if is_timm and not importlib.util.find_spec("timm"):
         raise InputError(f"{name} is a model of timm, which is not installed: pip install timm")
     shows_bars = transformers.logging.is_progress_bar_enabled()

@@ -18,7 +18,7 @@ from narrowcast.data.readers.reading import Medium, Reading, read_json
 from narrowcast.errors import InputError, brief
 
 PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
-_TIMM = "pretrained_cfg"
+TIMM_SETTINGS = "pretrained_cfg"
 _SECTIONS = {"images": ("image_processor",), "sound": ("feature_extractor", "audio_processor")}
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type", "audio_processor_type")
 
@@ -78,7 +78,9 @@ def find_preprocessor(reading: Reading, medium: Medium) -> Preprocessor | None:
             found = Preprocessor(medium, file.name, settings, stated)
             reading.preprocessor = asdict(found)
             return found
-    if medium == "images" and isinstance(settings := reading.config_beside(name, "config.json").get(_TIMM), dict):
+    if medium == "images" and isinstance(
+        settings := reading.config_beside(name, "config.json").get(TIMM_SETTINGS), dict
+    ):
         reading.preprocessor = asdict(found := Preprocessor(medium, "config.json", settings, "timm"))
         return found
     if given:

@@ -93,9 +93,9 @@ def _find_tags(content: str) -> tuple[str | None, int | None]:
 def _from_columns(content: str, path: Path) -> Iterator[tuple[list[str], list[str]]]:
     """A word on each line, and an empty line after each sentence."""
     separator, column = _find_tags(content)
-    rows = [_cells(line.strip(), separator) for line in io.StringIO(content)]
     if column is None:
         raise InputError(f"No column of {path} holds tags such as O and B-PER. Write a word and its tag on each line.")
+    rows = [_cells(line.strip(), separator) for line in io.StringIO(content)]
     is_numbered = all(
         len(cells) > 2 and cells[0].isdecimal() for cells in rows[:_HEAD_LINES] if _is_tagged(cells, column)
     )

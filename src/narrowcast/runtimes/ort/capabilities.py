@@ -48,10 +48,13 @@ class OrtCpu(Capabilities):
         fused = (*apart, "fuse_integer_attention")
         static = Recipe("qoperator", "qoperator", UINT8, rewrites=fused, options=options)
         static = replace(
-            static, recurrent=DYNAMIC_UINT8, no_kernel=(GRU, TRANSPOSED_CONV, UNROUNDED_CONV), gates="integer"
+            static,
+            recurrent=DYNAMIC_UINT8,
+            no_kernel=(GRU, TRANSPOSED_CONV, UNROUNDED_CONV),
+            gates="integer",
+            convs_as_matmuls=True,  # qdq rounds every result, which is faster where it will do
         )
         qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
-        static = replace(static, convs_as_matmuls=True)  # qdq rounds every result, which is faster where it will do
         return [
             static,
             replace(static, rewrites=apart, note="Q, K, V apart"),
