@@ -54,7 +54,7 @@ def _to_arrays(observations: Mapping[str, Observation]) -> Arrays:
 def _from_arrays(arrays: Arrays) -> dict[str, Observation]:
     return {
         tensor: Observation(
-            TensorStatistics(**{name: arrays[f"{number}.{name}"] for name in _STATISTICS}),
+            TensorStatistics(**{name: arrays[key] for name in _STATISTICS if (key := f"{number}.{name}") in arrays}),
             arrays[f"{number}.rows"],
             arrays[f"{number}.block_ranges"],
             float(arrays[f"{number}.rows_per_call"]),
