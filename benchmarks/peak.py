@@ -43,8 +43,8 @@ class WithOwnFeed(RemoteRunner):
         super().__init__(launch, Clock())
         self._feeds = feeds
 
-    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
-        return super()._time([self._feeds], seconds)
+    def _time(self, calls: Sequence[Feeds], seconds: float, warm_up: bool = True) -> list[float]:
+        return super()._time([self._feeds], seconds, warm_up)
 
 
 def open_float(file: Path) -> Runner:

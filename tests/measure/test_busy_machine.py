@@ -26,7 +26,7 @@ class Scripted(Runner):
     def __call__(self, feeds):
         return []
 
-    def _time(self, feeds, seconds):
+    def _time(self, feeds, seconds, warm_up):
         return [self._milliseconds() / 1000]
 
 

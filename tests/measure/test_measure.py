@@ -124,7 +124,7 @@ def test_a_race_cancels_drift_and_survives_a_failure():
         def __init__(self, seconds):
             self.seconds = seconds
 
-        def _time(self, feeds, seconds):
+        def _time(self, feeds, seconds, warm_up):
             if self.seconds is None:
                 raise TrialError("refused")
             runs.append(self)
@@ -134,3 +134,18 @@ def test_a_race_cancels_drift_and_survives_a_failure():
     result = time_interleaved(openers, {}, seconds=1000)
     assert result.failures == {"bad": "refused"}
     assert result.speedup("fast", over="slow").value == pytest.approx(3, rel=0.005)
+
+
+@pytest.mark.parametrize(("seconds", "calls", "made"), [(0.01, 1, 15), (1, 1, 7), (0.01, 3, 19), (1, 3, 15)])
+def test_slow_calls_are_warmed_up_only_once(seconds, calls, made):
+    counts = []
+
+    class Counted(Runner):
+        model = __call__ = None
+
+        def _time_calls(self, batches, warmup, calls, _):
+            counts.append(warmup + calls)
+            return [seconds] * calls
+
+    assert time_interleaved({"only": Counted}, [{}] * calls, 0).latency("only").value == pytest.approx(1000 * seconds)
+    assert sum(counts) == made

@@ -11,8 +11,8 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.data.stacking import Stacker
 
 _CALLS = 6
-_SLOW_CALLS = 3
-_SLOW_SECONDS = 0.05
+_FEWER_CALLS = {0.05: 3, 0.5: 2}
+"""By the seconds that a typical call takes, at least."""
 _MOST_BATCHES = 24
 
 
@@ -28,12 +28,12 @@ def spread(sizes: Sequence[tuple[int, int]], count: int) -> list[int]:
 
 def timed_samples(samples: Samples) -> list[int]:
     """Those that may be timed one by one, however slow the model proves to be."""
-    return sorted({*spread(samples.sizes, _CALLS), *spread(samples.sizes, _SLOW_CALLS)})
+    return sorted({index for count in (_CALLS, *_FEWER_CALLS.values()) for index in spread(samples.sizes, count)})
 
 
 def served_calls(samples: Samples, inputs: Sequence[TensorSpec], batch: int | None, seconds: float) -> list[Feeds]:
     """In the order to run them, for a model whose typical call takes `seconds`. Empty if that call stands for all."""
-    count = _SLOW_CALLS if seconds > _SLOW_SECONDS else _CALLS
+    count = min((count for least, count in _FEWER_CALLS.items() if seconds > least), default=_CALLS)
     if samples.stacker and len(set(samples.sizes)) > 1:
         return _batches(samples, samples.stacker, count)
     return [serving_feed(samples[index].feeds, inputs, batch, {}) for index in spread(samples.sizes, count)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -19,7 +20,9 @@ from narrowcast.runtimes.runner import Runner, Wrapper
 Key = TypeVar("Key")
 
 _RUN_SECONDS = 0.03
-_FEWEST_ROUNDS = 4
+_SLOW_SECONDS = 0.1
+"""A call that takes this long refills the processor's caches many times, so nothing is gained by warming them."""
+_FEWEST_ROUNDS, _FEWEST_OVER_LOADS = 4, 6
 _MOST_ROUNDS = 40
 _FEWEST_QUIET = 0.1
 _PACE_PERCENTILE = 10
@@ -78,19 +81,22 @@ def time_interleaved(
     quiet: list[dict[Key, float]] = []
     disturbed: list[dict[Key, float]] = []
     failures: dict[Key, str] = {}
+    fewest = min(math.ceil(_FEWEST_OVER_LOADS / loads), _FEWEST_ROUNDS)
     for _ in range(loads):
         with ExitStack() as stack:
-            runners = {}
+            runners, shortest = {}, math.inf
             for key in openers.keys() - failures.keys():
                 try:
                     runners[key] = stack.enter_context(openers[key]())
-                    runners[key]._time(calls, _RUN_SECONDS)  # the first calls allocate and compile
+                    # The first calls allocate and compile.
+                    shortest = min(shortest, *runners[key]._time(calls, _RUN_SECONDS, len(calls) == 1))
                 except TrialError as error:
                     failures[key] = str(error)
             contention, order = Contention(threads), list(openers)
             counted, left = 0, seconds / loads
-            while counted < _MOST_ROUNDS and (counted < _FEWEST_ROUNDS or left > 0):
-                started, times = time.monotonic(), _round(runners, order, calls, failures)
+            while counted < _MOST_ROUNDS and (counted < fewest or left > 0):
+                started = time.monotonic()
+                times = _round(runners, order, calls, shortest < _SLOW_SECONDS, failures)
                 is_busy, took = contention.was_busy(), time.monotonic() - started
                 (disturbed if is_busy else quiet).append(times)
                 if is_busy and patience > 0:
@@ -106,12 +112,12 @@ def time_interleaved(
 
 
 def _round(
-    runners: Mapping[Key, Runner], order: list[Key], calls: Sequence[Feeds], failures: dict[Key, str]
+    runners: Mapping[Key, Runner], order: list[Key], calls: Sequence[Feeds], warm_up: bool, failures: dict[Key, str]
 ) -> dict[Key, float]:
     times = {}
     for key in (key for key in order if key not in failures):
         try:
-            durations = runners[key]._time(calls, _RUN_SECONDS)
+            durations = runners[key]._time(calls, _RUN_SECONDS, warm_up)
             each = [np.median(durations[place :: len(calls)]) for place in range(len(calls))]
             times[key] = 1000 * float(np.mean(each))
         except TrialError as error:

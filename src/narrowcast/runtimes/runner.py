@@ -65,9 +65,9 @@ class Runner(ABC):
         """`work`, which calls this Runner, for each item in order. One that has several workers does many at once."""
         return map(work, items)
 
-    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
-        """How long each call takes, going round `calls` at least once, after a call that warms the caches."""
-        return self._time_calls(calls, 1, max(len(calls), 2), seconds)
+    def _time(self, calls: Sequence[Feeds], seconds: float, warm_up: bool = True) -> list[float]:
+        """How long each call takes, going round `calls` at least once."""
+        return self._time_calls(calls, int(warm_up), max(len(calls), 1 + warm_up), seconds)
 
     def _time_calls(self, batches: Sequence[Feeds], warmup: int, calls: int, seconds: float) -> list[float]:
         """The one timer. After `warmup` calls it goes round `batches`, for at least `calls` calls and `seconds`."""
@@ -106,8 +106,8 @@ class Wrapper(Runner):
 class Borrowed(Wrapper):
     """It is timed where the model runs, without the way to its worker."""
 
-    def _time(self, calls: Sequence[Feeds], seconds: float) -> list[float]:
-        return self._runner._time(calls, seconds)
+    def _time(self, calls: Sequence[Feeds], seconds: float, warm_up: bool = True) -> list[float]:
+        return self._runner._time(calls, seconds, warm_up)
 
 
 def _wait_until_idle() -> None:
