@@ -30,6 +30,13 @@ def test_ctc_counts_words_and_not_frames(tmp_path):
     assert loss_of(task, FEEDS, own, frames("_AAAAB||B__"), EXPECTED) == pytest.approx(0.5, rel=1e-3)
 
 
+def test_a_word_is_expected_to_be_lost_only_once(tmp_path):
+    own = frames("ABAB|ABAB")
+    task = guess_task(clues_of(FEEDS, own, tmp_path, FILES))
+    assert loss_of(task, FEEDS, own, frames("A_A_|ABAB"), EXPECTED) == pytest.approx(0.5, rel=1e-3)
+    assert loss_of(task, FEEDS, own, frames("A_A_|A_AB"), EXPECTED) == pytest.approx(1, rel=1e-3)
+
+
 def tones(*lengths, phase=0.0):
     """Each tone has its own pitch, and lasts so many frames."""
     steps = np.repeat(0.1 * np.arange(1, len(lengths) + 1), 256 * np.array(lengths))

@@ -71,11 +71,19 @@ class Ctc(Task):
         for own, other in zip(reference.astype(float), output.astype(float), strict=True):
             said, heard = words_of(self._text(own)), words_of(self._text(other))
             regret = np.sum(np.exp(own.max(axis=1)) - np.exp(own[np.arange(len(own)), other.argmax(axis=1)]))
-            silent, words = self._silent_tokens(own.argmax(axis=1), own.shape[1]), max(len(said), 1)
-            expected = NearMisses.of(_merge(own, silent), _merge(other, silent)).loss()[0]
+            best = own.argmax(axis=1)
+            silent, words = self._silent_tokens(best, own.shape[1]), max(len(said), 1)
+            expected = NearMisses.of(_merge(own, silent), _merge(other, silent)).runs_lost(self._word_starts(best))
             lost = min(regret, word_errors(heard, said))
             terms[:, 0] += (lost, words), (expected, words), NearMisses.of(own, other).output_error()
         return terms, 0
+
+    def _word_starts(self, best: np.ndarray) -> np.ndarray:
+        """The first frame of each word, or of the gap before it."""
+        tokens = set(best.tolist()) - {self.blank}
+        if self.spellings:
+            tokens = {token for token in tokens if len(words_of(f"a{self.spellings.get(token, '')}a")) > 1}
+        return np.union1d([0], np.flatnonzero(np.isin(best, list(tokens)) & (np.diff(best, prepend=-1) != 0)))
 
     def _silent_tokens(self, best: np.ndarray, count: int) -> np.ndarray:
         """[frames, tokens]: those that add nothing to the text, between the frames before and after."""

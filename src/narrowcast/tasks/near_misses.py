@@ -59,6 +59,16 @@ class NearMisses:
         )
         return best - chosen, best
 
+    def runs_lost(self, starts: np.ndarray) -> float:
+        """The same for answers that are runs of rows, each of which must be right. `starts` are their first rows."""
+        chances = log_probabilities(self.nearby)
+
+        def right(scores: np.ndarray) -> float:
+            picked = np.take_along_axis(chances, scores.argmax(axis=-1)[..., None], -1)
+            return float(np.exp(np.add.reduceat(picked, starts, axis=1)).sum() / len(chances))
+
+        return right(self.nearby) - right(self.nearby + self.error)
+
     def output_error(self) -> tuple[float, float]:
         return np.sum(np.exp(self.top / 2) * self.error**2), np.sum(np.exp(self.top / 2))
 
