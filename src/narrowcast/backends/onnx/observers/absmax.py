@@ -37,16 +37,15 @@ class AbsMaxObserver:
         return {self._names[index]: float(largest[index]) for index in np.argsort(largest)}
 
     def _observe(self, graph: ir.Graph) -> list[ir.Value]:
-        nodes = tuple(graph)
-        absmax = [self._observe_value(value) for value in graph.inputs if is_f32(value)]
-        for node in nodes:
+        absmax = []
+        for node in reversed(tuple(graph)):  # so that each tensor is read, and freed, as soon as it is made
             absmax += [self._observe_value(value) for value in node.outputs if value.name and is_f32(value)]
             if is_op(node, *MEANS) and is_f32(node.outputs[0]):
                 mean = self._observe_value(node.outputs[0], sum_of(node))
                 absmax.append(self._editor.op("Mul", "absmax_sum", mean, self._terms(node)))
             elif is_op(node, "If", "Loop", "Scan"):
                 absmax.append(self._observe_bodies(node))
-        return absmax
+        return [*absmax, *(self._observe_value(value) for value in graph.inputs if is_f32(value))]
 
     def _observe_value(self, value: ir.Value, name: str | None = None) -> ir.Value:
         op = self._editor.op

@@ -42,7 +42,8 @@ class _ObserverWriter:
                     found |= self._out_of_if(node, inner) if is_op(node, "If") else self._out_of_loop(node, inner[0])
             values = (*graph.inputs, *graph.initializers.values(), *(value for n in graph for value in n.outputs))
             observed = {str(value.name): value for value in values if value.name in self._tensors}
-            return found | {name: self._summary(value) for name, value in observed.items()}
+            # ONNX Runtime works towards the last node first. In the other order, every tensor would wait in memory.
+            return found | {name: self._summary(value) for name, value in reversed(observed.items())}
 
     def _op(self, op: str, *inputs: ir.Value, **attributes: object) -> ir.Value:
         return self._editor.op(op, "observer", *inputs, **attributes)
