@@ -1,4 +1,4 @@
-"""The rewrites that follow quantizing: a sliced query, ONNX's own Attention, and GELU as SiLU."""
+"""The rewrites that follow quantizing: a sliced query, ONNX's own Attention, GELU as SiLU, and scales apart."""
 
 import re
 from dataclasses import replace
@@ -9,6 +9,7 @@ import pytest
 
 from narrowcast.backends.onnx.passes.attention import fuse_attention
 from narrowcast.backends.onnx.passes.slices import slice_queries
+from narrowcast.quantization.recipe import SCALES_APART
 from narrowcast.runtimes.ort.standard_attention import standardize_attention
 from narrowcast.runtimes.registry import TARGETS
 
@@ -19,6 +20,8 @@ from graphs import (
     assert_same,
     dense,
     error_energy,
+    mlp,
+    mlp_feeds,
     normal,
     ops,
     parse,
@@ -214,3 +217,14 @@ def test_gelu_stays_exact_where_its_factors_cannot_fold(outputs, family, tmp_pat
 
 def test_the_first_recipe_keeps_gelu_exact():
     assert "approximate_gelu" not in recipes_of(ORT)[0].rewrites
+
+
+def test_scales_leave_the_kernel_and_the_results_stay(tmp_path):
+    calibrated = Calibrated(mlp(), feeds := mlp_feeds(32), tmp_path)
+    plan = calibrated.plan(ORT, recipe_of(ORT, "dynamic"))
+    inside, apart = (calibrated.build(ORT, replace(plan, rewrites=rewrites)) for rewrites in ((), (SCALES_APART,)))
+    graph = onnx.load(apart).graph
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    assert [shapes[node.input[2]] for node in graph.node if node.op_type == "DynamicQuantizeMatMul"] == [[]] * 3
+    for feed in feeds[:4]:
+        np.testing.assert_allclose(run(apart, feed)[0], run(inside, feed)[0], rtol=1e-4, atol=1e-5)

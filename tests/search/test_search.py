@@ -290,7 +290,7 @@ def test_short_of_time_the_likeliest_recipe_is_checked_before_another_is_built(s
 
     monkeypatch.setattr(Clock, "elapsed", property(lambda self: now[0]))
     monkeypatch.setattr(testbed.Testbed, "add", slow_add)
-    monkeypatch.setattr("narrowcast.search.loop._TIGHT_CALLS", np.inf)
+    monkeypatch.setattr("narrowcast.search.base._TIGHT_CALLS", np.inf)
     report = narrowcast.optimize(mlp(), mlp_feeds(60), targets="ort-cpu", time_limit=60).report
     assert chosen_name(report) == "int8 qoperator"
     assert len(built) == 3, "it went on until the time was up"

@@ -25,8 +25,8 @@ from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.generation.manifest import DECODER, ENCODER
 from narrowcast.runtimes.generation.runtime import generating
 from narrowcast.runtimes.target import Target
+from narrowcast.search.base import Search
 from narrowcast.search.generation import GenerationSearch, Graphs
-from narrowcast.search.loop import Search
 from narrowcast.search.outcome import Outcome
 from narrowcast.store.report import GenerationRecord
 from narrowcast.store.workdir import Workdir

@@ -29,10 +29,11 @@ from narrowcast.quantization.quantizer import Quantizer
 from narrowcast.report.evidence import RankLayers
 from narrowcast.report.sensitivity import rank_layers
 from narrowcast.runtimes.target import Target
+from narrowcast.search.base import Search
 from narrowcast.search.candidates import add_original, analysis_target, open_baseline
 from narrowcast.search.cluster_scoring import ClusterScoring
 from narrowcast.search.data_dependent import leave_out_bad_samples, spread_by_time
-from narrowcast.search.loop import Search
+from narrowcast.search.loop import QueueSearch
 from narrowcast.search.outcome import Goal, Outcome
 from narrowcast.search.recipes import filter_by_pins, gather_recipes
 from narrowcast.search.replay import Replay
@@ -145,7 +146,7 @@ class Job:
 
     def _search(self) -> Search:
         assert self.evaluator is not None
-        return Search(self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds)
+        return QueueSearch(self.testbed, self.evaluator, self._goal, self._baseline, self._sample_seconds)
 
     def _typical_call(self, samples: Samples, serving: Serving) -> Feeds:
         network = self.model.network

@@ -12,6 +12,8 @@ from narrowcast.quantization.plan import Form
 Occasion = Literal["always", "few rows", "size", "request"]
 """When a search tries a recipe that was not asked for. One for few rows also serves the size objective."""
 
+SCALES_APART = "scale_columns_apart"
+"""A rewrite for int8 MatMuls with few rows, such as a decoder's."""
 WIDE_GROUPS = Format.parse("int8/gall")
 _FORMATS: dict[str, tuple[Format, Occasion]] = {
     "w4": (Format.parse("int4/g32"), "few rows"),

@@ -12,7 +12,7 @@ from narrowcast.data.samples import Samples
 from narrowcast.data.spread import timed_samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.quantization.plan import Plan
-from narrowcast.quantization.recipe import Recipe
+from narrowcast.quantization.recipe import SCALES_APART, Recipe
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.target import Target
 from narrowcast.search.fallback import Fallback
@@ -83,6 +83,7 @@ def add_recipe(testbed: Testbed, target: Target, recipe: Recipe) -> tuple[Trial,
     if recipe.activations is not None and not plan.integer_layers:
         return None
     has_attention = any(layer.type.in_attention for layer in testbed.network.layers())
-    recipe = recipe if has_attention or recipe.lean or recipe.row_scales == "always" else replace(recipe, note="")
+    if not (has_attention or recipe.lean or recipe.row_scales == "always" or SCALES_APART in recipe.rewrites):
+        recipe = replace(recipe, note="")
     trial = testbed.add(str(recipe), target, plan)
     return (trial, Fallback(recipe, plan)) if trial else None

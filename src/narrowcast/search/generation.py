@@ -16,7 +16,7 @@ import numpy as np
 from narrowcast.data.drivers.script import SCORED, WITH_TEXT, text_name
 from narrowcast.data.samples import Sample
 from narrowcast.errors import EvaluatorError, TrialError
-from narrowcast.formats.format import DYNAMIC_UINT8, F32, INT8_WEIGHTS, PAIRED_WEIGHTS, Format
+from narrowcast.formats.format import F32, Format
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.quantization.generation import (
     CACHES,
@@ -25,18 +25,17 @@ from narrowcast.quantization.generation import (
     SHORT_WINDOWS,
     SHORTLISTS,
     Abilities,
-    join_plans,
     rotation_of,
 )
-from narrowcast.quantization.layer import INPUT, WEIGHT, Layer, Site
 from narrowcast.quantization.methods.awq import Awq
 from narrowcast.quantization.methods.settings import CACHE, SHORTLIST, WINDOW
-from narrowcast.quantization.plan import Choice, Form, Plan
-from narrowcast.quantization.recipe import Recipe
+from narrowcast.quantization.plan import Choice, Plan
+from narrowcast.quantization.recipe import SCALES_APART, Recipe
 from narrowcast.runtimes.target import Target
+from narrowcast.search.base import Search
 from narrowcast.search.checks import score_float
 from narrowcast.search.fallback import Fallback
-from narrowcast.search.loop import Search
+from narrowcast.search.generation_state import Part, State
 from narrowcast.search.outcome import Goal
 from narrowcast.search.recipes import Offer, list_recipes
 from narrowcast.search.sensitivity import Unit
@@ -66,65 +65,13 @@ class Graphs:
     abilities: Abilities
 
 
-@dataclass(frozen=True)
-class _Part:
-    """What was chosen for one graph."""
-
-    target: Target
-    recipe: Recipe
-    plan: Plan
-    words: tuple[str, ...]
-
-    def rewritten(self, rewrite: str, words: str, instead_of: Collection[str] = ()) -> _Part:
-        kept = [name for name in self.plan.rewrites if name not in instead_of]
-        said = [word for word in self.words if word.replace(" ", "_") not in instead_of]
-        return replace(self, plan=replace(self.plan, rewrites=(*kept, rewrite)), words=(*said, words))
-
-    def with_layers(self, other: Plan, layers: Collection[str]) -> _Part:
-        choices = tuple((site, other.at(*site) if site.layer in layers else own) for site, own in self.plan.choices)
-        return replace(self, plan=replace(self.plan, choices=choices))
-
-    def in_columns(self, layers: Sequence[Layer], form: Form, weights: Format, rotation: str) -> _Part:
-        """Its weights in groups get one scale for each column, and their inputs one range for each call."""
-        choices, reason = dict(self.plan.choices), "the recipe without groups"
-        free = self.plan.widenable_layers
-        for layer in (layer for layer in layers if layer.name in free):
-            own, format = self.plan.at(layer.name, WEIGHT), weights if layer.type.multiplies else INT8_WEIGHTS
-            if own.format.in_groups:
-                methods = tuple(applied for applied in own.methods if applied.method.fits(layer, WEIGHT, format))
-                choices[Site(layer.name, WEIGHT)] = Choice(format, methods, reason)
-            if own.format.in_groups and layer.type.multiplies:
-                choices[Site(layer.name, INPUT)] = Choice(DYNAMIC_UINT8, reason=reason)
-        plan = Plan(form, (*self.plan.rewrites, rotation), self.plan.options, tuple(choices.items()))
-        return replace(self, plan=plan, words=("int8 dynamic", rotation.replace("_", " "), *self.words[1:]))
-
-
-@dataclass(frozen=True)
-class _State:
-    decoder: _Part
-    encoder: _Part | None
-
-    @property
-    def plan(self) -> Plan:
-        if self.encoder is None:
-            return self.decoder.plan
-        return join_plans(self.decoder.plan, self.encoder.plan, self.encoder.target.name)
-
-    def __str__(self) -> str:
-        decoder = ", ".join(self.decoder.words)
-        if (encoder := self.encoder) is None:
-            return decoder
-        elsewhere = "" if encoder.target.name == self.decoder.target.name else f" on {encoder.target.name}"
-        return f"encoder {', '.join(encoder.words)}{elsewhere}; decoder {decoder}"
-
-
 def _without_awq(choice: Choice) -> Choice:
     """A rotation's pass has balanced the channels already."""
     return replace(choice, methods=tuple(applied for applied in choice.methods if not isinstance(applied.method, Awq)))
 
 
 class GenerationSearch(Search):
-    _state: _State
+    _state: State
 
     def __init__(
         self,
@@ -152,7 +99,7 @@ class GenerationSearch(Search):
             return
         target, encoder = self._goal.recipes[0][0], self.graphs.encoder_layers
         plain = next(recipe for recipe in list_recipes(target, portable=True) if recipe.family == "f32")
-        self._state = _State(
+        self._state = State(
             self._decoder(target, plain), None if encoder is None else self._part(target, plain, encoder)
         )
         for step in (
@@ -174,12 +121,12 @@ class GenerationSearch(Search):
             self._testbed.time([self._baseline], 1.0)
         self._confirm()
 
-    def _part(self, target: Target, recipe: Recipe, layers: Collection[str]) -> _Part:
+    def _part(self, target: Target, recipe: Recipe, layers: Collection[str]) -> Part:
         with self._testbed.context.progress.stage(f"Choosing the methods: {recipe}"):
             plan = self._quantizer.plan(recipe, target.capabilities, self._clock, layers)
-        return _Part(target, recipe, plan, (str(recipe),))
+        return Part(target, recipe, plan, (str(recipe),))
 
-    def _decoder(self, target: Target, recipe: Recipe) -> _Part:
+    def _decoder(self, target: Target, recipe: Recipe) -> Part:
         part = self._part(target, recipe, self.graphs.decoder_layers)
         return replace(part, plan=replace(part.plan, rewrites=(*part.plan.rewrites, LAST_LOGITS)))
 
@@ -191,12 +138,12 @@ class GenerationSearch(Search):
     def _allows(self, method: str) -> bool:
         return self._quantizer.rules.methods.less_work.get(method, True)
 
-    def _try(self, states: Sequence[_State]) -> Mapping[_State, float]:
+    def _try(self, states: Sequence[State]) -> Mapping[State, float]:
         """Keeps the best that beats the last one kept and is in budget. Returns the excess of each that was scored."""
         testbed, last, cost = self._testbed, self._kept[-1], self._objective.cost
         built = {t: state for state in states if (t := testbed.add(str(state), state.decoder.target, state.plan))}
-        self._enqueue(list(built), self._seconds(_TIMING_SECONDS, 0.03), beside=last)
-        excesses: dict[_State, float] = {}
+        self._measure_costs(list(built), self._seconds(_TIMING_SECONDS, 0.03), beside=last)
+        excesses: dict[State, float] = {}
         for trial in sorted((trial for trial in built if trial.status != "failed" and trial.latency), key=cost):
             if self._objective.tie * cost(trial) >= cost(last):
                 trial.status, trial.note = "no faster", f"it is no better than {last.name}"
@@ -269,7 +216,7 @@ class GenerationSearch(Search):
                 kinds.setdefault((target.name, is_int8 or recipe.family), (target, self._guard_tails(target, recipe)))
         state = self._state
 
-        def with_encoder(target: Target, recipe: Recipe) -> _State:
+        def with_encoder(target: Target, recipe: Recipe) -> State:
             assert state.encoder is not None
             part = self._part(target, recipe, layers)
             for name in {*state.encoder.plan.rewrites} & {*SHORT_WINDOWS.values()}:
@@ -285,11 +232,11 @@ class GenerationSearch(Search):
         """The plain int8 kernel has fewer scales to read, and may be far faster on a prompt."""
         state, decoder = self._state, self._state.decoder
         offers = (recipe for target, recipe in self._recipes_of("dynamic") if target.name == decoder.target.name)
-        if decoder.recipe.family != "w8" or (recipe := next(offers, None)) is None:
+        recipe = next((recipe for recipe in offers if SCALES_APART in recipe.rewrites), None)
+        if decoder.recipe.family != "w8" or recipe is None:
             return
-        weights = PAIRED_WEIGHTS if recipe.pairs else decoder.target.capabilities.weight_format
         for rotation in ROTATIONS.values():
-            part = decoder.in_columns(self._quantizer.planner.layers, recipe.form, weights, rotation)
+            part = decoder.in_columns(self._quantizer.planner.layers, recipe, rotation)
             if not (scored := self._try([replace(state, decoder=part)])):
                 return
             if min(scored.values()) <= 1:

@@ -8,32 +8,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from narrowcast.errors import EvaluatorError, TrialError, brief
-from narrowcast.measure.estimate import Estimate
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.progress import OutOfTime
 from narrowcast.quantization.layer import OUTPUT
 from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.target import Target
-from narrowcast.search.calibration import RecordedCalibration
+from narrowcast.search.base import Search
 from narrowcast.search.candidates import add_original, add_recipe
-from narrowcast.search.checks import Checks, score_float
+from narrowcast.search.checks import score_float
 from narrowcast.search.climb import Climber
-from narrowcast.search.fallback import Fallback, FallbackPlanner
+from narrowcast.search.fallback import Fallback
 from narrowcast.search.float_runs import measure_savings
 from narrowcast.search.less_work import LessWork
 from narrowcast.search.objective import TIE
 from narrowcast.search.offers import Offers
-from narrowcast.search.outcome import Goal, Outcome
-from narrowcast.search.padding import skip_padding
+from narrowcast.search.outcome import Goal
 from narrowcast.search.recipes import find_occasions
-from narrowcast.search.sensitivity import share_of_bits
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial, milliseconds
 from narrowcast.store.journal import stop_if_disk_full
@@ -41,10 +37,8 @@ from narrowcast.store.journal import stop_if_disk_full
 _CONTENDER = 1.12
 _MOST_FALLBACKS = 10
 _FAR_OVER = 3
-_TIGHT_CALLS = 10_000
 _AMPLE_TIME = 4
 """With this many times as long to go as has gone, a search need not hurry."""
-_CALIBRATION_SAMPLES, _OVERFLOW_SAMPLES = (16, 256), (16, 64)
 # Another runtime, or a tidier graph, is not this much faster than the original at the same precision.
 _FLOAT_REACH = 2.0
 _MIX_REACH = 1.2
@@ -52,47 +46,18 @@ _MIX_REACH = 1.2
 _FEWEST_TO_MIX = 16
 
 
-class Search:
+class QueueSearch(Search):
     def __init__(
         self, testbed: Testbed, evaluator: Evaluator, goal: Goal, baseline: Trial, sample_seconds: float
     ) -> None:
-        self._testbed, self._evaluator, self._goal, self._clock = testbed, evaluator, goal, testbed.context.clock
-        self._baseline, self._sample_seconds = baseline, sample_seconds
-        self._objective, self._quantizer = goal.objective, testbed.quantizer
-        self._outcome = Outcome(baseline, baseline, Estimate(1.0) if goal.objective.timed else None)
-        self._fallbacks: dict[Trial, Fallback] = {}
+        super().__init__(testbed, evaluator, goal, baseline, sample_seconds)
         self._parents: dict[Trial, Trial] = {}
-        self._checks = Checks(testbed, evaluator, self._outcome, goal)
         self._offers = Offers(())
         self._queue: list[Trial] = []
-        self._excesses: dict[Trial, float] = {}
         self._deferred: list[tuple[Target, Recipe]] = []
         self._last_resorts: list[tuple[Target, Recipe]] = []
         self._row_scaled: set[str] = set()
-        self._fallback_planner: FallbackPlanner | None = None
         self._scoring_seconds = 0.0
-
-    def run(self) -> Outcome:
-        outcome = self._outcome
-        try:
-            # Under a tight limit, loading the float model again and again would take a fifth of the time.
-            is_tight = self._clock.limit < _TIGHT_CALLS * self._sample_seconds and not self._goal.policy.at_face_value
-            with self._testbed.keeping_open(self._baseline) if is_tight else nullcontext():
-                self._search()
-        except OutOfTime:
-            outcome.ending = "out of time"
-        except KeyboardInterrupt:
-            outcome.ending = "interrupted"  # the caller raises it again, with the result
-        self._explain_unscored()
-        outcome.winner.status = "chosen"
-        if self._fallback_planner:
-            fallback = (
-                self._fallbacks.get(outcome.unfitted or outcome.winner)
-                if outcome.winner.plan.widenable_layers
-                else None
-            )
-            outcome.sensitivity = self._fallback_planner.sensitivity(fallback)
-        return outcome
 
     def _search(self) -> None:
         score_float(self._testbed, self._evaluator, self._outcome, notes_rows=not self._goal.policy.at_face_value)
@@ -102,42 +67,6 @@ class Search:
             self._decide_again_if_quiet()
             self._leave_work_out()
             self._score_second_choices()
-
-    def _calibrate(self) -> bool:
-        """Whether the model could be prepared for quantizing."""
-        testbed, goal, outcome, comparison = self._testbed, self._goal, self._outcome, self._evaluator.comparison
-        seconds = self._clock.allowance(*((math.inf, 0.1) if goal.policy.at_face_value else (15, 0.025)))
-        self._evaluator.limit_samples(self._clock.allowance(math.inf, 0.1) / self._sample_seconds)
-        count = min(int(np.clip(seconds / self._sample_seconds, *_CALIBRATION_SAMPLES)), len(comparison.samples.search))
-        affordable = self._clock.allowance(15, 0.1) / self._sample_seconds
-        opener = partial(testbed.open_file, goal.analysis_target)
-        counts = count, int(np.clip(affordable, *_OVERFLOW_SAMPLES))
-        calibration = RecordedCalibration(
-            comparison.samples,
-            opener,
-            testbed.context.progress,
-            *counts,
-            testbed.journal,
-            goal.analysis_target.name,
-            comparison,
-        )
-        try:
-            with testbed.context.progress.stage("Preparing the graph"):
-                targets = [target for target, _ in goal.recipes]
-                if not goal.policy.at_face_value and (note := skip_padding(testbed, self._evaluator, targets)):
-                    outcome.warnings.append(note)
-                ranges = any(recipe.activations for _, recipe in goal.recipes)
-                self._quantizer.calibrate(calibration, ranges)
-            self._fallback_planner = FallbackPlanner(testbed, comparison, opener, affordable, goal.objective)
-        except TrialError as error:
-            stop_if_disk_full(error)
-            outcome.ending = "unprepared"
-            outcome.warnings.append(f"The model could not be prepared for quantizing: {error}")
-            if goal.objective.timed:
-                testbed.time([self._baseline], 1.0)
-            return False
-        outcome.layers, outcome.calibration_samples = testbed.network.layers(), count if ranges else 0
-        return True
 
     def _add_first_recipes(self) -> None:
         testbed, recipes, objective = self._testbed, self._goal.recipes, self._objective
@@ -178,18 +107,10 @@ class Search:
     def _is_unopposed(self) -> bool:
         return self._goal.policy.must_quantize and self._outcome.winner is self._baseline
 
-    def _guard_tails(self, target: Target, recipe: Recipe) -> Recipe:
-        free = target.capabilities.takes_row_scales and not self._goal.policy.at_face_value and not recipe.weights
-        return replace(recipe, row_scales="heavy tails") if free and recipe.activations else recipe
-
     def _by_the_clock(self, question: object, answer: bool) -> bool:
         """A resumed search reaches this point sooner, but must turn the same way to meet its stored measurements."""
         limit = self._clock.limit
         return answer if math.isinf(limit) else self._testbed.steer("clock", [question, float(limit)], answer)
-
-    def _seconds(self, seconds: float, share: float) -> float:
-        """For a group. Small models need less, as each run holds more calls."""
-        return self._clock.allowance(seconds * min(max(self._sample_seconds / 0.01, 0.2), 1.0), share)
 
     def _add(self, recipes: Sequence[tuple[Target, Recipe]], untimed: list[Trial]) -> None:
         for offer in recipes:
@@ -200,13 +121,8 @@ class Search:
         self._enqueue(untimed, self._seconds(3, 0.03))
 
     def _enqueue(self, trials: Sequence[Trial], seconds: float, beside: Trial | None = None) -> None:
-        new, planner = [trial for trial in trials if trial is not self._baseline], self._quantizer.planner
-        for trial in new:
-            trial.unseen_share = planner.unseen_share(trial.plan)
-            trial.width = share_of_bits(trial.plan, planner.layers, planner.observations)
-        if self._objective.timed:
-            self._testbed.time_new(trials, seconds, beside=beside)
-        self._queue += new
+        self._measure_costs(trials, seconds, beside)
+        self._queue += [trial for trial in trials if trial is not self._baseline]
 
     def _add_floats(self) -> None:
         """Full-precision candidates, left until nothing quantized is clearly out of their reach."""
@@ -338,6 +254,8 @@ class Search:
             return
         if excess > _FAR_OVER and self._has_finer_form(fallback.recipe):
             return
+        if any(_rounds_alike(trial, parent) for parent in self._parents.values()):  # which was no slower
+            return
         if not fallback.widened:  # its layers are ranked on the samples that it failed on
             self._fallbacks[trial] = fallback = replace(fallback, evidence=tuple(self._checks.evidence.get(trial, ())))
         try:
@@ -439,9 +357,7 @@ class Search:
             if trial.status == "in budget" and (self._outcome.winner is self._baseline or not is_faster):
                 trial.status, trial.note = "no faster", "in budget, but no better than the float model"
 
-    def _explain_unscored(self) -> None:
-        for trial in self._testbed.trials:
-            timed = trial.latency and self._baseline.latency
-            ratio = milliseconds(trial) / milliseconds(self._baseline) if timed else 1.0
-            if trial.status == "not scored" and not trial.note and ratio > TIE:
-                trial.note = f"slower than the original: it took {ratio:.2f} times as long"
+
+def _rounds_alike(one: Trial, other: Trial) -> bool:
+    """They differ only in their rewrites."""
+    return one.target == other.target and replace(one.plan, rewrites=()) == replace(other.plan, rewrites=())

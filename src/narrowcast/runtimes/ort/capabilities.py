@@ -11,7 +11,7 @@ from narrowcast.formats.format import BF16, DYNAMIC_UINT8, UINT8, Format
 from narrowcast.quantization.capabilities import Capabilities, Options
 from narrowcast.quantization.layer import GRU, LSTM, TRANSPOSED_CONV, UNROUNDED_CONV
 from narrowcast.quantization.passes import Pass
-from narrowcast.quantization.recipe import Recipe
+from narrowcast.quantization.recipe import SCALES_APART, Recipe
 from narrowcast.runtimes.device import DeviceCapabilities
 from narrowcast.runtimes.ort.providers import OrtProvider
 from narrowcast.runtimes.ort.runtime import OrtRuntime
@@ -54,13 +54,15 @@ class OrtCpu(Capabilities):
             gates="integer",
             convs_as_matmuls=True,  # qdq rounds every result, which is faster where it will do
         )
+        dynamic = replace(static, family="dynamic", activations=DYNAMIC_UINT8)
         qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
         return [
             static,
             replace(static, rewrites=apart, note="Q, K, V apart"),
             replace(static, lean=True, rewrites=(*fused, "approximate_gelu"), note="lean"),
-            replace(static, family="dynamic", activations=DYNAMIC_UINT8),
+            dynamic,
             replace(qdq, no_kernel=(LSTM, GRU, TRANSPOSED_CONV)),
+            replace(dynamic, rewrites=(*fused, SCALES_APART), occasion="few rows", note="scales apart"),
             Recipe("f32", "float", rewrites=("fuse_attention",), options=options),
             *replace(qdq, rewrites=(*qdq.rewrites, "fuse_attention")).in_other_formats(lambda format: True),
         ]
