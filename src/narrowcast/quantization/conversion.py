@@ -12,10 +12,10 @@ from narrowcast.errors import InputError
 from narrowcast.formats.format import BF16, F16, F32, Format
 from narrowcast.quantization.capabilities import Capabilities
 from narrowcast.quantization.dt import parse_types
-from narrowcast.quantization.layer import WEIGHT, Layer
+from narrowcast.quantization.layer import UNROUNDED_CONV, WEIGHT, Layer
 from narrowcast.quantization.layer_types.linear import MatMul
 from narrowcast.quantization.pins import SourceOp
-from narrowcast.quantization.recipe import Recipe
+from narrowcast.quantization.recipe import Recipe, operands
 from narrowcast.quantization.rules import FloatRequest, Rule, Rules, require_writable
 
 _OPSET = 20
@@ -86,10 +86,22 @@ class Conversion(Rules):
             return None
         recipe = next(recipe for recipe in capabilities.recipes(frozenset()) if recipe.family == "qdq")
         recipe = replace(recipe, floats=F32, floats_by_layer=False, attention=False, options=())
+        if capabilities.takes_row_scales and not operands(self.whole.format):
+            # No check would show that rounding the results of its convolutions has ruined a model of sound.
+            recipe = replace(
+                recipe,
+                convs_as_matmuls=True,
+                rewrites=(*recipe.rewrites, "convs_as_matmuls"),
+                no_kernel=(*recipe.no_kernel, UNROUNDED_CONV),
+            )
         return recipe.in_format(self.whole.format)
 
     def for_layers(self, layers: Sequence[Layer], recipe: Recipe) -> Mapping[str, Rule]:
-        return {layer.name: self._rule_for(layer) for layer in layers}
+        by_window = replace(recipe, row_scales="heavy tails") if recipe.convs_as_matmuls else None
+        return {
+            layer.name: replace(self._rule_for(layer), recipe=by_window if layer.gives_floats else None)
+            for layer in layers
+        }
 
     def _rule_for(self, layer: Layer) -> Rule:
         if not self.whole.format.is_scaled:

@@ -18,7 +18,8 @@ from narrowcast.backends.onnx.editing import (
     split_constant,
 )
 from narrowcast.backends.onnx.layers.gate import hard_sigmoid_line
-from narrowcast.runtimes.ort.qoperator import quantized_activation, weight_zero_point
+from narrowcast.backends.onnx.writers.qdq import quantized_activation
+from narrowcast.runtimes.ort.qoperator import weight_zero_point
 
 _WEIGHT = 64  # the larger it is, the finer the steps of the bias
 

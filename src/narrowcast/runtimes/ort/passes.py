@@ -7,6 +7,7 @@ from functools import partial
 from narrowcast.backends.onnx.passes.attention import fuse_attention, scale_values_early
 from narrowcast.backends.onnx.passes.concats import split_concats
 from narrowcast.backends.onnx.passes.scales import repeat_norms
+from narrowcast.backends.onnx.writers.conv_matmuls import convs_as_matmuls
 from narrowcast.backends.onnx.writers.groups import expand_mx_on_load
 from narrowcast.backends.onnx.writers.kernel_shapes import round_before_clips, widen_biases
 from narrowcast.backends.onnx.writers.standard import (
@@ -23,8 +24,9 @@ from narrowcast.formats.format import INT8
 from narrowcast.quantization.layer import WEIGHT
 from narrowcast.quantization.passes import Pass, has_groups
 from narrowcast.quantization.plan import Plan
+from narrowcast.quantization.recipe import SCALES_APART
 from narrowcast.runtimes.devices import Device
-from narrowcast.runtimes.ort.conv_matmuls import convs_as_matmuls
+from narrowcast.runtimes.ort.column_scales import scale_columns_apart
 from narrowcast.runtimes.ort.depthwise import pad_depthwise
 from narrowcast.runtimes.ort.gates import fuse_integer_gates
 from narrowcast.runtimes.ort.gelu import approximate_gelu
@@ -63,6 +65,7 @@ CPU_PASSES = (
     Pass("round_before_clips", round_before_clips).when(_has_signed_activations),
     Pass("fuse_integer_gates", fuse_integer_gates).when(_is_qoperator),
     Pass("fuse_integer_ops", fuse_integer_ops).when(_is_qoperator),
+    Pass(SCALES_APART, scale_columns_apart, optional=True).when(_is_qoperator),
     Pass("pad_depthwise", pad_depthwise).when(_is_qoperator),
     Pass("standardize_attention", standardize_attention, optional=True),
     SHARE_WEIGHTS,

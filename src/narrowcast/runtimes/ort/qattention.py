@@ -21,7 +21,8 @@ from narrowcast.backends.onnx.editing import (
 )
 from narrowcast.backends.onnx.passes.attention import Attention, find_attention
 from narrowcast.backends.onnx.weights import Weight, matmul_bias, private_projection
-from narrowcast.runtimes.ort.qoperator import quantized_activation, weight_zero_point
+from narrowcast.backends.onnx.writers.qdq import quantized_activation
+from narrowcast.runtimes.ort.qoperator import weight_zero_point
 
 
 @dataclass(frozen=True)

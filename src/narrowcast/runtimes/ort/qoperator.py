@@ -14,7 +14,6 @@ from narrowcast.backends.onnx.editing import (
     attributes_of,
     constant,
     inherit,
-    is_added,
     is_op,
     made_by,
     only_reader,
@@ -23,9 +22,8 @@ from narrowcast.backends.onnx.editing import (
     scalar,
 )
 from narrowcast.backends.onnx.weights import Weight, integer_bias, matmul_bias
+from narrowcast.backends.onnx.writers.qdq import Quantized, quantized_activation
 
-Quantized = tuple[ir.Value | None, ...]
-"""An integer tensor, its scale and its zero point."""
 _QLINEAR_OPS = ("Add", "Mul", "Sigmoid", "GlobalAveragePool")
 
 
@@ -61,19 +59,6 @@ def bias_gemms(model: ir.Model) -> None:
         if add := matmul_bias(node, weight.channels):
             bias = integer_bias(add[1], scale * weight.scale).emit(editor, f"{node.name}_bias")
             editor.replace(add[0].outputs[0], editor.succeed(node, "Gemm", *node.inputs, bias))
-
-
-def quantized_activation(value: ir.Value | None) -> Quantized | None:
-    """What a per-tensor DequantizeLinear of 8-bit integers makes `value` from.
-
-    One that came with the model is left to the runtime: its types and its bias's scale may be any.
-    """
-    node = made_by(value, "DequantizeLinear")
-    if node is None or len(node.inputs) != 3 or not is_added(node):
-        return None
-    zero_point = constant(node.inputs[2])
-    static = zero_point is not None and zero_point.ndim == 0 and zero_point.dtype in (np.uint8, np.int8)
-    return tuple(node.inputs) if static or made_by(node.inputs[0], "DynamicQuantizeLinear") else None
 
 
 def _quantized_weight(value: ir.Value | None, axis: int) -> Quantized | None:

@@ -4,12 +4,14 @@ import numpy as np
 import onnx
 import pytest
 
+import narrowcast
 from narrowcast.errors import InputError
 from narrowcast.formats.format import INT7_WEIGHTS, PAIRED_WEIGHTS
 from narrowcast.quantization.quantizer import Quantizer
+from narrowcast.runtimes.registry import TARGETS
 
 from building import ORT, Calibrated, recipe_of
-from graphs import error_energy, normal, ops, parse, run
+from graphs import error_energy, normal, ops, parse, run, saved
 
 FEEDS = [{"x": normal(2, 16, length, seed=length)} for length in range(60, 76)]
 
@@ -102,3 +104,27 @@ def test_a_transposed_convolution_evens_out_its_channels(tmp_path):
     feeds = [{"x": feed["x"] * sizes} for feed in FEEDS]
     _, file = built(model, tmp_path, feeds)
     assert error_energy(run(model, feeds[3]), run(file, feeds[3])) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("target", "runtime"),
+    [(None, "ort-cpu"), (None, "openvino-cpu"), ("ort-cpu", "ort-cpu"), ("openvino-cpu", "openvino-cpu")],
+)
+def test_convert_keeps_the_quiet_channels_that_a_norm_brings_back(target, runtime, tmp_path):
+    body = """a = Conv(x, first)  e = InstanceNormalization(a, gain, shift)  b = Conv(e, second)
+        l = LeakyRelu(b)  c = Conv<pads = [1, 1]>(l, third)  y = Add(b, c)"""
+    model = graph(
+        body,
+        1,
+        first=normal(32, 1, 10) * np.geomspace(0.01, 10, 32, dtype=np.float32)[:, None, None],
+        gain=np.ones(32),
+        shift=np.zeros(32),
+        second=normal(32, 32, 1, scale=0.2),
+        third=normal(32, 32, 3, scale=0.1),
+    )
+    feeds = [{"x": normal(2, 1, 80, seed=seed)} for seed in range(8)]
+    narrowcast.convert(saved(model, tmp_path / "float.onnx"), "int8", tmp_path / "int8.onnx", feeds, target)
+    got = TARGETS[runtime].runtime.open(tmp_path / "int8.onnx", TARGETS[runtime].capabilities.float_options, 1)(
+        feeds[0]
+    )
+    assert error_energy(run(model, feeds[0]), got) < 2e-3

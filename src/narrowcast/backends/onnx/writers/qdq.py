@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import Editor
+from narrowcast.backends.onnx.editing import Editor, constant, is_added, made_by
 from narrowcast.backends.onnx.layers.graph_layer import GraphLayer
 from narrowcast.backends.onnx.writers.groups import simulate_mx
 from narrowcast.formats.format import F32
@@ -15,6 +15,22 @@ from narrowcast.formats.integer import QParams
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.encoding import LEAST_ROW_SCALE, Encoding
 from narrowcast.quantization.layer import INPUT, OUTPUT, Layer
+
+Quantized = tuple[ir.Value | None, ...]
+"""An integer tensor, its scale and its zero point."""
+
+
+def quantized_activation(value: ir.Value | None) -> Quantized | None:
+    """What a per-tensor DequantizeLinear of 8-bit integers makes `value` from.
+
+    One that came with the model is left to the runtime: its types and its bias's scale may be any.
+    """
+    node = made_by(value, "DequantizeLinear")
+    if node is None or len(node.inputs) != 3 or not is_added(node):
+        return None
+    zero_point = constant(node.inputs[2])
+    static = zero_point is not None and zero_point.ndim == 0 and zero_point.dtype in (np.uint8, np.int8)
+    return tuple(node.inputs) if static or made_by(node.inputs[0], "DynamicQuantizeLinear") else None
 
 
 class QdqWriter:

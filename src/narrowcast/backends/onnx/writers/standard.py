@@ -16,6 +16,7 @@ from narrowcast.backends.onnx.passes.projections import merge_projections
 from narrowcast.backends.onnx.passes.scales import fold_scales
 from narrowcast.backends.onnx.passes.sharing import share_weights
 from narrowcast.backends.onnx.passes.slices import slice_queries
+from narrowcast.backends.onnx.writers.conv_matmuls import convs_as_matmuls
 from narrowcast.backends.onnx.writers.floats import write_floats
 from narrowcast.backends.onnx.writers.groups import opset_for
 from narrowcast.backends.onnx.writers.kernel_shapes import quantize_before_pools
@@ -44,7 +45,7 @@ FOLDING_PASSES = (
     Pass("fold_smoothing", fold_scales),
     Pass("pool_on_codes", quantize_before_pools),
 )
-QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES)
+QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES, Pass("convs_as_matmuls", convs_as_matmuls, optional=True, reads_plan=True))
 MERGE_PROJECTIONS = Pass("merge_projections", merge_projections, optional=True)
 SLICE_QUERIES = Pass("slice_queries", slice_queries, optional=True)
 SHARE_JOIN_SCALES = Pass("share_join_scales", share_join_scales, optional=True)

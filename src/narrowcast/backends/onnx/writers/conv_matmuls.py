@@ -8,10 +8,10 @@ import onnx_ir as ir
 from narrowcast.backends.onnx.editing import Editor, attribute, is_op, operand
 from narrowcast.backends.onnx.layers.one_axis import is_along_one_axis
 from narrowcast.backends.onnx.weights import Weight
+from narrowcast.backends.onnx.writers.qdq import quantized_activation
 from narrowcast.backends.onnx.writers.windows import Windows, multiply_windows, swap_channels
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.layer import OUTPUT
-from narrowcast.runtimes.ort.qoperator import quantized_activation
 
 _END = np.iinfo(np.int64).max
 
