@@ -26,6 +26,7 @@ def test_ctc_counts_words_and_not_frames(tmp_path):
     assert score_of(task, FEEDS, own, ["ab b"]) == 0.5
     assert loss_of(task, FEEDS, own, frames("__A_AB|_BB_")) == 0
     assert loss_of(task, FEEDS, own, frames("_A__AB||B__"), EXPECTED) == pytest.approx(0, abs=1e-6)
+    assert loss_of(task, FEEDS, own, frames("A_AB|B_____"), EXPECTED) == 0
     assert loss_of(task, FEEDS, own, frames("____AB||B__")) == 0.5
     assert loss_of(task, FEEDS, own, frames("_AAAAB||B__"), EXPECTED) == pytest.approx(0.5, rel=1e-3)
 
@@ -35,6 +36,15 @@ def test_a_word_is_expected_to_be_lost_only_once(tmp_path):
     task = guess_task(clues_of(FEEDS, own, tmp_path, FILES))
     assert loss_of(task, FEEDS, own, frames("A_A_|ABAB"), EXPECTED) == pytest.approx(0.5, rel=1e-3)
     assert loss_of(task, FEEDS, own, frames("A_A_|A_AB"), EXPECTED) == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.parametrize(("said", "lost"), [("abab bab", 2), ("abab bb", 1), ("b abab a a", 1), ("a b", 0)])
+def test_a_word_that_was_wrong_already_is_not_expected_to_be_lost(said, lost, tmp_path):
+    own, other = frames("_|ABAB|BAB"), frames("_|A_A_|B_B")
+    task = guess_task(clues_of(FEEDS, own, tmp_path, FILES))
+    decoded = (task.decode(FEEDS, [side["logits"]]) for side in (own, other))
+    found = task.expected_given_label(np.zeros(2), *decoded, np.array([said]))
+    assert found == pytest.approx([lost, len(said.split())], abs=1e-3)
 
 
 def tones(*lengths, phase=0.0):

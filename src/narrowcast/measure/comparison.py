@@ -250,6 +250,9 @@ class Comparison:
             return SampleResult(terms, None, None, traits)
         if self._metric.forecast.evidence is None or (self.task and self.task.picks_answers):
             evidence = terms[EXPECTED, self.is_scored][0]
+            if self.task and np.isfinite(evidence).all():
+                scored = self._scored(references), self._scored(steps)
+                evidence = self.task.expected_given_label(evidence, *scored, np.asarray(sample.label))
         else:
             own, other, label = self._scored(references), self._scored(steps), np.asarray(sample.label)
             other = other if other.ndim or not self.task else own

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from statistics import fmean
 from typing import ClassVar, Self
 
 import numpy as np
@@ -18,7 +20,6 @@ from narrowcast.tasks.task import Clues, Task
 from narrowcast.tasks.transcription import WER, word_errors, words_of
 
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
-_IMPOSSIBLE = -100.0  # a log-probability
 
 
 @dataclass(frozen=True)
@@ -61,35 +62,42 @@ class Ctc(Task):
         """Log-probabilities."""
         return self.scores.log_probabilities(outputs[0].clip(min=-MASKED_SCORE)).reshape(outputs[0].shape)
 
-    def _text(self, frames: np.ndarray) -> str:
-        best = frames.argmax(axis=1)
+    def _text(self, best: np.ndarray) -> str:
+        """From each frame's token."""
         tokens = best[(best != self.blank) & (np.diff(best, prepend=-1) != 0)].tolist()
         return "".join(self.spellings.get(token, "") if self.spellings else f"{token} " for token in tokens)
 
     def compare(self, reference: np.ndarray, output: np.ndarray) -> Terms:
         terms = np.zeros((3, 1, 2))
         for own, other in zip(reference.astype(float), output.astype(float), strict=True):
-            said, heard = words_of(self._text(own)), words_of(self._text(other))
+            said, heard = (words_of(self._text(scores.argmax(axis=1))) for scores in (own, other))
             regret = np.sum(np.exp(own.max(axis=1)) - np.exp(own[np.arange(len(own)), other.argmax(axis=1)]))
-            best = own.argmax(axis=1)
-            silent, words = self._silent_tokens(best, own.shape[1]), max(len(said), 1)
-            expected = NearMisses.of(_merge(own, silent), _merge(other, silent)).runs_lost(self._word_starts(best))
-            lost = min(regret, word_errors(heard, said))
-            terms[:, 0] += (lost, words), (expected, words), NearMisses.of(own, other).output_error()
+            near, lost, words = NearMisses.of(own, other), min(regret, word_errors(heard, said)), max(len(said), 1)
+            terms[:, 0] += (lost, words), (self._words_lost(near, said), words), near.output_error()
         return terms, 0
 
-    def _word_starts(self, best: np.ndarray) -> np.ndarray:
-        """The first frame of each word, or of the gap before it."""
-        tokens = set(best.tolist()) - {self.blank}
-        if self.spellings:
-            tokens = {token for token in tokens if len(words_of(f"a{self.spellings.get(token, '')}a")) > 1}
-        return np.union1d([0], np.flatnonzero(np.isin(best, list(tokens)) & (np.diff(best, prepend=-1) != 0)))
+    def expected_given_label(
+        self, expected: np.ndarray, reference: np.ndarray, output: np.ndarray, label: np.ndarray
+    ) -> np.ndarray:
+        """The words that change first are those that the float model has wrong already."""
+        if len(reference) != label.size:
+            return expected
+        rows = zip(reference.astype(float), output.astype(float), map(words_of, label.flat), strict=True)
+        return np.asarray(
+            sum(np.array([self._words_lost(NearMisses.of(*pair), said), len(said)]) for *pair, said in rows)
+        )
 
-    def _silent_tokens(self, best: np.ndarray, count: int) -> np.ndarray:
-        """[frames, tokens]: those that add nothing to the text, between the frames before and after."""
-        before, after, tokens = np.r_[self.blank, best[:-1]], np.r_[best[1:], self.blank], np.arange(count)
-        repeats = (tokens == before[:, None]) | (tokens == after[:, None])
-        return np.asarray(repeats | (tokens == self.blank) & (before != after)[:, None])
+    def _words_lost(self, near: NearMisses, said: Sequence[str]) -> float:
+        """By the texts, as a letter that comes late is no error. A word that luck puts right earns nothing."""
+
+        def lost(*answers: np.ndarray) -> int:
+            own, other = (words_of(self._text(best)) for best in answers)
+            if own == other:
+                return 0
+            spoilt = _places_heard(own, said) - _places_heard(other, said)
+            return max(len(spoilt), word_errors(other, said) - word_errors(own, said))
+
+        return fmean(map(lost, *near.answers()))
 
     def for_metric(self, decoded: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not self.spellings:
@@ -97,12 +105,9 @@ class Ctc(Task):
                 "wer needs the text of the model's tokens. Put its vocab.json beside it, or give --tokenizer."
             )
         said = np.array(" ".join(label.flat)) if label.dtype.kind == "U" else label
-        return np.array(" ".join(map(self._text, decoded))), said
+        return np.array(" ".join(map(self._text, decoded.argmax(axis=2)))), said
 
 
-def _merge(scores: np.ndarray, silent: np.ndarray) -> np.ndarray:
-    """With the silent tokens of each frame as one, since a letter that comes a frame late is no error."""
-    merged = np.where(silent, _IMPOSSIBLE, scores.clip(min=_IMPOSSIBLE))
-    total = np.logaddexp.reduce(np.where(silent, scores, -np.inf), axis=1)
-    merged[np.arange(len(scores)), silent.argmax(axis=1)] = total.clip(min=_IMPOSSIBLE)
-    return merged
+def _places_heard(heard: Sequence[str], said: Sequence[str]) -> set[int]:
+    blocks = SequenceMatcher(None, heard, said, autojunk=False).get_matching_blocks()
+    return {place for _, start, size in blocks for place in range(start, start + size)}

@@ -32,6 +32,8 @@ class NearMisses:
     error: np.ndarray
     nearby: np.ndarray
     """[neighbours, rows, rivals]"""
+    rivals: np.ndarray
+    """[rows, rivals]: their classes."""
 
     @classmethod
     def of(cls, own: np.ndarray, other: np.ndarray) -> NearMisses:
@@ -42,7 +44,7 @@ class NearMisses:
         # Seeded by the float model alone, so that candidates meet the same draws, and no two samples do.
         random = np.random.default_rng(top[0].astype(np.float32).view(np.uint32))
         nearby = top + spread * random.standard_normal((int(np.clip(4096 // len(own), 4, _NEIGHBOURS)), *top.shape))
-        return cls(top, error - error.mean(axis=1, keepdims=True), nearby)
+        return cls(top, error - error.mean(axis=1, keepdims=True), nearby, rivals)
 
     def loss(self, temperature: float = 1.0, credit: np.ndarray | None = None) -> tuple[float, float]:
         """The right answers that are lost, and that there were, if labels follow the scores at this temperature.
@@ -59,15 +61,10 @@ class NearMisses:
         )
         return best - chosen, best
 
-    def runs_lost(self, starts: np.ndarray) -> float:
-        """The same for answers that are runs of rows, each of which must be right. `starts` are their first rows."""
-        chances = log_probabilities(self.nearby)
-
-        def right(scores: np.ndarray) -> float:
-            picked = np.take_along_axis(chances, scores.argmax(axis=-1)[..., None], -1)
-            return float(np.exp(np.add.reduceat(picked, starts, axis=1)).sum() / len(chances))
-
-        return right(self.nearby) - right(self.nearby + self.error)
+    def answers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each model's classes: [neighbours, rows]."""
+        rows = np.arange(len(self.rivals))
+        return self.rivals[rows, self.nearby.argmax(axis=-1)], self.rivals[rows, (self.nearby + self.error).argmax(-1)]
 
     def output_error(self) -> tuple[float, float]:
         return np.sum(np.exp(self.top / 2) * self.error**2), np.sum(np.exp(self.top / 2))

@@ -86,6 +86,12 @@ class Task(OutputKind):
         """What the metric's `tally` takes."""
         return decoded, label
 
+    def expected_given_label(
+        self, expected: np.ndarray, reference: np.ndarray, output: np.ndarray, label: np.ndarray
+    ) -> np.ndarray:
+        """For the metric's forecast. `expected` are the terms that `compare` gave, without the label."""
+        return expected
+
     def keep_decoded(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
         """UNSOUND if they have NaN or an infinite score. A masked score may be -inf."""
         read = [np.asarray(outputs[place], np.float32) for place in self.places]

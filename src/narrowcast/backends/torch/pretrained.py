@@ -54,12 +54,13 @@ def load_pretrained(name: str) -> Any:
 def usual_call(model: Any, name: str | None, options: DataOptions) -> dict[str, Any] | None:
     """For a model of text, images or sound whose data is in files, and so cannot show how it is called."""
     config, main = getattr(model, "config", None), getattr(model, "main_input_name", None)
-    if getattr(config, "is_encoder_decoder", False):
+    parameters = inspect.signature(model.forward).parameters
+    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in parameters:  # DETR's decoder takes none
         return None
     if main == "input_ids":
         tokens = np.arange(_TOKENS)[None] % getattr(config, "vocab_size", _TOKENS)
         # A tokenizer may give token types to a model that has no such parameter.
-        names_types = "token_type_ids" in inspect.signature(model.forward).parameters
+        names_types = "token_type_ids" in parameters
         types = {} if names_types and getattr(config, "type_vocab_size", 0) < 2 else {"token_type_ids": 0 * tokens}
         return {main: tokens, "attention_mask": np.ones_like(tokens), **types}
     random = np.random.default_rng(0)
