@@ -287,6 +287,25 @@ def test_every_input_is_rotated_if_the_outliers_alone_fail_the_final_check(tmp_p
     assert len(rotations) == 5  # before attention, twice in the MLP, at the head, and back from the table
 
 
+def test_the_most_sensitive_layers_stay_in_groups_if_a_rotation_is_not_enough(tmp_path, stopwatch, monkeypatch):
+    def score(checks, trial):
+        excess = usual(checks, trial)
+        if "rotate" in trial.name and "fell back" not in trial.name:
+            trial.status, excess = "over budget", 1.5
+        return excess
+
+    usual, stopwatch.milliseconds = Checks.score, favouring_columns
+    monkeypatch.setattr(Checks, "score", score)
+    settings = {"targets": "ort-cpu", "methods": {"cache": "off"}, "recipes": ["w8", "dynamic"]}
+    model, folder, report = optimized(tmp_path, "llama", **settings)
+    assert re.fullmatch(r"int8 dynamic, rotate all, \d+ fell back", chosen(report))
+    assert {"MatMulNBits", "DynamicQuantizeMatMul"} <= {n.op_type for n in onnx.load(folder / "model.onnx").graph.node}
+    tokens = np.array([tokenizer_in(folder).encode("Some words that it has not seen").ids])
+    assert divergence(logits_of(model, input_ids=tokens), narrowcast.load(folder)({"input_ids": tokens})[0]) < 0.002
+    narrowcast.optimize(tmp_path / "model", plan=folder).save(tmp_path / "again")
+    assert (tmp_path / "again/model.onnx").read_bytes() == (folder / "model.onnx").read_bytes()
+
+
 def test_the_plain_kernel_is_taken_where_it_is_faster_and_its_table_is_stored_once(tmp_path, stopwatch):
     stopwatch.milliseconds = favouring_columns
     settings = {"targets": "ort-cpu", "methods": {"cache": "off", "shortlist": "off"}, "recipes": ["w8", "dynamic"]}

@@ -29,7 +29,7 @@ from narrowcast.quantization.generation import (
 )
 from narrowcast.quantization.methods.awq import Awq
 from narrowcast.quantization.methods.settings import CACHE, SHORTLIST, WINDOW
-from narrowcast.quantization.plan import Choice, Plan
+from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.recipe import SCALES_APART, Recipe
 from narrowcast.runtimes.target import Target
 from narrowcast.search.base import Search
@@ -38,7 +38,7 @@ from narrowcast.search.fallback import Fallback
 from narrowcast.search.generation_state import Part, State
 from narrowcast.search.outcome import Goal
 from narrowcast.search.recipes import Offer, list_recipes
-from narrowcast.search.sensitivity import Unit
+from narrowcast.search.sensitivity import Unit, count_to_widen
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial
 from narrowcast.store.journal import stop_if_disk_full
@@ -46,7 +46,8 @@ from narrowcast.store.journal import stop_if_disk_full
 _GROUPS, _FINE_GROUPS, _HEAD_GROUPS = map(Format.parse, ("int8/g64", "int8/g32", "int4/g64"))
 _MOST_FALLBACKS = _MOST_MIXES = 3
 _AIM = 0.85
-"""The share of the allowed loss that a mix of four and eight bits aims at. Held-out texts lose a little more."""
+"""The share of the allowed loss that a mix of formats aims at. Held-out texts lose a little more."""
+_FAR_OVER = 3
 _ROOM_FOR_FOUR_BITS = 0.3
 """Four bits lose some thirty times what eight do. With more of the budget spent than this, too few layers could go."""
 _SMALLEST_SHARE = 0.1
@@ -65,9 +66,13 @@ class Graphs:
     abilities: Abilities
 
 
-def _without_awq(choice: Choice) -> Choice:
+def _without_awq(plan: Plan) -> Plan:
     """A rotation's pass has balanced the channels already."""
-    return replace(choice, methods=tuple(applied for applied in choice.methods if not isinstance(applied.method, Awq)))
+    choices = (
+        (site, replace(choice, methods=tuple(one for one in choice.methods if not isinstance(one.method, Awq))))
+        for site, choice in plan.choices
+    )
+    return replace(plan, choices=tuple(choices))
 
 
 class GenerationSearch(Search):
@@ -237,13 +242,27 @@ class GenerationSearch(Search):
             return
         for rotation in ROTATIONS.values():
             part = decoder.in_columns(self._quantizer.planner.layers, recipe, rotation)
-            if not (scored := self._try([replace(state, decoder=part)])):
+            if (excess := self._try_finally(replace(state, decoder=part))) <= 1:
                 return
-            if min(scored.values()) <= 1:
-                if self._check_finally(self._kept[-1]) <= 1:  # now, while there is a safer one to turn to
-                    return
-                self._state = state
-                self._kept.pop()
+        spent = self._excesses.get(self._kept[-1], 0.0)
+        if spent < _AIM and excess < _FAR_OVER and (units := self._rank(recipe, part.plan)):
+            count = count_to_widen(units, 0, keep=(_AIM - spent) / (excess - spent))
+            layers = [layer for unit in units[:count] for layer in unit.layers]
+            words = (*part.words, f"{len(layers)} fell back")
+            if {*layers} & {*self.graphs.abilities.heads}:
+                layers += [layer.name for layer in self._quantizer.planner.layers if layer.is_tied]
+            part = replace(part.with_layers(_without_awq(decoder.plan), layers), words=words)
+            self._try_finally(replace(state, decoder=part))
+
+    def _try_finally(self, state: State) -> float:
+        """With its final check, while there is still another to turn to. Returns its excess, or 0 if it is no gain."""
+        before = self._state
+        if not (scored := self._try([state])):
+            return 0.0
+        if (excess := scored[state]) <= 1 and (excess := max(excess, self._check_finally(self._kept[-1]))) > 1:
+            self._state = before
+            self._kept.pop()
+        return excess
 
     def _quantize_cache(self) -> None:
         cache, decoder = self.graphs.abilities.cache, self._state.decoder
@@ -266,8 +285,7 @@ class GenerationSearch(Search):
         plan = self._part(decoder.target, recipe, layers).plan
         if (rotation := rotation_of(decoder.plan)) is None:
             return plan
-        choices = tuple((site, _without_awq(choice)) for site, choice in plan.choices)
-        return replace(plan, rewrites=(*plan.rewrites, rotation), choices=choices)
+        return replace(_without_awq(plan), rewrites=(*plan.rewrites, rotation))
 
     def _add_shortlist(self) -> None:
         decoder, heads, recipe = self._state.decoder, self.graphs.abilities.heads, self._four_bits()
@@ -287,6 +305,8 @@ class GenerationSearch(Search):
         first = self._kept[1] if len(self._kept) > 1 else None
         if recipe is None or first is None or self._excesses[first] > _ROOM_FOR_FOUR_BITS:
             return
+        if self._excesses[last] > _AIM - _ROOM_FOR_FOUR_BITS:  # so the ranking would be in vain
+            return
         wide = {site.layer for site, choice in state.decoder.plan.choices if choice.format.bits == 8}
         narrow = self._narrowed(recipe, wide & state.decoder.plan.widenable_layers)
         changed = {site.layer for site, choice in narrow.choices if choice.format.bits == 4}
@@ -303,10 +323,8 @@ class GenerationSearch(Search):
             layers = [layer for unit in units[:count] for layer in unit.layers]
             mixed = state.decoder.with_layers(narrow, layers)
             mixed = replace(mixed, words=(*mixed.words, f"{len(layers)} layers in int4"))
-            if (excess := min(self._try([replace(state, decoder=mixed)]).values(), default=None)) is None:
+            if not (excess := self._try_finally(replace(state, decoder=mixed))):
                 return
-            if excess <= 1 and (excess := max(excess, self._check_finally(self._kept[-1]))) > 1:
-                self._kept.pop()  # so that a milder mix need not beat it
             fewest, most = (count, most) if excess <= 1 else (fewest, count - 1)
             excess_per_error = max(excess - spent, 1e-9) / max(errors[count - 1], 1e-12)
 
