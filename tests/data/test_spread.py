@@ -28,7 +28,9 @@ def text(length, padded_to=0):
 
 
 @pytest.mark.parametrize("padded_to", [0, 64])
-@pytest.mark.parametrize(("seconds", "wanted"), [(0.001, [6, 36, 16, 46, 26, 56]), (1.0, [11, 51, 31])])
+@pytest.mark.parametrize(
+    ("seconds", "wanted"), [(0.001, [6, 36, 16, 46, 26, 56]), (0.1, [11, 51, 31]), (1.0, [16, 46])]
+)
 def test_calls_lie_at_even_quantiles_of_the_real_length_in_a_mixed_order(tmp_path, padded_to, seconds, wanted):
     samples = Samples((Sample(text(length, padded_to), None) for length in LENGTHS), tmp_path / "spool")
     assert [call["attention_mask"].sum() for call in served_calls(samples, INPUTS, None, seconds)] == wanted
