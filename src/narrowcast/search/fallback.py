@@ -27,6 +27,8 @@ from narrowcast.search.sensitivity import (
 )
 from narrowcast.search.testbed import Testbed
 
+FAR_OVER = 3
+"""With this many times the allowed loss, a plan is a poor start for a fallback."""
 _MOST_SAMPLES = 32
 _MOST_PROBES = 2  # each is a long input, or a whole stream
 _LEAST_GAIN = 0.015  # of the time; a profile's noise can show less

@@ -34,7 +34,7 @@ from narrowcast.quantization.recipe import SCALES_APART, Recipe
 from narrowcast.runtimes.target import Target
 from narrowcast.search.base import Search
 from narrowcast.search.checks import score_float
-from narrowcast.search.fallback import Fallback
+from narrowcast.search.fallback import FAR_OVER, Fallback
 from narrowcast.search.generation_state import Part, State
 from narrowcast.search.outcome import Goal
 from narrowcast.search.recipes import Offer, list_recipes
@@ -47,7 +47,6 @@ _GROUPS, _FINE_GROUPS, _HEAD_GROUPS = map(Format.parse, ("int8/g64", "int8/g32",
 _MOST_FALLBACKS = _MOST_MIXES = 3
 _AIM = 0.85
 """The share of the allowed loss that a mix of formats aims at. Held-out texts lose a little more."""
-_FAR_OVER = 3
 _ROOM_FOR_FOUR_BITS = 0.3
 """Four bits lose some thirty times what eight do. With more of the budget spent than this, too few layers could go."""
 _SMALLEST_SHARE = 0.1
@@ -245,7 +244,7 @@ class GenerationSearch(Search):
             if (excess := self._try_finally(replace(state, decoder=part))) <= 1:
                 return
         spent = self._excesses.get(self._kept[-1], 0.0)
-        if spent < _AIM and excess < _FAR_OVER and (units := self._rank(recipe, part.plan)):
+        if spent < _AIM and excess < FAR_OVER and (units := self._rank(recipe, part.plan)):
             count = count_to_widen(units, 0, keep=(_AIM - spent) / (excess - spent))
             layers = [layer for unit in units[:count] for layer in unit.layers]
             words = (*part.words, f"{len(layers)} fell back")

@@ -6,9 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from narrowcast.formats.format import DYNAMIC_UINT8, INT8_WEIGHTS, PAIRED_WEIGHTS
-from narrowcast.quantization.generation import (
-    join_plans,
-)
+from narrowcast.quantization.generation import join_plans
 from narrowcast.quantization.layer import INPUT, WEIGHT, Layer, Site
 from narrowcast.quantization.plan import Choice, Plan
 from narrowcast.quantization.recipe import SCALES_APART, Recipe

@@ -23,7 +23,7 @@ from narrowcast.search.base import Search
 from narrowcast.search.candidates import add_original, add_recipe
 from narrowcast.search.checks import score_float
 from narrowcast.search.climb import Climber
-from narrowcast.search.fallback import Fallback
+from narrowcast.search.fallback import FAR_OVER, Fallback
 from narrowcast.search.float_runs import measure_savings
 from narrowcast.search.less_work import LessWork
 from narrowcast.search.objective import TIE
@@ -36,7 +36,6 @@ from narrowcast.store.journal import stop_if_disk_full
 
 _CONTENDER = 1.12
 _MOST_FALLBACKS = 10
-_FAR_OVER = 3
 _AMPLE_TIME = 4
 """With this many times as long to go as has gone, a search need not hurry."""
 # Another runtime, or a tidier graph, is not this much faster than the original at the same precision.
@@ -252,7 +251,7 @@ class QueueSearch(Search):
             return
         if self._outcome.winner is not self._baseline and not fallback.savings:  # with those, it may cost no time
             return
-        if excess > _FAR_OVER and self._has_finer_form(fallback.recipe):
+        if excess > FAR_OVER and self._has_finer_form(fallback.recipe):
             return
         if any(_rounds_alike(trial, parent) for parent in self._parents.values()):  # which was no slower
             return

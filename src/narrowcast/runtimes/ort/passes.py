@@ -7,10 +7,10 @@ from functools import partial
 from narrowcast.backends.onnx.passes.attention import fuse_attention, scale_values_early
 from narrowcast.backends.onnx.passes.concats import split_concats
 from narrowcast.backends.onnx.passes.scales import repeat_norms
-from narrowcast.backends.onnx.writers.conv_matmuls import convs_as_matmuls
 from narrowcast.backends.onnx.writers.groups import expand_mx_on_load
 from narrowcast.backends.onnx.writers.kernel_shapes import round_before_clips, widen_biases
 from narrowcast.backends.onnx.writers.standard import (
+    CONVS_AS_MATMULS,
     FOLDING_PASSES,
     FUSE_FOCUS,
     MERGE_PROJECTIONS,
@@ -60,7 +60,7 @@ CPU_PASSES = (
     Pass("pack_weights", pack_weights).when(has_groups),
     Pass("quantize_nbits_inputs", quantize_nbits_inputs, optional=True).when(has_groups),
     Pass("expand_mx_on_load", expand_mx_on_load).when(has_groups),
-    Pass("convs_as_matmuls", convs_as_matmuls, reads_plan=True),
+    CONVS_AS_MATMULS,
     Pass("bias_gemms", bias_gemms).when(lambda plan: not _is_qoperator(plan)),
     Pass("round_before_clips", round_before_clips).when(_has_signed_activations),
     Pass("fuse_integer_gates", fuse_integer_gates).when(_is_qoperator),

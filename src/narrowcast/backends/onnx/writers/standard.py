@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -45,7 +46,8 @@ FOLDING_PASSES = (
     Pass("fold_smoothing", fold_scales),
     Pass("pool_on_codes", quantize_before_pools),
 )
-QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES, Pass("convs_as_matmuls", convs_as_matmuls, optional=True, reads_plan=True))
+CONVS_AS_MATMULS = Pass("convs_as_matmuls", convs_as_matmuls, reads_plan=True)
+QDQ_PASSES = (WRITE_QDQ, *FOLDING_PASSES, replace(CONVS_AS_MATMULS, optional=True))
 MERGE_PROJECTIONS = Pass("merge_projections", merge_projections, optional=True)
 SLICE_QUERIES = Pass("slice_queries", slice_queries, optional=True)
 SHARE_JOIN_SCALES = Pass("share_join_scales", share_join_scales, optional=True)
