@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import narrowcast
+from narrowcast.measure.readings import Readings
 from narrowcast.quantization.tails import _tail_index
 
 from graphs import dense, encoder, encoder_feeds, error_energy, mlp, mlp_feeds, normal, ops, parse, run, saved
@@ -106,6 +107,18 @@ def test_a_free_length_is_covered_past_the_samples(tmp_path, options, length):
     assert "mean of 6 calls, with x from 1x8x64 to 1x12x64" in report["coverage"]["text"]
     for served in (10, length):
         assert loss(running_sum(), file, {"x": normal(20, served, 64, seed=7)}) < 0.01
+
+
+def test_a_candidate_that_has_failed_is_spared_the_longer_inputs(tmp_path, monkeypatch):
+    read, described = Readings.read, []
+    monkeypatch.setattr(Readings, "read", lambda *given: described.append(given[3]) or read(*given))
+    _, report = optimized(tmp_path, running_sum(), SEQUENCES, recipes="qdq")
+    [loss_found] = (trial["loss"]["value"] for trial in report["trials"] if trial["name"] == "int8 qdq")
+    assert "Checking int8 qdq at a length of 48" in described
+    described.clear()
+    _, report = optimized(tmp_path, running_sum(), SEQUENCES, recipes="qdq", budget=1.05 * loss_found)
+    assert next(trial["status"] for trial in report["trials"] if trial["name"] == "int8 qdq") == "too close"
+    assert "Checking int8 qdq at a length of 48" not in described
 
 
 def test_convert_calibrates_on_longer_inputs_too(tmp_path):

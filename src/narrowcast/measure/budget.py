@@ -35,5 +35,9 @@ class Budget:
             return fall
         return fall / abs(baseline) if baseline else math.copysign(math.inf, fall)
 
+    def of_share(self, share: float, baseline: float | None) -> float:
+        """A label-free loss in this budget's terms: for an absolute one, that share of the float model's score."""
+        return share if self.relative or not share else share * (abs(baseline or 0.0) or 1.0)
+
     def __str__(self) -> str:
         return f"{100 * self.amount:g}%" if self.relative else f"{self.amount:g}"

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
-from functools import cached_property, partial
-from itertools import chain, pairwise, zip_longest
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from narrowcast.data.samples import Probe
 from narrowcast.errors import EvaluatorError, InputError, TrialError, brief
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.comparison import Comparison, SampleResult
@@ -18,7 +16,16 @@ from narrowcast.measure.estimate import Estimate, bootstrap
 from narrowcast.measure.fed_rows import FedRows
 from narrowcast.measure.in_batch import InBatch
 from narrowcast.measure.quality import Candidate, Quality, Risk
-from narrowcast.measure.slices import Slice, SliceLoss, measure_slices
+from narrowcast.measure.readings import (
+    ESTIMATE_SAMPLES,
+    FEWEST_TO_TELL,
+    MOST_SAMPLES,
+    QUICK_SAMPLES,
+    STOPS,
+    Readings,
+    worst,
+)
+from narrowcast.measure.risks import RiskFinder
 from narrowcast.progress import Progress
 from narrowcast.runtimes.runner import Runner
 from narrowcast.tasks.metrics import Metric
@@ -26,19 +33,8 @@ from narrowcast.tasks.output_kind import EXPECTED, LOSS, OUTPUT_ERROR, worst_rat
 
 Evaluate = Callable[[Runner], float]
 
-_QUICK_SAMPLES = 48
-_ESTIMATE_SAMPLES = 256
-_MOST_SAMPLES = 1024
-_STOPS = (_QUICK_SAMPLES, 128, _ESTIMATE_SAMPLES, _MOST_SAMPLES)
-_DRIFT_ALLOWANCE = 3.0
-"""On data of another kind, a fitted model may lose this many times the budget."""
-_FEWEST_TO_TELL = 20
 _FEW_ANSWERS = 13
-_SAME_DISTANCE = 1.5
-"""Distances within this ratio are taken to cost the same by `evaluate`."""
 _NEAR_ZERO = 0.02
-_RUINED = 0.5
-"""No score of the user's excuses this distance in an output that it may not read."""
 
 
 class Evaluator:
@@ -53,16 +49,16 @@ class Evaluator:
     ) -> None:
         self.comparison, self.budget, self.evaluate = comparison, budget, evaluate
         self._higher_is_better, self.metric, self._progress = higher_is_better, metric, progress
-        self._samples = comparison.samples
+        self._samples, self._readings = comparison.samples, Readings(comparison, progress)
         self.baseline: float | None = None
-        self._most_samples, self._forecast_samples = _MOST_SAMPLES, _ESTIMATE_SAMPLES
+        self._most_samples, self._forecast_samples = MOST_SAMPLES, ESTIMATE_SAMPLES
         self.fed_rows: set[bytes] = set()
         """The digests of those that `evaluate` gave the float model."""
 
     def limit_samples(self, affordable: float) -> None:
         """To about so many for a score. Fewer widen its interval, so the search gets more careful."""
-        self._most_samples = int(np.clip(affordable, _STOPS[1], _MOST_SAMPLES))
-        self._forecast_samples = int(np.clip(affordable / 4, 2 * _QUICK_SAMPLES, _ESTIMATE_SAMPLES))
+        self._most_samples = int(np.clip(affordable, STOPS[1], MOST_SAMPLES))
+        self._forecast_samples = int(np.clip(affordable / 4, 2 * QUICK_SAMPLES, ESTIMATE_SAMPLES))
 
     def label_free(self) -> Evaluator:
         """One that holds the distance from the float model to the same budget."""
@@ -101,28 +97,38 @@ class Evaluator:
 
     def output_error(self, candidate: Candidate) -> float:
         """A quick label-free look, always on the same samples, so that candidates can be compared."""
-        indices = _unseen(self._samples.search, candidate)[:_QUICK_SAMPLES]
-        results = self._read(candidate, indices, "Comparing with the float model")
+        indices = _unseen(self._samples.search, candidate)[:QUICK_SAMPLES]
+        results = self._readings.read(candidate, indices, "Comparing with the float model")
         return worst_ratio(np.stack([result.terms[OUTPUT_ERROR] for result in results]))
 
-    def measure(self, candidate: Candidate) -> Quality:
-        """On the search's samples. It stops as soon as the interval lies clearly on one side of the budget."""
-        stage, search = f"Measuring {candidate.name}", _unseen(self._samples.search, candidate)
+    def measure(self, candidate: Candidate, passes: Callable[[Quality], bool] | None = None) -> Quality:
+        """On the search's samples. Its risks are dear to find, so only a quality that `passes` without them has any."""
+        search = _unseen(self._samples.search, candidate)
+        quality, results = self._measure_until_clear(candidate, search)
+        return self._risks.with_risks(candidate, quality, search, results) if passes and passes(quality) else quality
+
+    @property
+    def _risks(self) -> RiskFinder:
+        return RiskFinder(self._readings, self.budget, self.metric, self.evaluate is not None, self.baseline)
+
+    def _measure_until_clear(self, candidate: Candidate, search: Sequence[int]) -> tuple[Quality, list[SampleResult]]:
+        """It stops as soon as the interval lies clearly on one side of the budget."""
+        stage = f"Measuring {candidate.name}"
         if self.evaluate:
-            count = self._forecast_samples if self.comparison.is_answer.any() else _QUICK_SAMPLES
-            results = self._read_in_parts(candidate, search[:count], stage)
-            return self._with_risks(candidate, self._by_evaluator(candidate, results, is_final=False), search, results)
+            count = self._forecast_samples if self.comparison.is_answer.any() else QUICK_SAMPLES
+            results = self._readings.read_in_parts(candidate, search[:count], stage)
+            return self._by_evaluator(candidate, results, is_final=False), results
         indices, results, amount = search[: self._most_samples], list[SampleResult](), self.budget.amount
-        for stop in _STOPS:
-            results += self._read(candidate, indices[len(results) : stop], stage)
+        for stop in STOPS:
+            results += self._readings.read(candidate, indices[len(results) : stop], stage)
             quality = self._from_results(candidate, results)
             low, high = quality.loss.interval or (quality.loss.value, math.inf)
             # A fitted trial's figure steers the next step, so it needs more samples than a yes or a no would.
-            fails = low > amount and (stop > _QUICK_SAMPLES or not candidate.fit)
-            passes = high <= amount and stop > (128 if candidate.fit else _QUICK_SAMPLES)
+            fails = low > amount and (stop > QUICK_SAMPLES or not candidate.fit)
+            passes = high <= amount and stop > (128 if candidate.fit else QUICK_SAMPLES)
             if len(results) == len(indices) or fails or passes:
                 break
-        return self._with_risks(candidate, quality, search, results)
+        return quality, results
 
     def final_check(self, candidate: Candidate) -> Quality:
         """On samples that the search did not use, if there are any."""
@@ -132,14 +138,14 @@ class Evaluator:
         if candidate.fit is None or quality.expected is None:
             return quality
         # The fit took many of the search's samples, so the forecast rests on all that it did not see.
-        parts = _unseen(self._samples.search, candidate)[:_ESTIMATE_SAMPLES], indices
-        results = [result for part in parts for result in self._read_in_parts(candidate, part, "Final check")]
+        parts = _unseen(self._samples.search, candidate)[:ESTIMATE_SAMPLES], indices
+        results = [result for part in parts for result in self._readings.read_in_parts(candidate, part, "Final check")]
         return replace(quality, expected=self._quality(candidate, results).expected)
 
     def check(self, candidate: Candidate, indices: Sequence[int], stage: str) -> Quality:
         """On every one of these samples."""
-        results = self._read_in_parts(candidate, indices, stage)
-        return self._with_risks(candidate, self._quality(candidate, results), indices, results)
+        results = self._readings.read_in_parts(candidate, indices, stage)
+        return self._risks.with_risks(candidate, self._quality(candidate, results), indices, results)
 
     def _quality(self, candidate: Candidate, results: list[SampleResult]) -> Quality:
         if self.evaluate:
@@ -151,37 +157,8 @@ class Evaluator:
         return (
             loss.interval is not None
             and loss.interval[1] <= self.budget.amount
-            and (loss.samples or 0) >= _FEWEST_TO_TELL
+            and (loss.samples or 0) >= FEWEST_TO_TELL
         )
-
-    def _read_in_parts(self, candidate: Candidate, indices: Sequence[int], description: str) -> list[SampleResult]:
-        """Always cut at the same places, so that what was read before is not read again."""
-        parts = (indices[start:stop] for start, stop in pairwise((0, *_STOPS, len(indices))))
-        return [result for part in parts if part for result in self._read(candidate, part, description, indices)]
-
-    def _read(
-        self, candidate: Candidate, indices: Sequence[int], description: str, ahead: Sequence[int] = ()
-    ) -> list[SampleResult]:
-        """The float model is slow to load, so it also runs the samples that will be read next, `ahead`."""
-        comparison = self.comparison
-
-        def measure() -> dict[str, np.ndarray]:
-            comparison.prepare(list(dict.fromkeys([*indices, *ahead])))
-            batches, results = comparison.batches(indices), []
-            with self._progress.stage(description, len(indices)) as advance, candidate.running() as runner:
-                for result in chain.from_iterable(runner._map(partial(comparison.read_batch, runner), batches)):
-                    results.append(result)
-                    advance()
-            return {
-                "terms": np.stack([result.terms for result in results]),
-                "tallies": np.array([result.tallies for result in results if result.tallies is not None]),
-                "evidence": np.array([result.evidence for result in results if result.evidence is not None]),
-                "traits": np.stack([result.traits for result in results]),
-            }
-
-        names = [field.name for field in fields(SampleResult)]
-        arrays = candidate.results([list(indices), self._samples.conditions, names], measure)
-        return [SampleResult(*parts) for parts in zip_longest(*(arrays[name] for name in names))]
 
     def _by_evaluator(self, candidate: Candidate, results: list[SampleResult], is_final: bool) -> Quality:
         """The final check is a call of its own."""
@@ -290,116 +267,15 @@ class Evaluator:
         answers = max(sum(result.terms[LOSS][classes, 1].min() for result in results), len(results))
         low, high = expected.interval
         # What a tie costs: with labels, the chance that it flips; without, that times the gap for three.
-        output_error = _worst(results, OUTPUT_ERROR, classes)
-        tie = (
-            self._in_budget_terms(0.4 * math.sqrt(output_error)) if self.metric or self.evaluate else 1.5 * output_error
-        )
+        output_error = worst(results, OUTPUT_ERROR, classes)
+        flips = self.budget.of_share(0.4 * math.sqrt(output_error), self.baseline)
+        tie = flips if self.metric or self.evaluate else 1.5 * output_error
         high *= 1 + min((_FEW_ANSWERS / answers) ** 2, 1)
         return replace(expected, interval=(low, math.hypot(high, tie / max(answers, _FEW_ANSWERS))))
-
-    def _slice_loss(self, results: list[SampleResult]) -> SliceLoss:
-        metric, budget = self.metric, self.budget
-        if metric is None or not metric.fits_slices:
-            terms = np.stack([result.terms[LOSS][~self.comparison.is_channel] for result in results])
-            stands_in = bool(metric or self.evaluate)
-            share = budget.amount / self._in_budget_terms(1.0) if stands_in else budget.amount
-            one_answer = 0.5 if self.comparison.is_answer.any() else 0.0
-            return SliceLoss(terms, lambda total: worst_ratio(total[None]), one_answer, share, True, stands_in)
-        overall = abs(self.baseline or 0.0) or 1.0
-
-        def loss(total: np.ndarray) -> float:
-            own, other = map(metric.score, total)
-            fall = own - other if metric.higher_is_better else other - own
-            return fall / (abs(own) or overall) if budget.relative else fall  # the float model may score 0 on a slice
-
-        tallies = np.stack([result.tallies for result in results if result.tallies is not None])
-        one_answer = (1 / overall if budget.relative else 1.0) if metric.counts_answers else 0.0
-        return SliceLoss(tallies, loss, one_answer, budget.amount, False)
-
-    def _with_risks(
-        self, candidate: Candidate, quality: Quality, indices: Sequence[int], results: list[SampleResult]
-    ) -> Quality:
-        """`results` are those of the first `indices`. The probes are spared a candidate that has already failed."""
-        if not math.isfinite(quality.loss.value):
-            return quality
-        classes, lengths = np.stack([result.traits for result in results]).T
-        slices = measure_slices(indices[: len(results)], classes, lengths, self._slice_loss(results))
-        risks = [self._slice_risk(part) for part in slices if part.ruined]
-        if quality.loss.value > self.budget.amount:
-            return replace(quality, risks=risks, slices=slices)
-        indices = indices[:_QUICK_SAMPLES]
-        usual = self._read(candidate, indices, "Comparing with the float model")
-        if self.evaluate and (distance := _worst(usual, LOSS)) > _RUINED:
-            risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
-        unscored = ~self.comparison.is_scored
-        if self.metric and unscored.any():
-            loss = self._in_budget_terms(_worst(usual, EXPECTED, unscored))
-            risks.append(Risk("in the outputs that the metric does not read", loss, indices))
-        probes = self._probes_for(candidate)
-        ahead = [index for probe in probes for index in probe.checks]
-        for probe in probes:
-            probed = self._read(candidate, probe.checks, f"Checking {candidate.name} {probe.what}", ahead)
-            margin = probe.margin / (_DRIFT_ALLOWANCE if candidate.fit and probe.drifts else 1)
-            loss = self._probed_loss(quality, usual, probed, margin)
-            if candidate.fit and probe.drifts and quality.expected and len(probed) < _FEWEST_TO_TELL:
-                # One changed answer among so few is chance, so the output error must have grown to match.
-                growth = _worst(probed, OUTPUT_ERROR) / max(_worst(results, OUTPUT_ERROR), 1e-30)
-                loss = min(loss, margin * quality.expected.value * growth) if math.isfinite(loss) else loss
-            risks.append(Risk(probe.what, loss, probe.checks))
-        return replace(quality, risks=risks, slices=slices)
-
-    def _probes_for(self, candidate: Candidate) -> list[Probe]:
-        """Drift is for the label-free check to judge, and a trusted fit is spared it."""
-        probes, drift = self._samples.probes, self._samples.drift
-        if candidate.fit is None:
-            return probes
-        if candidate.fit.trusted or self.evaluate or self.metric:
-            return [probe for probe in probes if not probe.drifts]
-        return [*probes, drift] if drift else probes
-
-    def _slice_risk(self, part: Slice) -> Risk:
-        """It is as many times over the budget as the slice is over its limit."""
-        loss = self.budget.amount * part.loss.value / part.limit if self.budget.amount else part.loss.value
-        return Risk(f"on {part.name}", loss, part.samples)
-
-    def _probed_loss(
-        self, quality: Quality, usual: list[SampleResult], probed: list[SampleResult], margin: float
-    ) -> float:
-        """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
-        whole, probed = ~self.comparison.is_channel, _without_closest_call(probed, self.comparison.is_answer)
-        distance, first = _worst(probed, EXPECTED), self.comparison.is_scored
-        if not math.isfinite(distance) or not (self.evaluate or self.metric):
-            return margin * distance
-
-        def growth(parts: np.ndarray) -> float:
-            return _worst(probed, OUTPUT_ERROR, parts) / max(_worst(usual, OUTPUT_ERROR, parts), 1e-30)
-
-        if self.evaluate:
-            return min(self._in_budget_terms(distance), self.budget.amount * growth(whole) / _SAME_DISTANCE)
-        assert quality.expected is not None
-        others = self._in_budget_terms(_worst(probed, EXPECTED, ~first))
-        return max(quality.expected.value * growth(first & whole), others)
-
-    def _in_budget_terms(self, share: float) -> float:
-        """An absolute budget is held against that share of the float model's score."""
-        return share if self.budget.relative or not share else share * (abs(self.baseline or 0.0) or 1.0)
 
 
 def _unseen(indices: Sequence[int], candidate: Candidate) -> Sequence[int]:
     return [index for index in indices if index not in candidate.fit.samples] if candidate.fit else indices
-
-
-def _worst(results: list[SampleResult], measure: int, parts: np.ndarray | slice = slice(None)) -> float:
-    terms = np.stack([result.terms[measure][parts] for result in results])
-    return worst_ratio(terms) if terms.size else 0.0
-
-
-def _without_closest_call(results: list[SampleResult], classes: np.ndarray) -> list[SampleResult]:
-    """Joined texts can contradict themselves, and one such tie among a few answers says nothing of the model."""
-    is_sound = math.isfinite(_worst(results, EXPECTED))
-    if len(results) < 4 or not (classes.any() and is_sound) or results[0].terms[LOSS][classes, 1].max() > 1:
-        return results
-    return sorted(results, key=lambda result: _worst([result], EXPECTED, classes))[:-1]
 
 
 def _with_tail(measured: Estimate, expected: Estimate, share: float) -> Estimate:

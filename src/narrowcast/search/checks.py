@@ -122,11 +122,15 @@ class Checks:
     def score(self, trial: Trial) -> float:
         """How many times the allowed loss the trial has."""
         sound, evaluator = math.isfinite(self.output_errors[trial]), self._evaluator
+
+        def excesses(quality: Quality) -> tuple[float, float]:
+            measured = self._excess(self._steadied(quality)) if sound else math.inf
+            return measured, self._estimated_excess(quality, _STEERING_CAUTION if trial.fit else _CAUTION)
+
         with self._testbed.candidate(trial, anywhere=True) as candidate:
-            self._qualities[trial] = quality = evaluator.measure(candidate)
+            self._qualities[trial] = quality = evaluator.measure(candidate, lambda found: max(excesses(found)) <= 1)
         trial.loss, trial.score = quality.loss, quality.score
-        measured = self._excess(self._steadied(quality)) if sound else math.inf
-        estimated = self._estimated_excess(quality, _STEERING_CAUTION if trial.fit else _CAUTION)
+        measured, estimated = excesses(quality)
         if max(measured, estimated) <= 1:
             trial.status = "in budget"
             return self._risk(trial, quality, "over budget") or max(measured, estimated)
