@@ -77,6 +77,11 @@ def test_coco_json_is_found_beside_the_images(images):
     (images / "_annotations.coco.json").write_text(json.dumps(content))
     [sample] = read(images, IMAGE, "detection")
     np.testing.assert_allclose(sample.label, [[[10, 10, 30, 20, 1, 9, 1]]])
+    for hole in (None, float("nan"), float("inf")):
+        content["annotations"][0]["bbox"][1] = hole
+        (images / "_annotations.coco.json").write_text(json.dumps(content))
+        with pytest.raises(InputError, match=r"bbox \[40, .* does not fit val.B.png"):
+            read(images, IMAGE, "detection", labels="_annotations.coco.json")
     (images / "_annotations.coco.json").write_text("{}")
     assert len(read(images, IMAGE, "detection")) == 2
     with pytest.raises(InputError, match="not in COCO's form"):
@@ -158,6 +163,11 @@ def test_questions_keep_the_text_of_each_token(texts, name, content):
     [sample] = texts(name, json.dumps(content), "question-answering")
     assert sample.feeds["input_ids"].tolist() == [[1, 8, 9, 2, 3, 4, 5, 6, 2]]
     assert sample.label.tolist() == [[SEPARATOR.join(["", "", "", "", "Ann", "e ", "saw ", "Rome", ""]), "Anne", ""]]
+
+
+def test_a_slip_in_squads_json_is_named_by_its_own_line(texts):
+    with pytest.raises(InputError, match="is not JSON .*line 3"):
+        texts("a.json", '{\n"data": [\n{"paragraphs": [] "title": ""}\n]}', "question-answering")
 
 
 def test_the_texts_of_a_pair_are_embedded_apart(texts):

@@ -117,6 +117,8 @@ def _from_coco(files: Sequence[Path], path: Path, reading: Reading) -> Labelled:
         for one in content["annotations"]:
             image, number = images[one["image_id"]], int(one["category_id"])
             corner, size = np.array(one["bbox"], float).reshape(2, 2) / (float(image["width"]), float(image["height"]))
+            if not np.isfinite([corner, size]).all():
+                raise ValueError(f"bbox {one['bbox']} does not fit {image['file_name']}")
             by_image[image["id"]].append(
                 [*corner, *corner + size, places[number], number, int(one.get("iscrowd") or 0)]
             )

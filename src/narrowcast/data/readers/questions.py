@@ -13,7 +13,7 @@ from narrowcast.data import limits
 from narrowcast.data.readers.reading import Reading, read_utf8
 from narrowcast.data.readers.tables import column_key
 from narrowcast.data.readers.text_rows import TextRow, json_objects
-from narrowcast.errors import InputError
+from narrowcast.errors import InputError, brief
 
 SEPARATOR = "\x1f"
 
@@ -58,7 +58,10 @@ def _objects(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
     text, flat = read_utf8(path), list[Mapping[str, Any]]()
     try:
         content = json.loads(text)
-    except (ValueError, RecursionError):  # JSON Lines, which Hugging Face also saves as .json
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() == ".json" and "Extra data" not in str(error):
+            raise InputError(f"{path} is not JSON ({brief(error, 120)}). Mend it there.") from error
+        # JSON Lines, which Hugging Face also saves as .json
         yield from ((f"Line {line}", given) for line, given in json_objects(text, path))
         return
     try:

@@ -141,7 +141,7 @@ def read_json(file: Path) -> dict[str, Any]:
     try:
         return {**json.loads(read_utf8(file))}
     except (json.JSONDecodeError, RecursionError, TypeError) as error:
-        raise InputError(f"{file} is not a JSON object ({brief(error)}). Give the model's own {file.name}.") from error
+        raise InputError(f"{file} is not a JSON object ({brief(error)}). Mend it, or get a fresh copy.") from error
 
 
 def read_utf8(path: Path) -> str:
