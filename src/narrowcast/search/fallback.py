@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from narrowcast.data.samples import call_size
 from narrowcast.measure.comparison import Comparison
 from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.plan import Plan
@@ -30,7 +31,7 @@ from narrowcast.search.testbed import Testbed
 FAR_OVER = 3
 """With this many times the allowed loss, a plan is a poor start for a fallback."""
 _MOST_SAMPLES = 32
-_MOST_PROBES = 2  # each is a long input, or a whole stream
+_FEWEST_PROBES = 2  # each may be a long input, or a whole stream
 _LEAST_GAIN = 0.015  # of the time; a profile's noise can show less
 _TYPICAL_SAVING = 0.5  # of a float layer's time
 
@@ -76,7 +77,7 @@ class FallbackPlanner:
         groups = self._groups(plan)
         names = [tuple(layer.name for layer in group) for group in groups]
         self._sample_count = self._sample_count or int(np.clip(self._affordable_calls / len(names), 1, _MOST_SAMPLES))
-        indices = fallback.evidence[:_MOST_PROBES] or search[: self._sample_count]
+        indices = self._affordable(fallback.evidence) or search[: self._sample_count]
         if missing := [group for group in names if group not in known]:
             found = measure_sensitivities(self._testbed, plan, missing, self._comparison, indices, self._open)
             known |= zip(missing, found, strict=True)
@@ -95,6 +96,14 @@ class FallbackPlanner:
             Unit(tuple(name for index in run for name in names[index]), errors[run].sum(), max(cost, 0) / total)
             for run, cost in order
         ]
+
+    def _affordable(self, evidence: Sequence[int]) -> Sequence[int]:
+        """As many as cost what the search's own samples would. Two short pieces would rank by chance."""
+        if not evidence:
+            return evidence
+        samples = self._comparison.samples
+        size, typical = (call_size(samples[index].feeds)[0] for index in (evidence[0], samples.median))
+        return evidence[: int(np.clip(self._sample_count * typical / max(size, 1), _FEWEST_PROBES, _MOST_SAMPLES))]
 
     def _groups(self, plan: Plan) -> list[list[Layer]]:
         quantized = plan.widenable_layers
