@@ -103,6 +103,7 @@ def uneven_convolutions():
         ("smooth", 0.5, outlier_channels),
         ("centre", "auto", offset_channels),
         ("gptq", "auto", correlated_channels),
+        ("gptq", "auto", positive_channels),
         ("correct_bias", "auto", positive_channels),
         ("equalize", "auto", uneven_convolutions),
     ],

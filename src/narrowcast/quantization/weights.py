@@ -138,7 +138,10 @@ def quantize_channels(
         new_bias += _through(weights.spread(encoding.shift), weights.values)
     divisor, mean = weights.spread(encoding.divisor), weights.spread(encoding.transformed(seen.mean))
     deviation = seen.deviation / encoding.divisor
-    rounder = _rounder(choice, deviation**2, (seen.components * deviation).T) if weights.groups == 1 else None
+    # Where no bias cancels the error on the mean input, the rounding must.
+    means = [] if _corrects_bias(choice) else [encoding.transformed(seen.mean)]
+    energy, shared = deviation**2 + sum(m**2 for m in means), np.vstack([seen.components * deviation, *means])
+    rounder = _rounder(choice, energy, shared.T) if weights.groups == 1 else None
 
     format, limits = choice.format, choice.format.limits
     quantized, scale = np.empty(weights.values.shape, cast_to_format(format, 0).dtype), np.empty(outputs, np.float32)
@@ -155,10 +158,10 @@ def quantize_channels(
             absmax = np.maximum(absmax, least_scale * limits[1])
         return values, absmax
 
-    shared = max(scaled(slab)[1].max() for slab in weights.slabs()) if format.granularity == "tensor" else None
+    largest = max(scaled(slab)[1].max() for slab in weights.slabs()) if format.granularity == "tensor" else None
     for slab in weights.slabs():
         values, absmax = scaled(slab)
-        absmax = absmax if shared is None else np.full_like(absmax, shared)
+        absmax = absmax if largest is None else np.full_like(absmax, largest)
         qparams = QParams.covering(format, -absmax, absmax)
         if rounder is None:
             quantized[:, :, slab] = qparams.quantize(values)
@@ -172,7 +175,7 @@ def quantize_channels(
         if _corrects_bias(choice):
             values -= np.multiply(quantized[:, :, slab], qparams.scale, dtype=np.float32)
             new_bias[slab] += _through(mean, values)
-    return QuantizedWeights(quantized, scale if shared is None else np.asarray(scale[0]), new_bias)
+    return QuantizedWeights(quantized, scale if largest is None else np.asarray(scale[0]), new_bias)
 
 
 def _through(per_input: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from narrowcast.formats.format import Format
+from narrowcast.quantization.encoding import LEAST_ROW_SCALE
 from narrowcast.quantization.layer import INPUT, Layer
 from narrowcast.quantization.methods.method import AppliedMethod, Method, Methods, Values
 from narrowcast.quantization.plan import Choice
@@ -14,13 +15,15 @@ from narrowcast.quantization.statistics import Observation
 _HEAVY_TAIL = 0.24
 _REPAYS_WINDOWS = 2**18
 """A convolution must copy its windows in float to scale them, which takes too long beside fewer weights' work."""
-_QUIET = 1 / 16
+_QUIET = 1 / 5
+_STEP = 1 / 128
 
 
 def _has_quiet_rows(seen: Observation) -> bool:
-    """Whether one scale would leave a tenth of the rows with four bits or fewer."""
+    """Whether one scale would make a row's steps five times as coarse as its own would, in root mean square."""
     absmax = max(-seen.statistics.low.min(), seen.statistics.high.max())
-    return bool(np.quantile(np.abs(seen.rows).max(axis=1), 0.1) < _QUIET * absmax)
+    shares = np.abs(seen.rows).max(axis=1) / max(absmax, LEAST_ROW_SCALE)
+    return bool(np.mean(shares.clip(min=_STEP) ** -2.0) > _QUIET**-2)  # a row loses no more than all of itself
 
 
 class RowScales(Method):

@@ -72,13 +72,15 @@ def test_a_residual_stream_stays_in_float(tmp_path):
     assert error_energy(run(model, FEEDS[3]), got) < 1e-3
 
 
-def test_quiet_windows_keep_their_bits(tmp_path):
+@pytest.mark.parametrize("quiet", [32, 6])
+def test_quiet_windows_keep_their_bits(tmp_path, quiet):
     model = graph("c = Conv<strides = [2], pads = [1, 0]>(x, w)  y = Relu(c)", 256, w=normal(256, 256, 4))
-    loudness = np.repeat(np.float32([1, 1e-3]), 32)
+    loudness = np.repeat(np.float32([1, 1e-3]), [64 - quiet, quiet])
     feeds = [{"x": normal(1, 256, 64, seed=i) * loudness} for i in range(8)]
     _, file = built(model, tmp_path, feeds, row_scales="heavy tails")
     [wanted], [got] = run(model, feeds[0]), run(file, feeds[0])
-    assert wanted.shape == got.shape and error_energy([wanted[..., 20:]], [got[..., 20:]]) < 2e-3
+    last = slice(33 - quiet // 2, None)
+    assert wanted.shape == got.shape and error_energy([wanted[..., last]], [got[..., last]]) < 2e-3
 
 
 def test_paired_weights_are_only_for_the_matmul(tmp_path):
