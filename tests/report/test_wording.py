@@ -70,3 +70,10 @@ def test_a_model_that_is_no_faster_and_too_few_samples_get_their_own_advice(stop
     assert "narrowcast check" in narrowcast.optimize(mlp(), mlp_feeds(3), budget="20%", **QUICK).report["advice"][0]
     stopwatch.milliseconds = lambda trial: 20 if trial.quantized else 10
     assert "--objective size" in narrowcast.optimize(mlp(), mlp_feeds(30), **QUICK).report["advice"][0]
+
+
+def test_no_larger_budget_is_advised_for_a_miss_that_is_slower(stopwatch):
+    stopwatch.milliseconds = lambda trial: 20 if trial.quantized else 10
+    report = narrowcast.optimize(mlp(), mlp_feeds(30), budget="0.0001%", **QUICK).report
+    assert report["nearest_miss"]["status"] == "over budget"
+    assert "--budget" not in " ".join(report["advice"])

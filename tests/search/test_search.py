@@ -26,11 +26,11 @@ def statuses(result):
     return {trial["name"]: trial["status"] for trial in result.report["trials"]}
 
 
-@pytest.mark.workers
 def chosen_name(report):
     return next(trial["name"] for trial in report["trials"] if trial["status"] == "chosen")
 
 
+@pytest.mark.workers
 def test_the_fastest_candidate_in_budget_wins_across_targets(stopwatch, target, tmp_path):
     stopwatch.milliseconds = lambda trial: 9 if not trial.plan.integer_layers else 1 + (trial.target != target.name)
     narrowcast.optimize(mlp(), mlp_feeds(150), recipes="qdq", threads=1).save(tmp_path / "out")
@@ -154,6 +154,22 @@ def test_only_the_harmful_layer_is_raised(tmp_path):
     layers = json.loads((tmp_path / "plan.json").read_text())["layers"]
     assert [name for name, sites in layers.items() if sites["weight"]["format"] == "f32"] == ["fragile_node"]
     assert "fell back for the budget" in layers["fragile_node"]["weight"]["reason"]
+
+
+def eight_layers():
+    body = "  ".join(f"m{i} = MatMul(x{i}, w{i})  x{i + 1} = Tanh(m{i})" for i in range(8))
+    weights = {f"w{i}": np.linalg.qr(normal(64, 64, seed=i))[0] for i in range(8)}
+    model = parse(f"g (float[n, 64] x0) => (float[n, 64] x8) {{ {body} }}", **weights)
+    return model, [{"x0": normal(8, 64, seed=seed, scale=0.1)} for seed in range(60)]
+
+
+def test_a_fallback_that_overshot_is_tried_halfway_back(stopwatch, monkeypatch):
+    stopwatch.milliseconds = lambda trial: 5 - 0.06 * len(trial.plan.integer_layers) if trial.quantized else 10
+    monkeypatch.setattr("narrowcast.search.fallback.count_to_widen", lambda ranked, widened, keep: 7)
+    whole = narrowcast.optimize(*eight_layers(), calibration="minmax", **QUICK).report["quality"]["loss"]["value"]
+    result = narrowcast.optimize(*eight_layers(), budget=whole, calibration="minmax", **QUICK)
+    assert "int8 qdq, 7 fell back" in statuses(result)
+    assert chosen_name(result.report) == "int8 qdq, 3 fell back"
 
 
 def test_when_nothing_fits_the_nearest_miss_is_shown():

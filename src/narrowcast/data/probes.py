@@ -98,7 +98,7 @@ class Prober:
         for length in rungs:
             count = int(np.clip(_SECONDS / (self._seconds * length / typical), _FEWEST_CHECKS, _MOST_CHECKS))
             samples.add_probe(
-                f"at a length of {length}",
+                f"when cut to {length}" if length < shortest else f"at a length of {length}",
                 calibration=(made(length, samples.search, number) for number in range(max(count // 2, 2))),
                 checks=(made(length, self._checking, number) for number in range(count)),
                 margin=_DOCUMENT_MARGIN if joiner.is_text and length > longest else 1.0,

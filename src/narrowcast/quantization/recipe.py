@@ -69,6 +69,8 @@ class Recipe:
     rewrites: tuple[str, ...] = ()
     options: tuple[tuple[str, str], ...] = ()
     note: str = ""
+    attention_note: str = ""
+    """What sets it apart only in a model that has attention."""
     recurrent: Format | None = None
     """For the input of a recurrent layer, if it is not `activations`."""
     no_kernel: tuple[str, ...] = ()
@@ -121,6 +123,5 @@ class Recipe:
     def __str__(self) -> str:
         if self.activations is None or self.weights:
             return self.family
-        return (
-            f"int8 {self.family}" + ("" if self.floats == F32 else f"+{self.floats}") + (self.note and f", {self.note}")
-        )
+        note = self.note or self.attention_note
+        return f"int8 {self.family}" + ("" if self.floats == F32 else f"+{self.floats}") + (note and f", {note}")

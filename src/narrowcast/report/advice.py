@@ -28,6 +28,8 @@ def advise(
         return ["Run it again with a longer --time-limit, or none. With the same workdir, it goes on where it stopped."]
     if not outcome.layers:
         return ["`narrowcast inspect` lists the model's ops. Only matmuls, convolutions, RNNs and tables can gain."]
+    if miss and objective.cost(miss) >= objective.cost(outcome.winner):
+        miss = None  # no budget would make it win
     if miss and "at a length of" in miss.note:
         return ["If your inputs are never that long, give their limit with --max-length. Or raise --budget."]
     if miss and miss.loss and miss.status == "too close":

@@ -27,6 +27,7 @@ _TERMS = {
     "dynamic": "inputs are scaled at each call",
     "lean": "fewer ops between the layers",
     "Q, K, V apart": "attention is not fused in integers",
+    "joint QKV": "one MatMul makes the queries, keys and values",
     "scales apart": "the weights' scales are applied after each kernel",
     "row scales": "each row of an input has its own scale",
     "w8": "only the weights, in 8 bits",

@@ -12,7 +12,7 @@ from narrowcast.data.samples import Samples
 from narrowcast.data.spread import timed_samples
 from narrowcast.errors import InputError, TrialError
 from narrowcast.quantization.plan import Plan
-from narrowcast.quantization.recipe import SCALES_APART, Recipe
+from narrowcast.quantization.recipe import Recipe
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.target import Target
 from narrowcast.search.fallback import Fallback
@@ -82,8 +82,7 @@ def add_recipe(testbed: Testbed, target: Target, recipe: Recipe) -> tuple[Trial,
         return None
     if recipe.activations is not None and not plan.integer_layers:
         return None
-    has_attention = any(layer.type.in_attention for layer in testbed.network.layers())
-    if not (has_attention or recipe.lean or recipe.row_scales == "always" or SCALES_APART in recipe.rewrites):
-        recipe = replace(recipe, note="")
+    if not any(layer.type.in_attention for layer in testbed.network.layers()):
+        recipe = replace(recipe, attention_note="")
     trial = testbed.add(str(recipe), target, plan)
     return (trial, Fallback(recipe, plan)) if trial else None

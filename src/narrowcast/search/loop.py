@@ -288,11 +288,8 @@ class QueueSearch(Search):
     def _try_fewer_widened(self, winner: Trial) -> None:
         """A fallback that overshot gets one more trial, halfway back to the plan that missed."""
         parent = self._parents.get(winner)
-        if (
-            parent
-            and self._fallback_planner
-            and self._objective.cost(winner) > _CONTENDER * self._objective.cost(parent)
-        ):
+        cost = self._objective.cost
+        if parent and self._fallback_planner and cost(winner) > TIE**2 * cost(parent):  # so halfway is no tie
             fewest, most = self._fallbacks[parent].widened, self._fallbacks[winner].widened
             if most - fewest > 1 and len(self._parents) < _MOST_FALLBACKS:
                 self._add_relative(parent, replace(self._fallbacks[winner], widened=(fewest + most) // 2))

@@ -68,8 +68,9 @@ class OpenVinoCpu(_OpenVino):
         # convolution, so it needs fewer rewrites and fewer integer sites than ONNX Runtime.
         int8 = Recipe("qdq", "qdq", formats.UINT8, rounds_last_conv=False, no_kernel=_NO_KERNEL, expands_weights=False)
         sliced = replace(int8, rewrites=("slice_queries", "share_join_scales"), gates="fused")
-        attention = replace(int8, attention=True, rewrites=(*sliced.rewrites, "transpose_keys_late"), note="attention")
-        merged = replace(attention, rewrites=(*attention.rewrites, "merge_projections"), note="attention, merged")
+        late_keys = (*sliced.rewrites, "transpose_keys_late")
+        attention = replace(sliced, attention=True, rewrites=late_keys, attention_note="attention")
+        merged = replace(attention, rewrites=(*late_keys, "merge_projections"), attention_note="attention, joint QKV")
         floats = formats.BF16 if BF16_KERNELS in features else formats.F32
         stated = ((PRECISION, "f32"), (_INPUT_GROUPS, "32" if VNNI in features else "0"))
         return [

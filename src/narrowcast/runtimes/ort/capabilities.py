@@ -58,7 +58,7 @@ class OrtCpu(Capabilities):
         qdq = Recipe("qdq", "qdq", UINT8, rewrites=(*folds, "merge_projections"), options=options)
         return [
             static,
-            replace(static, rewrites=apart, note="Q, K, V apart"),
+            replace(static, rewrites=apart, attention_note="Q, K, V apart"),
             replace(static, lean=True, rewrites=(*fused, "approximate_gelu"), note="lean"),
             dynamic,
             replace(qdq, no_kernel=(LSTM, GRU, TRANSPOSED_CONV)),
