@@ -32,11 +32,11 @@ class Fixed(Runner):
         return [self.output]
 
 
-def detector(outputs):
+def detector(outputs, channels):
     """Each of 16 cells may hold one box. The graph ends in NonMaxSuppression."""
     corners = np.array([[x, y, x + 7, y + 7] for y in range(0, 32, 8) for x in range(0, 32, 8)], np.float32)
     return parse(
-        f"""g (float[1, 3, 32, 32] image) => ({outputs}) {{
+        f"""g (float[1, {channels}, 32, 32] image) => ({outputs}) {{
             hidden = Conv <strides = [8, 8]> (image, first)
             active = Relu(hidden)
             logits = Conv(active, second)
@@ -49,7 +49,7 @@ def detector(outputs):
             all_scores = Squeeze(flat)
             scores = Gather(all_scores, rows)
         }}""",
-        first=normal(32, 3, 8, 8, scale=0.1),
+        first=normal(32, channels, 8, 8, scale=0.1),
         second=normal(1, 32, 1, 1, scale=0.3) - 0.02,
         corners=corners[None],
         **{"shape": [1, 1, 16], "most": [16], "overlap": [0.5], "least": [0.5], "two": 2},
@@ -57,10 +57,16 @@ def detector(outputs):
 
 
 @pytest.mark.parametrize(
-    ("outputs", "task"), [("float[n, 4] boxes, float[n] scores", "detection"), ("float[n] scores", None)]
+    ("outputs", "channels", "task"),
+    [
+        ("float[n, 4] boxes, float[n] scores", 3, "detection"),
+        ("float[n, 4] boxes, float[n] scores", 4, "detection"),
+        ("float[n] scores", 3, None),
+    ],
 )
-def test_a_graph_that_picks_its_rows_is_quantized(stopwatch, outputs, task, tmp_path):
-    model, feeds = detector(outputs), [{"image": normal(1, 3, 32, 32, seed=seed)} for seed in range(90)]
+def test_a_graph_that_picks_its_rows_is_quantized(stopwatch, outputs, channels, task, tmp_path):
+    model = detector(outputs, channels)
+    feeds = [{"image": normal(1, channels, 32, 32, seed=seed)} for seed in range(90)]
     result = narrowcast.optimize(model, feeds, budget="10%", **ON_ORT)
     quality = result.report["quality"]
     assert result.report["speedup"]["value"] > 1

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import narrowcast
+from narrowcast.data.probes import _longest_that_fits
 from narrowcast.measure.readings import Readings
 from narrowcast.quantization.tails import _tail_index
 
@@ -119,6 +120,13 @@ def test_a_candidate_that_has_failed_is_spared_the_longer_inputs(tmp_path, monke
     _, report = optimized(tmp_path, running_sum(), SEQUENCES, recipes="qdq", budget=1.05 * loss_found)
     assert next(trial["status"] for trial in report["trials"] if trial["name"] == "int8 qdq") == "too close"
     assert "Checking int8 qdq at a length of 48" not in described
+
+
+@pytest.mark.parametrize(("limit", "most_tries"), [(3000, 2), (3001, 16), (7777, 16), (12000, 1)])
+def test_a_limit_that_is_not_stated_is_found_and_a_fixed_length_at_once(limit, most_tries):
+    tried = []
+    assert _longest_that_fits(lambda length: tried.append(length) or length <= limit, 3000, 12000) == limit
+    assert len(tried) <= most_tries
 
 
 def test_convert_calibrates_on_longer_inputs_too(tmp_path):

@@ -208,6 +208,8 @@ def _longest_that_fits(fits: Callable[[int], bool], known: int, wanted: int) -> 
     """A model can have a limit that it does not state."""
     if wanted <= known or fits(wanted):
         return max(wanted, known)
+    if not fits(known + 1):  # exports often leave a fixed length free, and each failure costs a load
+        return known
     while wanted - known > 1:
         middle = (known + wanted) // 2
         known, wanted = (middle, wanted) if fits(middle) else (known, middle)

@@ -24,13 +24,15 @@ class Head:
 
 
 def image_size(feeds: Mapping[str, np.ndarray]) -> Size | None:
-    for array in sorted(feeds.values(), key=lambda array: -array.size):
+    """Channels come first, unless the last axis holds one or three."""
+    by_size = sorted(feeds.values(), key=lambda array: -array.size)
+    for array in by_size:
         if array.ndim in (3, 4) and {1, 3} & {array.shape[-3], array.shape[-1]}:
             height, width = (
                 array.shape[-2:] if array.shape[-3] in (1, 3) and array.shape[-1] > 3 else array.shape[-3:-1]
             )
             return height, width
-    return None
+    return next(((array.shape[2], array.shape[3]) for array in by_size if array.ndim == 4), None)
 
 
 def are_scores(values: np.ndarray) -> bool:
