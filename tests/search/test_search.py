@@ -191,6 +191,25 @@ def test_a_failed_final_check_falls_back():
     assert statuses(narrowcast.optimize(mlp(), feeds, calibration="minmax", **QUICK))["original"] == "chosen"
 
 
+@pytest.mark.parametrize(("milliseconds", "is_raced"), [(5, False), (9, True)])
+def test_a_clear_lead_is_timed_at_length_only_once_it_has_passed(stopwatch, milliseconds, is_raced):
+    feeds, raced = mlp_feeds(60), []
+    for index in np.random.default_rng(0).permutation(60)[:20]:
+        feeds[index]["x"] *= 30
+    stopwatch.milliseconds = lambda trial: milliseconds if trial.quantized else 10
+    stopwatch.at_length = lambda trial: raced.append(trial.name) or stopwatch.milliseconds(trial)
+    result = narrowcast.optimize(mlp(), feeds, calibration="minmax", **QUICK)
+    assert statuses(result)["int8 qdq"] == "failed final check"
+    assert ("int8 qdq" in raced) == is_raced
+
+
+def test_two_forms_of_the_same_numbers_fall_back_only_once():
+    options = {**QUICK, "recipes": ["qdq", "qoperator"], "calibration": "minmax"}
+    names = statuses(narrowcast.optimize(*eight_layers(), budget="0.000001%", **options))
+    assert {"int8 qdq", "int8 qoperator"} <= names.keys()
+    assert len({name.split(",")[0] for name in names if "fell back" in name}) == 1
+
+
 def test_too_few_samples_are_called_that():
     quality = narrowcast.optimize(mlp(), mlp_feeds(12), budget="20%", **QUICK).report["quality"]
     assert not quality["certain"]

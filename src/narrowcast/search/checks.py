@@ -17,6 +17,8 @@ from narrowcast.search.trial import Trial
 from narrowcast.store.journal import NOTE
 from narrowcast.store.report import Status
 
+_FAR_AHEAD = 1.2
+"""A longer timing seldom takes away a lead of this much."""
 _ROOM = 0.85
 """The share of the budget that the search may use. The rest is room for noise."""
 _MAY_LOSE_MORE = "fresh samples may lose more than the budget"
@@ -171,16 +173,21 @@ class Checks:
         return excess
 
     def confirm(self, trial: Trial, seconds: float) -> float:
-        """Time the trial at length beside the original and the best so far, then check it on samples it has not met."""
-        speedup = None
-        if self._objective.timed and (speedup := self._gain(trial, seconds)) is None:
+        """Time the trial at length beside the original and the best so far, and check it on samples it has not met.
+
+        Whichever is likelier to rule it out comes first.
+        """
+        objective, outcome, speedup = self._objective, self._outcome, None
+        is_close = objective.timed and _FAR_AHEAD * objective.cost(trial) > objective.cost(outcome.winner)
+        if is_close and (speedup := self._gain(trial, seconds)) is None:
             return 0.0
         is_guarded = trial.fit is not None and not trial.fit.trusted
         if is_guarded and (excess := self._as_second_judge(trial, self._label_free._check_finally)):
             return excess
         if excess := self._check_finally(trial):
             return excess
-        outcome = self._outcome
+        if objective.timed and not is_close and (speedup := self._gain(trial, seconds)) is None:
+            return 0.0
         outcome.speedup, outcome.final, outcome.winner = speedup, self._finals[trial], trial
         outcome.guarded = is_guarded
         outcome.busy = trial in self._testbed.disturbed

@@ -355,5 +355,6 @@ class QueueSearch(Search):
 
 
 def _rounds_alike(one: Trial, other: Trial) -> bool:
-    """They differ only in their rewrites."""
-    return one.target == other.target and replace(one.plan, rewrites=()) == replace(other.plan, rewrites=())
+    """They differ only in how the same numbers are written."""
+    rewritten = replace(one.plan, form=other.plan.form, rewrites=other.plan.rewrites)
+    return one.target == other.target and rewritten == other.plan
