@@ -166,7 +166,7 @@ def test_questions_keep_the_text_of_each_token(texts, name, content):
 
 
 def test_a_slip_in_squads_json_is_named_by_its_own_line(texts):
-    with pytest.raises(InputError, match="is not JSON .*line 3"):
+    with pytest.raises(InputError, match=r"is not JSON .*line 3"):
         texts("a.json", '{\n"data": [\n{"paragraphs": [] "title": ""}\n]}', "question-answering")
 
 
