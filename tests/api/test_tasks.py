@@ -111,6 +111,14 @@ def test_a_guess_adds_a_check_and_a_named_task_replaces_it(stopwatch, task, kind
     assert ("cosine" in quality["meaning"]) == (task != "none")
 
 
+@pytest.mark.parametrize(("task", "guessed"), [(None, True), ("embeddings", False), ("none", None)])
+def test_a_plan_that_was_built_without_data_is_checked_by_its_task(stopwatch, task, guessed, tmp_path):
+    model = saved(mlp("embedding"), tmp_path / "model.onnx")
+    narrowcast.optimize(model, mlp_feeds(30), **ON_ORT).save(tmp_path / "searched")
+    narrowcast.optimize(model, plan=tmp_path / "searched", task=task).save(tmp_path / "built")
+    assert (narrowcast.check(tmp_path / "built", mlp_feeds(30)).report["task"] or {}).get("guessed") == guessed
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -138,6 +146,6 @@ def test_a_false_row_of_class_scores_is_a_wrong_answer(tmp_path):
     rows, samples = 9 * np.eye(3, dtype=np.float32), Samples([Sample({"x": np.zeros(1)}, None)], tmp_path / "samples")
     comparison = Comparison(samples, [spec], lambda: Fixed(rows[:2]), {}, None, tmp_path / "outputs", Progress())
     comparison.fit_kinds()
-    assert comparison.output_kinds == {"logits": "classes"}
+    assert comparison.criteria.output_kinds == {"logits": "classes"}
     for other in (rows, rows[1:2]):
         assert worst_ratio(comparison.read(Fixed(other), 0).terms[None, LOSS]) > 0.25

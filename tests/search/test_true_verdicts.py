@@ -110,6 +110,17 @@ def test_a_free_length_is_covered_past_the_samples(tmp_path, options, length):
         assert loss(running_sum(), file, {"x": normal(20, served, 64, seed=7)}) < 0.01
 
 
+@pytest.mark.parametrize("harmed", [48, 2])
+def test_a_limit_on_the_length_is_advised_only_where_long_inputs_lose(tmp_path, monkeypatch, harmed):
+    def loss_at_length(self, quality, usual, probed, margin):
+        return float(probed[0].traits[1] == harmed)
+
+    monkeypatch.setattr("narrowcast.measure.risks.RiskFinder._probed_loss", loss_at_length)
+    _, report = optimized(tmp_path, running_sum(), SEQUENCES, recipes="qdq")
+    assert report["nearest_miss"]["note"].endswith(f" {harmed}")
+    assert ("--max-length" in report["advice"][0]) == (harmed == 48)
+
+
 def test_a_candidate_that_has_failed_is_spared_the_longer_inputs(tmp_path, monkeypatch):
     read, described = Readings.read, []
     monkeypatch.setattr(Readings, "read", lambda *given: described.append(given[3]) or read(*given))

@@ -24,7 +24,7 @@ from narrowcast.search.objective import OBJECTIVES, Objective
 from narrowcast.search.policy import Policy
 from narrowcast.store.folder import PLAN, read_stored
 from narrowcast.store.plan_file import PlanFile
-from narrowcast.tasks.registry import KINDS, METRICS, NO_TASK, TASKS, task_of
+from narrowcast.tasks.registry import KINDS, METRICS, NO_TASK, TASKS, named_task, task_of
 
 StrPath = str | os.PathLike[str]
 
@@ -66,8 +66,7 @@ class Scoring:
 
     @property
     def named_task(self) -> str | None:
-        """By the user or by their metric."""
-        return task_of(self.metric) or (None if self.task == NO_TASK else self.task)
+        return named_task(self.metric, self.task)
 
     def settle_task(self, comparison: Comparison, inputs: Sequence[TensorSpec], reader: SampleReader) -> None:
         """A guess is made only for plain calls, and where no metric says what the outputs are."""

@@ -67,9 +67,11 @@ def read_new_data(
 
 
 def saved_task(report: Report) -> str | None:
-    """Unless it was a guess, which is made again."""
+    """None where it is to be guessed: again, or for the first time if a plan was built without data."""
+    if report.quality.method is None:
+        return cast(str | None, report.repeat.settings.get("task"))
     task = report.quality.task
-    return task.name if task and not task.guessed else None
+    return NO_TASK if task is None else None if task.guessed else task.name
 
 
 def saved_scoring(
@@ -102,8 +104,7 @@ def saved_scoring(
         higher_is_better = report.repeat.settings.get("higher_is_better", True)
     cache = samples.decoder.state if samples.decoder else ()
     kinds = {name: kind for name, kind in report.quality.output_kinds.items() if kind in KINDS and name not in cache}
-    task = None if metric else saved_task(report) or (None if report.quality.task else NO_TASK)
-    return Scoring(allowed, evaluate, higher_is_better, metric, kinds, task), notes
+    return Scoring(allowed, evaluate, higher_is_better, metric, kinds, None if metric else saved_task(report)), notes
 
 
 def add_saved_probes(report: Report, samples: Samples, graph: RunnableGraph) -> None:

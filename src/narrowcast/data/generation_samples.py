@@ -105,7 +105,8 @@ class GenerationReader(SampleReader):
             with self._model.running() as run:
                 made = [self._answered(run, {TOKENS: text[None]}, f"a text of {length} tokens") for text in texts]
         probes = [Sample(feeds, None) for feeds in made]
-        samples.add_probe(f"at a length of {length}", probes[:_LONG_CALIBRATIONS], probes[_LONG_CALIBRATIONS:])
+        calibration, checks = probes[:_LONG_CALIBRATIONS], probes[_LONG_CALIBRATIONS:]
+        samples.add_probe(f"at a length of {length}", calibration, checks, is_long=True)
 
     def _rows(self, sample: Sample) -> Iterator[Sample]:
         for number, row in enumerate(map(dict, split_rows(sample.feeds))):

@@ -103,6 +103,7 @@ class Prober:
                 checks=(made(length, self._checking, number) for number in range(count)),
                 margin=_DOCUMENT_MARGIN if joiner.is_text and length > longest else 1.0,
                 drifts=not shortest <= length <= max(longest, reader.lengths(joiner.is_text)[0] or 0),
+                is_long=length >= shortest,
             )
 
     def add_state(self, given: Mapping[str, str]) -> None:

@@ -88,6 +88,8 @@ class Probe:
     """How many times its distance real inputs of this kind are taken to have."""
     drifts: bool = False
     """It is unlike the samples, and the user did not ask for it."""
+    is_long: bool = False
+    """A lower --max-length would spare the model it."""
 
 
 class SampleReader:
@@ -312,8 +314,9 @@ class Samples:
         checks: Iterable[Sample],
         margin: float = 1.0,
         drifts: bool = False,
+        is_long: bool = False,
     ) -> None:
-        self.probes.append(Probe(what, self.add_made(calibration), self.add_made(checks), margin, drifts))
+        self.probes.append(Probe(what, self.add_made(calibration), self.add_made(checks), margin, drifts, is_long))
 
     def add_made(self, samples: Iterable[Sample]) -> list[int]:
         """Samples that are not the user's own. Returns their indices."""

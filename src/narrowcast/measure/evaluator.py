@@ -99,7 +99,7 @@ class Evaluator:
         """A quick label-free look, always on the same samples, so that candidates can be compared."""
         indices = _unseen(self._samples.search, candidate)[:QUICK_SAMPLES]
         results = self._readings.read(candidate, indices, "Comparing with the float model")
-        return worst_ratio(np.stack([result.terms[OUTPUT_ERROR] for result in results]))
+        return worst(results, OUTPUT_ERROR)
 
     def measure(self, candidate: Candidate, passes: Callable[[Quality], bool] | None = None) -> Quality:
         """On the search's samples. Its risks are dear to find, so only a quality that `passes` without them has any."""
@@ -115,7 +115,7 @@ class Evaluator:
         """It stops as soon as the interval lies clearly on one side of the budget."""
         stage = f"Measuring {candidate.name}"
         if self.evaluate:
-            count = self._forecast_samples if self.comparison.is_answer.any() else QUICK_SAMPLES
+            count = self._forecast_samples if self.comparison.criteria.is_answer.any() else QUICK_SAMPLES
             results = self._readings.read_in_parts(candidate, search[:count], stage)
             return self._by_evaluator(candidate, results, is_final=False), results
         indices, results, amount = search[: self._most_samples], list[SampleResult](), self.budget.amount
@@ -170,7 +170,7 @@ class Evaluator:
                 return self.evaluated(InBatch(runner, stacker) if stacker else runner, candidate.name)
 
         score = candidate.score([self.baseline, is_final, *([stacker.rows] if stacker else [])], measure)
-        distance, classes = self._distance(results, LOSS), self.comparison.is_answer
+        distance, classes = self._distance(results, LOSS), self.comparison.criteria.is_answer
         loss = self.budget.loss(score, self.baseline, self._higher_is_better)
         # A share of the right answers says nothing of an absolute budget on an unknown scale.
         can_estimate = classes.any() and self.budget.relative
@@ -215,7 +215,7 @@ class Evaluator:
     def _distance(self, results: list[SampleResult], measure: int, parts: np.ndarray | None = None) -> Estimate:
         """Of the worst of `parts`, or of all."""
         terms = np.stack([result.terms[measure] for result in results])
-        is_answer, is_channel = self.comparison.is_answer, self.comparison.is_channel
+        is_answer, is_channel = self.comparison.criteria.is_answer, self.comparison.criteria.is_channel
         if parts is not None:
             terms, is_answer, is_channel = terms[:, parts], is_answer[parts], is_channel[parts]
         # One changed answer costs about half of a sample's share.
@@ -261,7 +261,7 @@ class Evaluator:
 
     def _on_fresh(self, expected: Estimate, candidate: Candidate, results: list[SampleResult]) -> Estimate:
         """With the loss from rare values, and a wider interval where the answers are so few that none may be close."""
-        expected, classes = expected.times(1 + candidate.unseen_share), self.comparison.is_answer
+        expected, classes = expected.times(1 + candidate.unseen_share), self.comparison.criteria.is_answer
         if expected.interval is None or not classes.any():
             return expected
         answers = max(sum(result.terms[LOSS][classes, 1].min() for result in results), len(results))

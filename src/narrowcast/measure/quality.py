@@ -22,6 +22,7 @@ class Risk(NamedTuple):
     loss: float
     samples: Sequence[int]
     """Those on which it shows."""
+    on_long_inputs: bool = False
 
 
 class Fit(NamedTuple):

@@ -40,10 +40,10 @@ class RiskFinder:
     def _slice_loss(self, results: list[SampleResult]) -> SliceLoss:
         metric, budget = self.metric, self.budget
         if metric is None or not metric.fits_slices:
-            terms = np.stack([result.terms[LOSS][~self.comparison.is_channel] for result in results])
+            terms = np.stack([result.terms[LOSS][~self.comparison.criteria.is_channel] for result in results])
             stands_in = bool(metric or self.has_evaluate)
             share = budget.amount / self._in_budget_terms(1.0) if stands_in else budget.amount
-            one_answer = 0.5 if self.comparison.is_answer.any() else 0.0
+            one_answer = 0.5 if self.comparison.criteria.is_answer.any() else 0.0
             return SliceLoss(terms, lambda total: worst_ratio(total[None]), one_answer, share, True, stands_in)
         overall = abs(self.baseline or 0.0) or 1.0
 
@@ -71,7 +71,7 @@ class RiskFinder:
         usual = self.readings.read(candidate, indices, "Comparing with the float model")
         if self.has_evaluate and (distance := worst(usual, LOSS)) > _RUINED:
             risks.append(Risk("in a part of its outputs", self._in_budget_terms(distance), indices))
-        unscored = ~self.comparison.is_scored
+        unscored = ~self.comparison.criteria.is_scored
         if self.metric and unscored.any():
             loss = self._in_budget_terms(worst(usual, EXPECTED, unscored))
             risks.append(Risk("in the outputs that the metric does not read", loss, indices))
@@ -85,7 +85,7 @@ class RiskFinder:
                 # One changed answer among so few is chance, so the output error must have grown to match.
                 growth = worst(probed, OUTPUT_ERROR) / max(worst(results, OUTPUT_ERROR), 1e-30)
                 loss = min(loss, margin * quality.expected.value * growth) if math.isfinite(loss) else loss
-            risks.append(Risk(probe.what, loss, probe.checks))
+            risks.append(Risk(probe.what, loss, probe.checks, probe.is_long))
         return replace(quality, risks=risks, slices=slices)
 
     def _probes_for(self, candidate: Candidate) -> list[Probe]:
@@ -106,8 +106,11 @@ class RiskFinder:
         self, quality: Quality, usual: list[SampleResult], probed: list[SampleResult], margin: float
     ) -> float:
         """A probe has no labels, and few samples. So a score is taken to suffer as much more as the distance grows."""
-        whole, probed = ~self.comparison.is_channel, _without_closest_call(probed, self.comparison.is_answer)
-        distance, first = worst(probed, EXPECTED), self.comparison.is_scored
+        whole, probed = (
+            ~self.comparison.criteria.is_channel,
+            _without_closest_call(probed, self.comparison.criteria.is_answer),
+        )
+        distance, first = worst(probed, EXPECTED), self.comparison.criteria.is_scored
         if not math.isfinite(distance) or not (self.has_evaluate or self.metric):
             return margin * distance
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from narrowcast.data.samples import Sample
+from narrowcast.data.signature import kind_of
 from narrowcast.measure.estimate import Estimate, jackknife
 
 _TIMES_BUDGET = 3
@@ -17,6 +20,7 @@ UNKNOWN = -1
 """The class or the length of a sample that has none."""
 _FEWEST_SAMPLES = 5
 _BANDS = 4
+_MASK = re.compile("(attention_|input_|^)mask", re.IGNORECASE)
 
 Dimension = Literal["class", "length"]
 _Group = tuple[Dimension, str, np.ndarray]
@@ -105,3 +109,28 @@ def _by_length(lengths: np.ndarray) -> Iterator[_Group]:
             least, most = lengths[band].min(), lengths[band].max()
             yield "length", f"length {least}" if least == most else f"lengths {least} to {most}", band
             left = rest
+
+
+def class_of(sample: Sample, answers: Iterable[int | None]) -> int:
+    """Its label, or else the float model's answer, where an output gives one answer for the sample."""
+    if (answer := next((answer for answer in answers if answer is not None), None)) is None:
+        return UNKNOWN
+    label = sample.label
+    is_number = label is not None and label.size == 1 and kind_of(label.dtype) in "iubf"
+    return int(label.item()) if label is not None and is_number and label.item() % 1 == 0 else answer
+
+
+def length_of(sample: Sample, shapes: Mapping[str, tuple[list[int], list[int]]]) -> int:
+    """Its real tokens in a row or, without a mask, its size along the longest axis that varies among `shapes`."""
+    if sample.sequence:
+        return int(sample.sequence.tokens.shape[1])
+    for name, mask in sample.feeds.items():
+        if _MASK.search(name) and mask.ndim == 2 and mask.size and np.isin(mask, (0, 1)).all():
+            return round(np.count_nonzero(mask) / len(mask))
+    sizes = [
+        size
+        for name, array in sample.feeds.items()
+        for axis, (size, least, most) in enumerate(zip(array.shape, *shapes[name], strict=False))
+        if least < most and (axis or array.ndim == 1)
+    ]
+    return max(sizes, default=UNKNOWN)

@@ -12,6 +12,7 @@ from typing import Any
 from narrowcast.data import hub, limits
 from narrowcast.data.hub import TOKENIZER
 from narrowcast.data.options import DataOptions
+from narrowcast.data.readers.model_files import architecture
 from narrowcast.data.readers.tokenizer import load_tokenizer
 from narrowcast.errors import InputError
 from narrowcast.store import contents
@@ -56,8 +57,7 @@ class Companions:
 
     @property
     def architecture(self) -> str:
-        names = self.config.get("architectures")
-        return str(names[0]) if isinstance(names, list) and names else ""
+        return architecture(self.config)
 
     def read(self, name: str | None, file: str, beside_model: bool = True) -> bytes | None:
         if not name or (path := hub.companion_file(name, file, beside_model)) is None:

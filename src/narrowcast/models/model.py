@@ -26,6 +26,7 @@ from narrowcast.data.drivers.decoder import Decoder
 from narrowcast.data.drivers.decoding import Decoding, RunnableGraph
 from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.probes import Prober
+from narrowcast.data.readers.model_files import architecture
 from narrowcast.data.readers.reading import read_json
 from narrowcast.data.samples import Data, Generated, Labels, SampleReader, Samples
 from narrowcast.errors import InputError, require_one_of
@@ -215,7 +216,3 @@ def _continues_text(graph: RunnableGraph, name: str | None) -> bool:
     gives_logits = any("logit" in spec.name and len(spec.shape or ()) == 3 for spec in graph.outputs)
     config = hub.companion_file(name, "config.json", beside_model=True) if gives_logits else None
     return config is not None and architecture(read_json(config)).endswith(CAUSAL)
-
-
-def architecture(config: Mapping[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])

@@ -100,8 +100,7 @@ def quantize_groups(
     if seen is not None:
         divisor = divisor if (divided := input_divisor(choice, seen)) is None else divided
         importance = seen.energy(centred=_corrects_bias(choice)) / divisor**2
-        shared = np.vstack([seen.components * seen.deviation, *([] if _corrects_bias(choice) else [seen.mean])])
-        rounder = _rounder(choice, importance, (shared / divisor).T)
+        rounder = _rounder(choice, importance, seen.mean / divisor, seen.components * seen.deviation / divisor)
         importance = (importance / max(importance.max(), np.finfo(np.float64).tiny)).astype(np.float32)
     quantized, scales, zero_points = [], [], []
     for slab in WeightTensor.of(matrix, None).slabs():
@@ -124,8 +123,10 @@ def _corrects_bias(choice: Choice) -> bool:
     return any(method.corrects_bias for method, _ in choice.methods)
 
 
-def _rounder(choice: Choice, variance: np.ndarray, factors: np.ndarray) -> Rounder | None:
-    return next(filter(None, (method.rounder(variance, factors) for method, _ in choice.methods)), None)
+def _rounder(choice: Choice, energy: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> Rounder | None:
+    """For inputs as they are encoded. Where no bias cancels the error on their mean, the rounding must."""
+    factors = (spread if _corrects_bias(choice) else np.vstack([spread, mean])).T
+    return next(filter(None, (method.rounder(energy, factors) for method, _ in choice.methods)), None)
 
 
 def quantize_channels(
@@ -136,12 +137,10 @@ def quantize_channels(
     new_bias = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
     if encoding.shift.any():
         new_bias += _through(weights.spread(encoding.shift), weights.values)
-    divisor, mean = weights.spread(encoding.divisor), weights.spread(encoding.transformed(seen.mean))
-    deviation = seen.deviation / encoding.divisor
-    # Where no bias cancels the error on the mean input, the rounding must.
-    means = [] if _corrects_bias(choice) else [encoding.transformed(seen.mean)]
-    energy, shared = deviation**2 + sum(m**2 for m in means), np.vstack([seen.components * deviation, *means])
-    rounder = _rounder(choice, energy, shared.T) if weights.groups == 1 else None
+    divisor = weights.spread(encoding.divisor)
+    mean, deviation = encoding.transformed(seen.mean), seen.deviation / encoding.divisor
+    energy = deviation**2 if _corrects_bias(choice) else deviation**2 + mean**2
+    rounder = _rounder(choice, energy, mean, seen.components * deviation) if weights.groups == 1 else None
 
     format, limits = choice.format, choice.format.limits
     quantized, scale = np.empty(weights.values.shape, cast_to_format(format, 0).dtype), np.empty(outputs, np.float32)
@@ -174,7 +173,7 @@ def quantize_channels(
         scale[slab] = qparams.scale
         if _corrects_bias(choice):
             values -= np.multiply(quantized[:, :, slab], qparams.scale, dtype=np.float32)
-            new_bias[slab] += _through(mean, values)
+            new_bias[slab] += _through(weights.spread(mean), values)
     return QuantizedWeights(quantized, scale if largest is None else np.asarray(scale[0]), new_bias)
 
 

@@ -30,7 +30,7 @@ def advise(
         return ["`narrowcast inspect` lists the model's ops. Only matmuls, convolutions, RNNs and tables can gain."]
     if miss and objective.cost(miss) >= objective.cost(outcome.winner):
         miss = None  # no budget would make it win
-    if miss and "at a length of" in miss.note:
+    if miss and miss.risk and miss.risk.on_long_inputs:
         return ["If your inputs are never that long, give their limit with --max-length. Or raise --budget."]
     if miss and miss.loss and miss.status == "too close":
         return ["The nearest miss may be in budget, but these samples cannot show it. Give more, or a larger --budget."]

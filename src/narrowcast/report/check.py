@@ -51,7 +51,7 @@ def describe_check(
         float_score=finite(quality.float_score),
         score=finite(quality.score),
         slices=describe_slices(quality.slices),
-        output_kinds=comparison.output_kinds,
+        output_kinds=comparison.criteria.output_kinds,
         task=describe_task(comparison),
         model=model,
         notes=notes,

@@ -75,15 +75,17 @@ def second_choice(trials: Sequence[Trial], winner: Trial) -> Trial | None:
 
 
 def describe_task(comparison: Comparison) -> TaskRecord | None:
-    task = comparison.task
-    return TaskRecord(name=task.name, guessed=comparison.is_guess, reading=task.reading) if task else None
+    task, guessed = comparison.criteria.task, comparison.criteria.is_guess
+    return TaskRecord(name=task.name, guessed=guessed, reading=task.reading) if task else None
 
 
 def _explain_loss(evaluator: Evaluator) -> str:
     if evaluator.evaluate or evaluator.metric:
         score = f"{evaluator.metric.meaning} on your labels" if evaluator.metric else "the score from your evaluate"
         return f"The loss is how much worse {score} gets{', as a share of the original' * evaluator.budget.relative}."
-    meanings = list(dict.fromkeys(task.meaning for _, task in evaluator.comparison.judges[::-1] if task.meaning))
+    meanings = list(
+        dict.fromkeys(task.meaning for _, task in evaluator.comparison.criteria.in_order[::-1] if task.meaning)
+    )
     if not meanings:  # the search stopped before it compared anything
         return ""
     return f"The loss is {'the greater of: ' * (len(meanings) > 1)}{'; and '.join(meanings)}."
@@ -115,7 +117,7 @@ def describe_quality(outcome: Outcome, evaluator: Evaluator | None, method: str,
     is_shown = final is None or (in_budget and bool(samples.held_out) and evaluator.tells(final.loss))
     return QualityRecord(
         method=method,
-        output_kinds=comparison.output_kinds,
+        output_kinds=comparison.criteria.output_kinds,
         task=describe_task(comparison),
         meaning=_explain_loss(evaluator),
         float_score=final.float_score if final else evaluator.baseline,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 from narrowcast.errors import EvaluatorError, TrialError
@@ -53,8 +53,6 @@ class Checks:
         self._qualities: dict[Trial, Quality] = {}
         self._finals: dict[Trial, Quality] = {}
         self.output_errors: dict[Trial, float] = {}
-        self.evidence: dict[Trial, Sequence[int]] = {}
-        """For a trial that only a probe ruled out, the samples that did."""
 
     def quick_check(self, trial: Trial) -> bool:
         """Whether the trial runs. If so, it has an output error."""
@@ -169,7 +167,7 @@ class Checks:
         if risk is None or self._policy.at_face_value or (excess := self._excess(risk.loss)) <= 1:
             return 0.0
         trial.status = status if risk.loss > self._evaluator.budget.amount else "too close"
-        trial.note, self.evidence[trial] = f"it loses too much {risk.where}", risk.samples
+        trial.note, trial.risk = f"it loses too much {risk.where}", risk
         return excess
 
     def confirm(self, trial: Trial, seconds: float) -> float:
@@ -179,19 +177,20 @@ class Checks:
         """
         objective, outcome, speedup = self._objective, self._outcome, None
         is_close = objective.timed and _FAR_AHEAD * objective.cost(trial) > objective.cost(outcome.winner)
-        if is_close and (speedup := self._gain(trial, seconds)) is None:
-            return 0.0
-        is_guarded = trial.fit is not None and not trial.fit.trusted
-        if is_guarded and (excess := self._as_second_judge(trial, self._label_free._check_finally)):
+        if not is_close and (excess := self._final_excess(trial)):
             return excess
-        if excess := self._check_finally(trial):
-            return excess
-        if objective.timed and not is_close and (speedup := self._gain(trial, seconds)) is None:
+        if objective.timed and (speedup := self._gain(trial, seconds)) is None:
             return 0.0
+        if is_close and (excess := self._final_excess(trial)):
+            return excess
         outcome.speedup, outcome.final, outcome.winner = speedup, self._finals[trial], trial
-        outcome.guarded = is_guarded
+        outcome.guarded = _is_guarded(trial)
         outcome.busy = trial in self._testbed.disturbed
         return 0.0
+
+    def _final_excess(self, trial: Trial) -> float:
+        label_free = self._as_second_judge(trial, self._label_free._check_finally) if _is_guarded(trial) else 0.0
+        return label_free or self._check_finally(trial)
 
     def _check_finally(self, trial: Trial) -> float:
         """The excess that rules the trial out, or 0."""
@@ -243,3 +242,7 @@ class Checks:
             trial.status, trial.note = "no faster", f"in budget, but no faster than {best.name}"
             return None
         return speedup
+
+
+def _is_guarded(trial: Trial) -> bool:
+    return trial.fit is not None and not trial.fit.trusted

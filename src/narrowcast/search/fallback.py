@@ -102,7 +102,7 @@ class FallbackPlanner:
         if not evidence:
             return evidence
         samples = self._comparison.samples
-        size, typical = (call_size(samples[index].feeds)[0] for index in (evidence[0], samples.median))
+        size, typical = call_size(samples[evidence[0]].feeds)[0], samples.sizes[samples.median][0]
         return evidence[: int(np.clip(self._sample_count * typical / max(size, 1), _FEWEST_PROBES, _MOST_SAMPLES))]
 
     def _groups(self, plan: Plan) -> list[list[Layer]]:

@@ -132,7 +132,7 @@ class LessWork:
         label_free = self._evaluator.label_free()
         first = ladder.share_at((AIM - excess) * label_free.budget.amount * stands_for)
         if trusted and label_free is not self._evaluator:
-            first = max(first, _BOLD_SHARE if self._evaluator.comparison.is_answer.any() else _BOLDER_SHARE)
+            first = max(first, _BOLD_SHARE if self._evaluator.comparison.criteria.is_answer.any() else _BOLDER_SHARE)
         return Climb(ladder, Fit(frozenset(own), trusted, is_fed=self._unfed(own) != own), excess, first)
 
     def _why_score_cannot_judge(self, base: Trial) -> str | None:
@@ -155,7 +155,7 @@ class LessWork:
         An answer that the model is sure of hardly moves, so those are left out.
         """
         comparison, pools = self._evaluator.comparison, [pool for pool in pools if pool]
-        if not comparison.is_answer.any() or math.isnan(comparison.confidence(pools[0][:1])):
+        if not comparison.criteria.is_answer.any() or math.isnan(comparison.confidence(pools[0][:1])):
             return list(pools[0][:count]), 1.0
         comparison.prepare([index for pool in pools for index in pool])
         ranked = [sorted(pool, key=lambda index: comparison.confidence([index])) for pool in pools]

@@ -256,7 +256,9 @@ class QueueSearch(Search):
         if any(_rounds_alike(trial, parent) for parent in self._parents.values()):  # which was no slower
             return
         if not fallback.widened:  # its layers are ranked on the samples that it failed on
-            self._fallbacks[trial] = fallback = replace(fallback, evidence=tuple(self._checks.evidence.get(trial, ())))
+            self._fallbacks[trial] = fallback = replace(
+                fallback, evidence=tuple(trial.risk.samples if trial.risk else ())
+            )
         try:
             # Each miss shows that the prediction is too hopeful, so each step is bolder than the last.
             safer = self._fallback_planner.safer(fallback, keep=0.95 * 0.7**fallback.steps / excess)

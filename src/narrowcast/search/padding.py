@@ -104,7 +104,7 @@ def skip_padding(testbed: Testbed, evaluator: Evaluator, targets: Sequence[Targe
     is_free = all(target.capabilities.shapes == "free" and not target.capabilities.stand_in for target in targets)
     if asked is False or not (asked or (is_free and any(map(_may_be_padded, calls)))):
         return None
-    tasks = dict(zip((spec.name for spec in network.outputs), comparison.kinds, strict=False))
+    tasks = dict(zip((spec.name for spec in network.outputs), comparison.criteria.kinds, strict=False))
     if not (padding := network.padding()) or not (unpadding := choose_unpadding(padding, calls, tasks)):
         reason = "the samples have little padding" if padding else "the graph does not show that a mask hides padding"
         return f"unpad=on had no effect: {reason}." if asked else None

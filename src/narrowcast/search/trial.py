@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from narrowcast.measure.estimate import Estimate
-from narrowcast.measure.quality import Fit
+from narrowcast.measure.quality import Fit, Risk
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.wording import describe_plan
 from narrowcast.store.report import Figure, Measurement, Status, TrialRecord, finite
@@ -30,6 +30,8 @@ class Trial:
     width: float = 1.0
     """Its layers' bits as a share of f32's, which ranks it where nothing can be timed."""
     fit: Fit | None = None
+    risk: Risk | None = None
+    """The one that ruled it out, if its loss on the samples did not."""
 
     @property
     def quantized(self) -> bool:

@@ -46,6 +46,11 @@ def task_of(metric: str | None) -> str | None:
     return next((name for name, task in TASKS.items() if metric in task.metrics), None)
 
 
+def named_task(metric: str | None, task: str | None) -> str | None:
+    """By the user, or by their metric."""
+    return task_of(metric) or (None if task == NO_TASK else task)
+
+
 def guess_task(clues: Clues) -> Task | None:
     for task in TASKS.values():
         with suppress(InputError):

@@ -14,6 +14,12 @@ from narrowcast.data.readers.tokenizer import load_tokenizer
 from narrowcast.errors import InputError
 
 
+def architecture(config: Mapping[str, Any]) -> str:
+    """The name of transformers' class for the model, if its config.json has one."""
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
 class ModelFiles:
     """Those beside a tokenizer that the user named stand in for any that the model lacks."""
 
@@ -32,7 +38,7 @@ class ModelFiles:
 
     def has_head(self, ending: str) -> bool:
         """Whether transformers' class for the model ends so."""
-        return any(str(name).endswith(ending) for name in self.read("config.json").get("architectures") or ())
+        return architecture(self.read("config.json")).endswith(ending)
 
     def class_names(self) -> list[str]:
         table = self.read("config.json").get("id2label")

@@ -17,6 +17,7 @@ from narrowcast.data.drivers.prompts import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKEN
 from narrowcast.data.generation_samples import GenerationReader
 from narrowcast.data.hub import TOKENIZER
 from narrowcast.data.options import DataOptions
+from narrowcast.data.readers.model_files import architecture
 from narrowcast.data.readers.reading import read_json
 from narrowcast.data.readers.tokenizer import load_tokenizer
 from narrowcast.data.samples import Data, Generated
@@ -24,7 +25,7 @@ from narrowcast.errors import InputError
 from narrowcast.models.companions import Companions
 from narrowcast.models.generation.graph_set import GraphSet
 from narrowcast.models.generation.sources import write_graphs
-from narrowcast.models.model import CAUSAL, Model, ModelSource, architecture, model_name, open_onnx
+from narrowcast.models.model import CAUSAL, Model, ModelSource, model_name, open_onnx
 from narrowcast.runtimes.context import Context
 from narrowcast.runtimes.generation.manifest import COMPANIONS, GENAI_CONFIG, MANIFEST
 from narrowcast.runtimes.generation.runtime import generating
