@@ -161,8 +161,9 @@ def write_clips(folder, count=9):
 
 
 @pytest.mark.filterwarnings("ignore:The model found no end")  # its weights are random
-def test_whisper_transcribes_as_its_module_does_however_long_the_sound(tmp_path, stopwatch):
+def test_whisper_transcribes_as_its_module_does_however_long_the_sound(tmp_path, stopwatch, monkeypatch):
     settings = {"recipes": "f32", "targets": "ort-cpu", "methods": {"window": "off"}, "metric": "wer", "budget": 0.01}
+    monkeypatch.setattr("narrowcast.tasks.metrics._USELESS_RATE", np.inf)
     model, folder, report = optimized(tmp_path, "whisper", data=write_clips(tmp_path / "clips"), **settings)
     assert report["quality"]["method"] == "wer" and report["quality"]["float_score"] >= 1
     extractor, run = transformers.WhisperFeatureExtractor.from_pretrained(folder), narrowcast.load(folder)

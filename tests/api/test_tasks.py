@@ -126,11 +126,27 @@ def test_a_plan_that_was_built_without_data_is_checked_by_its_task(stopwatch, ta
         ({"task": "ctc", "metric": "map"}, "not one of the task ctc"),
         ({"task": "question-answering"}, "needs input_ids.*This model takes x"),
         ({"metric": "map", "budget": 1}, "would allow any loss"),
+        ({"metric": "wer", "budget": 2}, "Did you mean 0.02"),
     ],
 )
 def test_a_task_that_does_not_fit_is_refused(stopwatch, arguments, cause):
     with pytest.raises(narrowcast.InputError, match=cause):
         narrowcast.optimize(mlp(), mlp_feeds(4), **arguments, **ON_ORT)
+
+
+def test_a_recognizer_that_gets_no_word_right_is_refused(stopwatch, tmp_path):
+    model = parse(
+        """g (float[1, 640] input_values) => (float[1, 20, 4] logits) {
+            frames = Reshape(input_values, shape)
+            logits = MatMul(frames, weights)
+        }""",
+        shape=[1, 20, 32],
+        weights=normal(32, 4),
+    )
+    (tmp_path / "vocab.json").write_text('{"A": 0, "B": 1, "|": 2, "<pad>": 3}')
+    feeds = [{"input_values": normal(1, 640, seed=seed), "label": ["other words"]} for seed in range(9)]
+    with pytest.raises(narrowcast.InputError, match=r"float model itself scores .* transcript"):
+        narrowcast.optimize(saved(model, tmp_path / "model.onnx"), feeds, metric="wer", budget=0.01, **ON_ORT)
 
 
 def test_a_model_of_timm_says_what_to_install(tmp_path, monkeypatch):

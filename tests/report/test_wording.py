@@ -10,7 +10,7 @@ from narrowcast.quantization.layer import Site
 from narrowcast.quantization.plan import Choice, Plan
 from narrowcast.quantization.wording import describe_plan
 
-from graphs import mlp, mlp_feeds
+from graphs import mlp, mlp_feeds, run
 
 QUICK = {"targets": "ort-cpu", "recipes": "qdq", "threads": 1}
 INT8, BF16 = ("uint8", "int8/channel"), {"options": (("INFERENCE_PRECISION_HINT", "bf16"),)}
@@ -70,6 +70,11 @@ def test_a_model_that_is_no_faster_and_too_few_samples_get_their_own_advice(stop
     assert "narrowcast check" in narrowcast.optimize(mlp(), mlp_feeds(3), budget="20%", **QUICK).report["advice"][0]
     stopwatch.milliseconds = lambda trial: 20 if trial.quantized else 10
     assert "--objective size" in narrowcast.optimize(mlp(), mlp_feeds(30), **QUICK).report["advice"][0]
+
+
+def test_labels_that_the_float_model_never_gives_are_named_as_the_cause(stopwatch):
+    feeds = [feed | {"label": run(mlp(), feed)[0].argmin(axis=1)} for feed in mlp_feeds(30)]
+    assert "how the labels number" in narrowcast.optimize(mlp(), feeds, metric="accuracy", **QUICK).report["advice"][0]
 
 
 def test_no_larger_budget_is_advised_for_a_miss_that_is_slower(stopwatch):

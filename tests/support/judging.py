@@ -23,7 +23,9 @@ def clues_of(feeds, outputs, folder=None, files=None, label=None, **marks):
         (folder / name).write_text(json.dumps(content))
     reader = SampleReader([], specs_of(feeds), {}, folder and str(folder / "model.onnx"))
     examples = [Example(feeds, list(outputs.values()), label)]
-    return Clues(specs_of(feeds), specs_of(outputs, **marks), reader.files, lambda: examples)
+    return Clues(
+        specs_of(feeds), specs_of(outputs, **marks), reader.files, lambda places: examples * (0 in places), list
+    )
 
 
 def loss_of(task, feeds, own, other, measure=LOSS):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from pycocotools.coco import COCO
@@ -6,6 +8,7 @@ from pycocotools.cocoeval import COCOeval
 from narrowcast.errors import InputError
 from narrowcast.tasks.detection.task import Detection
 from narrowcast.tasks.registry import METRICS, guess_task
+from narrowcast.tasks.task import Example
 
 from judging import clues_of, loss_of, score_of
 
@@ -101,6 +104,38 @@ def test_other_outputs_are_not_taken_for_detections(shape):
 def test_a_float_model_that_finds_nothing_is_refused():
     with pytest.raises(InputError, match=r"finds nothing.*--pixel-scale"):
         Detection.of(clues_of(FEEDS, heads(scores=np.array([0.01, 0.02]))["YOLOX"]))
+
+
+def clues_of_images(outputs, labels):
+    examples = [Example(FEEDS, list(one.values()), label) for one, label in zip(outputs, labels, strict=True)]
+    return replace(
+        clues_of(FEEDS, outputs[0]),
+        run_examples=lambda places: [examples[place] for place in places if place < len(examples)],
+        first_labels=lambda: labels,
+    )
+
+
+@pytest.mark.parametrize(("empty", "is_labelled"), [(20, False), (100, True)])
+def test_the_first_images_may_all_be_empty(empty, is_labelled):
+    outputs = [heads(scores=np.array([0.01, 0.02]))["YOLOX"]] * empty + [heads()["YOLOX"]]
+    labels = [np.full((1, 1, 7), -1.0)] * empty + [LABEL] if is_labelled else [None] * len(outputs)
+    assert score_of(Detection.of(clues_of_images(outputs, labels)), FEEDS, outputs[-1], LABEL) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("category", "number"), [(18, 16), (13, 12), (18, 18)])
+def test_labels_may_hold_only_some_of_a_models_classes(category, number):
+    """The first images show only a class on which several numberings agree."""
+    first = int(category == number)
+    outputs = [{"boxes": BOXES, "labels": np.array([one, 70]), "scores": SCORES} for one in [first] * 12 + [number]]
+    labels = [np.array([[[*BOXES[0], *numbers, 0]]]) for numbers in [(0, 1)] * 12 + [(1, category)]]
+    task = Detection.of(clues_of_images(outputs, labels))
+    assert [score_of(task, FEEDS, outputs[place], labels[place]) for place in (0, -1)] == pytest.approx([1, 1])
+
+
+def test_a_negative_width_does_not_make_pixels_logarithms():
+    outputs = heads()["YOLOv8"]
+    outputs["output0"][0, 2, 0] = -0.3
+    assert score_of(Detection.of(clues_of(FEEDS, outputs)), FEEDS, outputs, LABEL) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -31,6 +31,18 @@ def test_ctc_counts_words_and_not_frames(tmp_path):
     assert loss_of(task, FEEDS, own, frames("_AAAAB||B__"), EXPECTED) == pytest.approx(0.5, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"vocab.json": {"a": 0, "b": 1, "c": 2, "<pad>": 3}},
+        {"vocab.json": {"x": {"a": 0, "b": 1, "c": 2}, "y": {}}, "tokenizer_config.json": {"target_lang": "x"}},
+    ],
+)
+def test_each_token_is_a_word_where_none_is_a_space(files, tmp_path):
+    own = frames("AA_B|")
+    assert score_of(guess_task(clues_of(FEEDS, own, tmp_path, FILES | files)), FEEDS, own, ["a b c d"]) == 0.25
+
+
 def test_a_word_is_expected_to_be_lost_only_once(tmp_path):
     own = frames("ABAB|ABAB")
     task = guess_task(clues_of(FEEDS, own, tmp_path, FILES))
@@ -43,7 +55,7 @@ def test_a_word_that_was_wrong_already_is_not_expected_to_be_lost(said, lost, tm
     own, other = frames("_|ABAB|BAB"), frames("_|A_A_|B_B")
     task = guess_task(clues_of(FEEDS, own, tmp_path, FILES))
     decoded = (task.decode(FEEDS, [side["logits"]]) for side in (own, other))
-    found = task.expected_given_label(np.zeros(2), *decoded, np.array([said]))
+    found = task.expected_given_label(np.zeros((1, 2)), *decoded, np.array([said]))
     assert found == pytest.approx([lost, len(said.split())], abs=1e-3)
 
 

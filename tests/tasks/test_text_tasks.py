@@ -6,6 +6,7 @@ from seqeval.metrics import f1_score
 from narrowcast.data.readers.questions import SEPARATOR
 from narrowcast.errors import InputError
 from narrowcast.tasks.embeddings import Embeddings, spearman
+from narrowcast.tasks.output_kind import EXPECTED
 from narrowcast.tasks.question_answering import answer_f1
 from narrowcast.tasks.registry import METRICS, guess_task
 from narrowcast.tasks.token_labels import TokenLabels
@@ -87,6 +88,16 @@ def test_a_span_loses_by_its_overlap():
     assert score_of(task, feeds, span(3, 5), [[pieces, f"cat{SEPARATOR}foxes", ""]]) == pytest.approx(2 / 3)
     assert score_of(task, feeds, span(3, 5, null=30), [[pieces, "red foxes", ""]]) == 1
     assert score_of(task, feeds, span(3, 5, null=30), [[pieces, "", "yes"]]) == 1
+
+
+@pytest.mark.parametrize(("may_abstain", "share"), [("yes", 1), ("", 0)])
+def test_a_model_that_stops_abstaining_is_expected_to_lose_those_questions(may_abstain, share):
+    feeds = text(7, 4, 9, 4, 4, 4, 4, 9, 0)
+    task = guess_task(clues_of(feeds, span(3, 4)))
+    decoded = [task.decode(feeds, list(span(3, 4, null).values())) for null in (30, -30)]
+    label = np.array([["", "", may_abstain]])
+    lost, worth = task.expected_given_label(task.terms(*decoded)[EXPECTED], *decoded, label)
+    assert lost / worth == pytest.approx(share, abs=1e-3)
 
 
 @pytest.mark.parametrize(

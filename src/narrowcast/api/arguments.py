@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.data.generation_samples import GenerationReader
+from narrowcast.data.readers.reading import GUESS
 from narrowcast.data.samples import Labels, SampleReader, Samples
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError, require_one_of
@@ -24,7 +25,7 @@ from narrowcast.search.objective import OBJECTIVES, Objective
 from narrowcast.search.policy import Policy
 from narrowcast.store.folder import PLAN, read_stored
 from narrowcast.store.plan_file import PlanFile
-from narrowcast.tasks.registry import KINDS, METRICS, NO_TASK, TASKS, named_task, task_of
+from narrowcast.tasks.registry import KINDS, METRICS, NO_TASK, TASKS, task_of, task_to_read
 
 StrPath = str | os.PathLike[str]
 
@@ -57,6 +58,11 @@ class Scoring:
             raise InputError(
                 f"The budget {self.budget} would allow any loss, as this loss is a share. Did you mean {self.budget}%?"
             )
+        if metric and METRICS[metric].is_error_rate and not self.budget.relative and self.budget.amount >= 1:
+            raise InputError(
+                f"The budget {self.budget} would allow any loss, as {metric} is a share. "
+                f"Did you mean {self.budget.amount / 100:g}, for {self.budget} in a hundred?"
+            )
         for kind in self.output_kinds.values():
             require_one_of("output kind", kind, KINDS)
 
@@ -65,18 +71,17 @@ class Scoring:
         return "evaluate" if self.evaluate else self.metric or "distance"
 
     @property
-    def named_task(self) -> str | None:
-        return named_task(self.metric, self.task)
+    def task_to_read(self) -> str | None:
+        return task_to_read(self.metric, self.task)
 
     def settle_task(self, comparison: Comparison, inputs: Sequence[TensorSpec], reader: SampleReader) -> None:
-        """A guess is made only for plain calls, and where no metric says what the outputs are."""
-        samples = comparison.samples
-        may_guess = not (self.task or self.metric or samples.decoder or samples.state or reader.synthetic)
+        """A guess is made only for plain calls."""
+        samples, task = comparison.samples, self.task_to_read
         if isinstance(reader, GenerationReader):
             if self.task not in (None, NO_TASK):
                 raise InputError(f"The task {self.task} is not for a model that generates. Leave out --task.")
-        elif self.named_task or may_guess:
-            comparison.choose_task(self.named_task, inputs, reader.files)
+        elif task and not (task == GUESS and (samples.decoder or samples.state or reader.synthetic)):
+            comparison.choose_task(task, inputs, reader.files)
 
     @property
     def labels(self) -> Labels:

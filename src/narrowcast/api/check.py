@@ -37,7 +37,7 @@ from narrowcast.store.folder import PLAN, REPORT, read_stored
 from narrowcast.store.plan_file import PlanFile
 from narrowcast.store.report import Report
 from narrowcast.store.workdir import Workdir
-from narrowcast.tasks.registry import METRICS, named_task
+from narrowcast.tasks.registry import METRICS, task_to_read
 
 
 class CheckResult:
@@ -104,7 +104,7 @@ def check(
             data_options,
             artifact.preparation,
             labels=likely.labels if likely else "given",
-            task=named_task(method, saved_task(report)),
+            task=task_to_read(method if likely else None, saved_task(report)),
         )
         scoring, fallbacks = saved_scoring(report, samples, reader, budget, metric, evaluate, higher_is_better)
         scoring.check_samples(samples, reader, data_options.get("labels"))

@@ -80,7 +80,7 @@ class Job:
         """Read the samples, open the float model, and make the samples that stand for other lengths and batches."""
         model, network, scoring, policy = self.model, self.model.network, self.scoring, self.candidates.policy
         self.reader = reader = model.reader(
-            data, options, shapes=serving.input_dims, labels=scoring.labels, task=scoring.named_task
+            data, options, shapes=serving.input_dims, labels=scoring.labels, task=scoring.task_to_read
         )
         samples = self._read_samples(reader, options)
         self.notes += leave_out_bad_samples(samples, network)

@@ -15,6 +15,7 @@ import numpy as np
 from narrowcast.data.drivers.script import SCORED, WITH_TEXT
 from narrowcast.data.feeds import Run
 from narrowcast.data.readers.model_files import ModelFiles
+from narrowcast.data.readers.reading import GUESS
 from narrowcast.data.samples import Samples
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.data.spool import Spool
@@ -29,6 +30,7 @@ from narrowcast.tasks.registry import TASKS, guess_task
 from narrowcast.tasks.task import UNSOUND, Clues, Example
 
 _EXAMPLES = 8
+_MOST_LABELS = 256
 # A language model's logits run to tens of megabytes a sample. Past this, only some of their positions are compared.
 _MOST_LOGITS = 2**20
 _WIDEST_HIDDEN_STATE = 16384
@@ -72,17 +74,22 @@ class Comparison:
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
         """Of each sample's outputs when it is run alone, to which those from a padded batch are trimmed."""
 
-    def choose_task(self, name: str | None, inputs: Sequence[TensorSpec], files: ModelFiles) -> None:
-        """Before anything is compared. Without a `name` it is a guess."""
-        clues = Clues(inputs, self.outputs, files, self._run_examples)
-        if task := TASKS[name].of(clues) if name else guess_task(clues):
-            self.criteria.set_task(task, is_guess=not name)
-            self.samples.task = f"{name or 'guess'}: {task.reading}, {files.digest}"
+    def choose_task(self, name: str, inputs: Sequence[TensorSpec], files: ModelFiles) -> None:
+        """Before anything is compared. `name` may be GUESS."""
+        clues = Clues(inputs, self.outputs, files, self._run_examples, self._first_labels)
+        if task := guess_task(clues) if name == GUESS else TASKS[name].of(clues):
+            self.criteria.set_task(task, is_guess=name == GUESS)
+            self.samples.task = f"{name}: {task.reading}, {files.digest}"
 
-    def _run_examples(self) -> list[Example]:
-        examples = []
+    def _first_labels(self) -> Iterator[np.ndarray | None]:
+        return (self.samples[index].label for index in self.samples.search[: _MOST_LABELS if self._metric else 0])
+
+    def _run_examples(self, places: Sequence[int]) -> list[Example]:
+        examples, search = list[Example](), self.samples.search
+        if not (indices := [search[place] for place in places if place < len(search)]):
+            return examples
         with self._progress.stage("Running the float model"), self.open_float() as runner:
-            for index in self.samples.search[:_EXAMPLES]:
+            for index in indices:
                 with _blaming_sample(index):
                     sample = self.samples[index]
                     examples.append(Example(sample.feeds, runner(sample.feeds), sample.label))
@@ -170,10 +177,11 @@ class Comparison:
         if self._metric is None or float_tally is None or tally is None:
             return SampleResult(terms, None, None, traits)
         if self._metric.forecast.evidence is None or (task and task.picks_answers):
-            evidence = terms[EXPECTED, self.criteria.is_scored][0]
+            expected = terms[EXPECTED, self.criteria.is_scored]
+            evidence = expected[0]
             if task and np.isfinite(evidence).all():
                 scored = self._scored(references), self._scored(steps)
-                evidence = task.expected_given_label(evidence, *scored, np.asarray(sample.label))
+                evidence = task.expected_given_label(expected, *scored, np.asarray(sample.label))
         else:
             own, other, label = self._scored(references), self._scored(steps), np.asarray(sample.label)
             other = other if other.ndim or not task else own

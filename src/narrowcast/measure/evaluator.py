@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from narrowcast.errors import EvaluatorError, InputError, TrialError, brief
+from narrowcast.errors import EvaluatorError, TrialError, brief
 from narrowcast.measure.budget import Budget
 from narrowcast.measure.comparison import Comparison, SampleResult
 from narrowcast.measure.estimate import Estimate, bootstrap
@@ -34,7 +34,6 @@ from narrowcast.tasks.output_kind import EXPECTED, LOSS, OUTPUT_ERROR, worst_rat
 Evaluate = Callable[[Runner], float]
 
 _FEW_ANSWERS = 13
-_NEAR_ZERO = 0.02
 
 
 class Evaluator:
@@ -241,8 +240,8 @@ class Evaluator:
             return self.budget.loss(other, own, metric.higher_is_better) if math.isfinite(other) else math.inf
 
         own, score = map(metric.score_all, tallies.swapaxes(0, 1))
-        if metric.why_near_zero and own < _NEAR_ZERO and self.baseline is None:
-            raise InputError(f"The float model itself scores only {own:.3f} on these labels. {metric.why_near_zero}")
+        if self.baseline is None:
+            metric.check_float_score(own)
         self.baseline = own
         if not math.isfinite(distance.value):
             return Quality(distance, score, distance, None, own)

@@ -27,7 +27,7 @@ from narrowcast.data.drivers.decoding import Decoding, RunnableGraph
 from narrowcast.data.options import DataOptions, Preparation
 from narrowcast.data.probes import Prober
 from narrowcast.data.readers.model_files import architecture
-from narrowcast.data.readers.reading import read_json
+from narrowcast.data.readers.reading import GUESS, read_json
 from narrowcast.data.samples import Data, Generated, Labels, SampleReader, Samples
 from narrowcast.errors import InputError, require_one_of
 from narrowcast.quantization.calibration import Calibration
@@ -198,7 +198,7 @@ def sample_reader(
 
     decoder = Decoder.of(graph.inputs, graph.outputs)
     decoding = Decoding(decoder, graph, other_graph, capped) if decoder else None
-    if decoder and task:
+    if decoder and task not in (None, GUESS):
         raise InputError(
             f"The task {task} is not for a model with a KV cache. Give the name or folder of the whole model."
         )

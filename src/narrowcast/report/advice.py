@@ -10,6 +10,7 @@ from narrowcast.search.objective import Objective
 from narrowcast.search.outcome import Outcome
 from narrowcast.search.trial import Trial
 from narrowcast.store.report import QualityRecord
+from narrowcast.tasks.registry import METRICS
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 100, 20_000
 
@@ -20,6 +21,9 @@ def advise(
     """`miss` is the quantized trial that came closest."""
     if synthetic:
         return ["Run it again with --data set to a few hundred real inputs."]
+    metric = METRICS.get(quality.method or "")
+    if metric and quality.float_score is not None and metric.is_useless(quality.float_score):
+        return ["The float model itself gets next to nothing right. Check how the labels number the classes."]
     if outcome.winner.quantized or outcome.winner.fit or outcome.ending == "replayed":
         return _more_samples(quality, budget)
     if outcome.ending in ("interrupted", "unprepared"):  # the command and the warnings say what to do

@@ -52,6 +52,8 @@ class Ctc(Task):
             number: "" if _SPECIAL.fullmatch(token) else re.sub("[|\u2581]", " ", token)
             for number, token in clues.files.vocabulary().items()
         }
+        if not any(" " in spelling for spelling in spellings.values()):  # as with phonemes, each token is a word
+            spellings = {number: f"{spelling} " for number, spelling in spellings.items()}
         reading = f"the best token of each frame of {spec.name}, with {blank} as the blank"
         reading += "" if spellings else ". There is no vocabulary, so each token counts as a word"
         return cls(
@@ -81,7 +83,7 @@ class Ctc(Task):
     ) -> np.ndarray:
         """The words that change first are those that the float model has wrong already."""
         if len(reference) != label.size:
-            return expected
+            return np.asarray(expected[0])
         rows = zip(reference.astype(float), output.astype(float), map(words_of, label.flat), strict=True)
         return np.asarray(
             sum(np.array([self._words_lost(NearMisses.of(*pair), said), len(said)]) for *pair, said in rows)

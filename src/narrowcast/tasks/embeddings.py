@@ -10,12 +10,12 @@ from typing import ClassVar, Self
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Arrays
+from narrowcast.data.readers.model_files import POOLING
 from narrowcast.errors import InputError
 from narrowcast.tasks.metrics import Forecast, Metric
 from narrowcast.tasks.output_kind import Terms
 from narrowcast.tasks.task import Clues, Task, real_positions
 
-_POOLING = "1_Pooling/config.json"
 _POOLED = re.compile("embed", re.IGNORECASE)
 _HIDDEN_STATES = ("last_hidden_state", "token_embeddings")
 _MODES = {
@@ -71,7 +71,14 @@ _FORECAST = Forecast(
     lambda score, rows: score * (spearman(rows) or 1.0),
 )
 _SPEARMAN = Metric(
-    "the rank correlation of the pairs' cosines", _tally, spearman, True, _FORECAST, fits_slices=False, adds_up=False
+    "the rank correlation of the pairs' cosines",
+    _tally,
+    spearman,
+    True,
+    _FORECAST,
+    fits_slices=False,
+    adds_up=False,
+    why_useless="Check that a higher score marks a closer pair, and that the tokenizer is the model's own.",
 )
 
 
@@ -89,7 +96,7 @@ class Embeddings(Task):
         if any(_POOLED.search(spec.name) and len(spec.shape or ()) == 2 for spec in clues.outputs):
             return True
         gives_tokens = clues.takes_tokens and any(spec.name in _HIDDEN_STATES for spec in clues.outputs)
-        return gives_tokens and bool(clues.files.read(_POOLING))
+        return gives_tokens and bool(clues.files.read(POOLING))
 
     @classmethod
     def of(cls, clues: Clues) -> Self:
@@ -100,12 +107,12 @@ class Embeddings(Task):
             return cls(pooled[:1], f"{names[pooled[0]]} as it is", ())
         if not hidden:
             raise clues.lacks(cls.name, "an output [batch, width] or [batch, tokens, width]")
-        place, config = max(hidden, key=lambda place: names[place] in _HIDDEN_STATES), clues.files.read(_POOLING)
+        place, config = max(hidden, key=lambda place: names[place] in _HIDDEN_STATES), clues.files.read(POOLING)
         modes = [mode for key, mode in _MODES.items() if config.get(f"pooling_mode_{key}")]
         modes = modes or np.ravel(config.get("pooling_mode", "mean")).tolist()
         if unknown := set(modes) - set(_MODES.values()):
-            raise InputError(f"{_POOLING} asks for the pooling {unknown.pop()!r}. Export the model with its pooling.")
-        why = f"as {_POOLING} says" if config else f"as the model has no {_POOLING}"
+            raise InputError(f"{POOLING} asks for the pooling {unknown.pop()!r}. Export the model with its pooling.")
+        why = f"as {POOLING} says" if config else f"as the model has no {POOLING}"
         return cls((place,), f"{names[place]}, pooled by {' and '.join(modes)} {why}", modes)
 
     def decode(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:

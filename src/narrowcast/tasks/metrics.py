@@ -10,6 +10,8 @@ import numpy as np
 from narrowcast.data.samples import Labels
 from narrowcast.errors import InputError
 
+_USELESS_SCORE, _USELESS_RATE = 0.02, 0.9
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -37,8 +39,20 @@ class Metric:
     """It means the same on a part of the samples. A mean over the classes does not."""
     labels: Labels = "given"
     adds_up: bool = True
-    why_near_zero: str = ""
-    """The likely causes, if the float model scores next to nothing. Any loss would then look small."""
+    why_useless: str = ""
+    """For a score that runs up to 1: the likely causes, if the float model's is next to the worst."""
+
+    @property
+    def is_error_rate(self) -> bool:
+        return bool(self.why_useless) and not self.higher_is_better
+
+    def is_useless(self, score: float) -> bool:
+        return score > _USELESS_RATE if self.is_error_rate else self.higher_is_better and score < _USELESS_SCORE
+
+    def check_float_score(self, score: float) -> None:
+        """Beside a useless score, any loss would look small."""
+        if self.why_useless and self.is_useless(score):
+            raise InputError(f"The float model itself scores {score:.3f} by {self.meaning}. {self.why_useless}")
 
     def score_all(self, tallies: np.ndarray) -> float:
         return self.score(tallies.sum(axis=0) if self.adds_up else tallies)

@@ -38,9 +38,9 @@ def _tally(texts: np.ndarray, answers: np.ndarray) -> np.ndarray:
     return np.array([sum(max(answer_f1(text, one) for one in row.split(SEPARATOR)) for text, row in pairs), len(texts)])
 
 
-_WHY_NEAR_ZERO = "Check that the answers are spans of their contexts, and that the tokenizer is the model's own."
+_WHY_USELESS = "Check that the answers are spans of their contexts, and that the tokenizer is the model's own."
 _F1 = Metric(
-    "the F1 of the answers' words", _tally, mean_of, True, BY_TASK, counts_answers=True, why_near_zero=_WHY_NEAR_ZERO
+    "the F1 of the answers' words", _tally, mean_of, True, BY_TASK, counts_answers=True, why_useless=_WHY_USELESS
 )
 
 
@@ -110,6 +110,13 @@ class QuestionAnswering(Task):
             near = NearMisses.of(spans[:1, rivals], spans[1:, rivals])
             terms[:, 0] += (best - chosen, best), near.loss(credit=credit[:-1, :-1]), near.output_error()
         return terms, 0
+
+    def expected_given_label(
+        self, expected: np.ndarray, reference: np.ndarray, output: np.ndarray, label: np.ndarray
+    ) -> np.ndarray:
+        """Where "no answer" is a choice, changing that choice loses the whole question."""
+        (lost, worth), (flipped, chosen) = expected
+        return np.array([lost + (worth * flipped / chosen if chosen and label[0, 2] else 0), worth])
 
     def for_metric(self, decoded: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if label.dtype.kind != "U" or label.shape != (len(decoded), 3):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from narrowcast.data.readers.reading import GUESS
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError
 from narrowcast.tasks.audio import Audio
@@ -46,9 +47,9 @@ def task_of(metric: str | None) -> str | None:
     return next((name for name, task in TASKS.items() if metric in task.metrics), None)
 
 
-def named_task(metric: str | None, task: str | None) -> str | None:
-    """By the user, or by their metric."""
-    return task_of(metric) or (None if task == NO_TASK else task)
+def task_to_read(metric: str | None, task: str | None) -> str | None:
+    """As the user or their metric named it. It is guessed only where neither says what the outputs are."""
+    return task_of(metric) if metric else None if task == NO_TASK else task or GUESS
 
 
 def guess_task(clues: Clues) -> Task | None:

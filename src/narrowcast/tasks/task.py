@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -14,6 +14,8 @@ from narrowcast.data.readers.model_files import ModelFiles
 from narrowcast.data.signature import TensorSpec, kind_of
 from narrowcast.errors import InputError
 from narrowcast.tasks.output_kind import OutputKind
+
+FIRST_EXAMPLES = 8
 
 
 class Example(NamedTuple):
@@ -29,12 +31,14 @@ class Clues:
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
     files: ModelFiles
-    run_examples: Callable[[], Sequence[Example]]
+    run_examples: Callable[[Sequence[int]], Sequence[Example]]
+    """The float model's calls on the samples at these places, as far as there are any."""
+    first_labels: Callable[[], Iterable[np.ndarray | None]]
 
     @cached_property
     def examples(self) -> Sequence[Example]:
         """The float model's first few calls. They are made only if a task asks."""
-        return self.run_examples()
+        return self.run_examples(range(FIRST_EXAMPLES))
 
     @property
     def takes_tokens(self) -> bool:
@@ -89,8 +93,8 @@ class Task(OutputKind):
     def expected_given_label(
         self, expected: np.ndarray, reference: np.ndarray, output: np.ndarray, label: np.ndarray
     ) -> np.ndarray:
-        """For the metric's forecast. `expected` are the terms that `compare` gave, without the label."""
-        return expected
+        """For the metric's forecast. `expected` are the terms of each part that `compare` gave, without the label."""
+        return np.asarray(expected[0])
 
     def keep_decoded(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
         """UNSOUND if they have NaN or an infinite score. A masked score may be -inf."""

@@ -47,7 +47,7 @@ def _tally(tags: np.ndarray, label: np.ndarray) -> np.ndarray:
     return counts
 
 
-_WHY_NEAR_ZERO = "Check that the data's tags are those in id2label of the model's config.json."
+_WHY_USELESS = "Check that the data's tags are those in id2label of the model's config.json."
 _F1 = Metric(
     "the F1 of whole entities",
     _tally,
@@ -56,7 +56,7 @@ _F1 = Metric(
     BY_TASK,
     counts_answers=True,
     fits_slices=False,
-    why_near_zero=_WHY_NEAR_ZERO,
+    why_useless=_WHY_USELESS,
 )
 
 

@@ -55,4 +55,5 @@ def _evidence(own: np.ndarray, other: np.ndarray, label: np.ndarray) -> np.ndarr
 
 
 _FORECAST = Forecast(_evidence, lambda rate, rows: rate + mean_of(rows.sum(axis=0)))
-WER = Metric("the word error rate", _tally, mean_of, False, _FORECAST, labels="transcripts")
+_WHY_USELESS = "Check that each transcript is its clip's and in the model's own spelling, and check the sampling rate."
+WER = Metric("the word error rate", _tally, mean_of, False, _FORECAST, labels="transcripts", why_useless=_WHY_USELESS)

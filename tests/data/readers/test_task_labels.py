@@ -6,6 +6,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from narrowcast.data.readers.questions import SEPARATOR
+from narrowcast.data.readers.reading import GUESS
 from narrowcast.data.samples import SampleReader
 from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import InputError
@@ -130,12 +131,32 @@ def texts(tmp_path):
             '{"Tokens": ["Anne", ",", "Rome"], "ner_tags": ["B-PER", "O", "I-LOC"]}\n\n'
             '{"tokens": ["saw"], "tags": ["O"]}',
         ),
+        (
+            "a.json",
+            '{"tokens": ["Anne", ",", "Rome"], "tags": ["B-PER", "O", "I-LOC"]}\r\n{"tokens": ["saw"], "tags": ["O"]}',
+        ),
     ],
 )
 def test_a_words_tag_goes_to_its_first_token(texts, name, content):
     first, second = texts(name, content, "token-labels")
     assert first.feeds["input_ids"].tolist() == [[1, 3, 4, 7, 6, 2]]
     assert (first.label.tolist(), second.label.tolist()) == ([["", "B-PER", "", "O", "I-LOC", ""]], [["", "O", ""]])
+
+
+TAGGER = {"architectures": ["BertForTokenClassification"], "id2label": {"0": "O", "1": "B-PER"}}
+
+
+@pytest.mark.parametrize(
+    ("content", "tag"),
+    [
+        ("Anne B-NP B-PER\nsaw B-VP O\nRome B-NP O\n", "B-PER"),
+        ("1\tAnne\tB-PER\tO\n2\tsaw\tO\tO\n3\tRome\tO\tO\n", "B-PER"),
+        ("word\ttag\nAnne\tperson\nsaw\tO\nRome\tO\n\n,\tO\n,\tO\nAnne\tperson", "person"),
+    ],
+)
+def test_a_taggers_own_config_tells_its_column_in_a_text_file(texts, tmp_path, content, tag):
+    (tmp_path / "config.json").write_text(json.dumps(TAGGER))
+    assert texts("valid.txt", content, GUESS)[0].label.tolist() == [["", tag, "", "O", "O", ""]]
 
 
 def test_a_word_without_its_tag_is_refused(texts):
@@ -174,3 +195,12 @@ def test_the_texts_of_a_pair_are_embedded_apart(texts):
     [sample] = texts("a.csv", "sentence1;sentence2;score\nAnne;saw Rome;4,5\n", "embeddings")
     assert [feeds["input_ids"].tolist() for feeds in sample.calls] == [[[1, 3, 4, 2]], [[1, 5, 6, 2]]]
     assert sample.label.tolist() == [4.5]
+
+
+@pytest.mark.parametrize(("head", "task", "calls"), [("Model", GUESS, 2), ("Model", None, 1), ("ForNSP", GUESS, 1)])
+def test_only_a_model_that_is_guessed_to_embed_takes_them_apart_unasked(texts, tmp_path, head, task, calls):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": [f"Bert{head}"]}))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    first, _ = texts("a.json", '{"text1": "Anne", "text2": "Rome"}\n' * 2, task)
+    assert len(first.calls) == calls

@@ -41,3 +41,17 @@ def test_a_comma_that_could_start_another_column_is_refused(tmp_path):
 
 def test_a_folder_without_a_list_says_so(tmp_path):
     assert "has no transcripts" in transcripts(tmp_path, "notes.md", "")[1]
+
+
+@pytest.mark.parametrize(("name", "line"), [("{}.trans.txt", "{}-1 {}\n"), ("{}-1.txt", "{1}\n")])
+def test_each_subfolder_may_hold_its_own_transcripts(tmp_path, name, line):
+    files = [tmp_path / speaker / "chapter" / f"{speaker}-1.flac" for speaker in "abc"]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.touch()
+    for file, speaker, words in zip(files, "ab", WORDS, strict=False):
+        file.with_name(name.format(speaker)).write_text(line.format(speaker, words))
+    reading = Reading(lambda _: [], {}, None)
+    reading.takes_transcripts = True
+    assert label_files(tmp_path, files, reading) == list(zip(files, WORDS, strict=False))
+    assert "1 files" in reading.notes[0]

@@ -17,7 +17,7 @@ from narrowcast.data.readers.tables import numbered_lines
 from narrowcast.errors import InputError, brief
 
 # COCO's 80 classes have ids up to 90. Some models give a class's place in that order, and others its id.
-_COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 _COLUMNS = 7
 _OVERHANG = 0.1
 _FIX = "Put YOLO's files in a folder labels beside images, or name their folder or a COCO JSON file with --labels."
@@ -58,7 +58,7 @@ def label_boxes(files: Sequence[Path], source: Path, reading: Reading) -> Labell
             reading.notes.append(f"{lacking} of the {len(files)} images have no label file, and were taken as empty.")
         found = [_from_yolo(text) if text else [] for text in texts]
         last = max((number for objects in found for _, number in objects), default=0)
-        ids = _COCO_IDS if len(_COCO_IDS) * 3 // 4 <= last < len(_COCO_IDS) else range(1, last + 2)
+        ids = COCO_IDS if len(COCO_IDS) * 3 // 4 <= last < len(COCO_IDS) else range(1, last + 2)
         labels = [Boxes([[*corners, number, ids[number], 0] for corners, number in objects]) for objects in found]
         return list(zip(files, labels, strict=True))
     whole = folder.absolute()

@@ -6,7 +6,8 @@ import csv
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -72,27 +73,52 @@ def label_files(folder: Path, files: Sequence[Path], reading: Reading) -> Labell
                 "or leave --labels out to label by subfolder."
             )
     else:
-        texts = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in LIST_SUFFIXES and path.is_file()]
-        heads = {path: _head(path) for path in texts if not path.name.startswith(".")}
-        lists = [path for path, head in heads.items() if _is_list(head, path, names)]
-        if len(lists) > 1:
-            raise InputError(f"{folder} has several lists: {some([p.name for p in lists])}. Choose one with --labels.")
+        heads = _list_heads(folder)
+        lists = _only_list(folder, heads, names)
         if not lists and (unused := [path.name for path, head in heads.items() if _MEDIA.search(head)]):
             reading.notes.append(
                 f"{some(unused, 3)} in {folder} gave no labels: most lines are not `name label` for a file that is "
                 "there. Give it with --labels to see the first that is not."
             )
-    if not lists and names.transcribed:
+    if not lists and not names.transcribed:
+        return _by_subfolder(folder, files, reading)
+    if not (listed := _read_list(lists[0], names, reading) if lists else _transcripts_beside(files, reading)):
         reading.label_problem = (
             f"{folder} has no transcripts. Add a list of `name words` lines, or name one with --labels."
         )
         return [(file, None) for file in files]
-    if not lists:
-        return _by_subfolder(folder, files, reading)
-    listed = _read_list(lists[0], names, reading)
     if missing := len(set(files) - {file for file, _ in listed}):
-        reading.notes.append(f"{missing} files in {folder} are not in {lists[0].name}, and were left out.")
+        lack = f"are not in {lists[0].name}" if lists else "have no transcript"
+        reading.notes.append(f"{missing} files in {folder} {lack}, and were left out.")
     return listed
+
+
+def _transcripts_beside(clips: Sequence[Path], reading: Reading) -> Labelled:
+    """From a list in each subfolder, as LibriSpeech has, or else from a text file with each clip's name."""
+    by_folder, found = defaultdict[Path, list[Path]](list), list[tuple[Path, object]]()
+    for clip in clips:
+        by_folder[clip.parent].append(clip)
+    for folder, inside in by_folder.items():
+        names = _Names(folder, inside, transcribed=True)
+        if given := _only_list(folder, _list_heads(folder), names):
+            found += _read_list(given[0], names, reading)
+        else:
+            texts = {clip: clip.with_suffix(".txt") for clip in inside}
+            found += [(clip, read_utf8(text).strip()) for clip, text in texts.items() if text.is_file()]
+    return found
+
+
+def _list_heads(folder: Path) -> dict[Path, str]:
+    """The start of each file in it that may be a list."""
+    texts = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in LIST_SUFFIXES and path.is_file())
+    return {path: _head(path) for path in texts if not path.name.startswith(".")}
+
+
+def _only_list(folder: Path, heads: Mapping[Path, str], names: _Names) -> list[Path]:
+    lists = [path for path, head in heads.items() if _is_list(head, path, names)]
+    if len(lists) > 1:
+        raise InputError(f"{folder} has several lists: {some([p.name for p in lists])}. Choose one with --labels.")
+    return lists
 
 
 def listed_files(path: Path, reading: Reading) -> Labelled:

@@ -13,6 +13,8 @@ from narrowcast.data.readers.reading import Reading
 from narrowcast.data.readers.tokenizer import load_tokenizer
 from narrowcast.errors import InputError
 
+POOLING = "1_Pooling/config.json"
+
 
 def architecture(config: Mapping[str, Any]) -> str:
     """The name of transformers' class for the model, if its config.json has one."""
@@ -40,6 +42,15 @@ class ModelFiles:
         """Whether transformers' class for the model ends so."""
         return architecture(self.read("config.json")).endswith(ending)
 
+    def likely_text_task(self) -> str | None:
+        """Before any output is seen, for the tasks whose texts are read in a way of their own."""
+        if self.has_head("ForTokenClassification"):
+            return "token-labels"
+        if not (self.has_head("Model") and self.read(POOLING)):
+            return None
+        scores_pairs = self.read("config_sentence_transformers.json").get("model_type") == "CrossEncoder"
+        return None if scores_pairs else "embeddings"
+
     def class_names(self) -> list[str]:
         table = self.read("config.json").get("id2label")
         names = {str(number): str(name) for number, name in table.items()} if isinstance(table, dict) else {}
@@ -48,6 +59,8 @@ class ModelFiles:
     def vocabulary(self) -> dict[int, str]:
         """The text of each token. Empty if no file gives it."""
         tokens, given = self.read("vocab.json"), self._reading.option("tokenizer")
+        if any(isinstance(table, dict) for table in tokens.values()):  # one for each language
+            tokens = tokens.get(self.read("tokenizer_config.json").get("target_lang") or "", {})
         if not tokens:
             with suppress(InputError):
                 tokens = load_tokenizer(str(given or "") or self._reading.model, beside_model=not given).get_vocab()

@@ -12,10 +12,11 @@ from typing import Any
 from narrowcast.data import limits
 from narrowcast.data.readers.reading import Reading, read_utf8
 from narrowcast.data.readers.tables import column_key
-from narrowcast.data.readers.text_rows import TextRow, json_objects
+from narrowcast.data.readers.text_rows import TextRow, is_json_lines, json_objects
 from narrowcast.errors import InputError, brief
 
 SEPARATOR = "\x1f"
+_OTHER_TEXT = "Save other text as .jsonl, a row a line."
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,13 @@ class Answers:
 def read_questions(path: Path, reading: Reading) -> list[TextRow]:
     defaults = {"text_column": "question", "pair_column": "context", "labels": "answers"}
     question, context, label = (reading.option(option) or name for option, name in defaults.items())
-    found = []
+    found: list[tuple[str, str, list[str] | None]] = []
     for where, given in _objects(path):
         cells = {column_key(name): cell for name, cell in given.items()}
         texts = [cells.get(column_key(name)) for name in (question, context)]
         if not all(isinstance(text, str) and text.strip() for text in texts):
-            raise InputError(f"{where} of {path} lacks its {question!r} or its {context!r}. Complete or remove it.")
+            fix = "Complete or remove it." if found or reading.task == "question-answering" else _OTHER_TEXT
+            raise InputError(f"{where} of {path} lacks its {question!r} or its {context!r}. {fix}")
         answers = cells.get(column_key(label), cells.get("answer"))
         found.append((str(texts[0]).strip(), str(texts[1]), None if answers is None else _texts(answers)))
         limits.check_amount(path, len(found))
@@ -56,22 +58,19 @@ def read_questions(path: Path, reading: Reading) -> list[TextRow]:
 
 def _objects(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
     text, flat = read_utf8(path), list[Mapping[str, Any]]()
+    if is_json_lines(text, path):
+        yield from ((f"Line {line}", given) for line, given in json_objects(text, path))
+        return
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if path.suffix.lower() == ".json" and "Extra data" not in str(error):
-            raise InputError(f"{path} is not JSON ({brief(error, 120)}). Mend it there.") from error
-        # JSON Lines, which Hugging Face also saves as .json
-        yield from ((f"Line {line}", given) for line, given in json_objects(text, path))
-        return
+        raise InputError(f"{path} is not JSON ({brief(error, 120)}). Mend it there.") from error
     try:
         for article in content if isinstance(content, list) else content.get("data", [content]):
             for paragraph in article.get("paragraphs", [article]):
                 flat += [{**paragraph, **asked} for asked in paragraph.get("qas", [{}])]
     except (AttributeError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is not in SQuAD's form, with data, paragraphs and qas. Save other text as .jsonl, a row a line."
-        ) from error
+        raise InputError(f"{path} is not in SQuAD's form, with data, paragraphs and qas. {_OTHER_TEXT}") from error
     yield from ((f"Question {number}", given) for number, given in enumerate(flat, 1))
 
 

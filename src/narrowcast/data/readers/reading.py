@@ -23,6 +23,8 @@ Item = dict[str, Any]
 """One feed, unchecked, and its label if it has one."""
 PAIR = "\0pair"
 """An item's key for a second feed. No input has such a name."""
+GUESS = "guess"
+"""In place of a task's name: it will be guessed from the model."""
 _KEPT = ("tokenizer", "max_length", *IMAGE_OPTIONS)
 
 
@@ -53,7 +55,7 @@ class Reading:
         """The model continues a text, so the lines of a .txt file are one text."""
         self.medium: Medium = "arrays"
         self.task: str | None = None
-        """As the user or their metric named it. It says which form the labels have."""
+        """As the user or their metric named it, or GUESS. It says which form the labels have."""
         self.takes_transcripts = False
         """A clip's label is its words, and not its class."""
         self.notes: list[str] = []

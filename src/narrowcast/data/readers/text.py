@@ -12,11 +12,12 @@ import numpy as np
 from narrowcast.data.drivers.decoder import from_tokens
 from narrowcast.data.readers import tagged, text_rows
 from narrowcast.data.readers.lengths import cut_length, first_position, model_config, note_cut
+from narrowcast.data.readers.model_files import ModelFiles
 from narrowcast.data.readers.questions import Answers, read_questions
-from narrowcast.data.readers.reading import PAIR, Item, Reading, read_utf8
+from narrowcast.data.readers.reading import GUESS, PAIR, Item, Reading, read_utf8
 from narrowcast.data.readers.tables import column_key
 from narrowcast.data.readers.tagged import Tags, read_tagged
-from narrowcast.data.readers.text_rows import TextRow, json_objects, read_rows
+from narrowcast.data.readers.text_rows import TextRow, is_json_lines, json_objects, read_rows
 from narrowcast.data.readers.tokenizer import TextEncoder
 from narrowcast.data.readers.windows import WINDOW, read_windows
 from narrowcast.data.signature import TensorSpec
@@ -42,7 +43,8 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
     if is_prose and not reading.option("text_column"):
         yield from _windows(path, reading)
         return
-    rows = _choose_reader(path, reading)(path, reading)
+    task = ModelFiles(reading).likely_text_task() if reading.task == GUESS else reading.task
+    rows = _choose_reader(path, task, reading)(path, reading)
     batches = reading.batches(rows, fixed_size(inputs, 0))
     if takes_strings:
         for batch in batches:
@@ -54,7 +56,7 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
     start = first_position(model_config(reading)) if takes_positions else 0
     left, cut = len(rows), 0
     for batch in batches:
-        is_apart = reading.task == "embeddings" and batch[0].pair is not None
+        is_apart = task == "embeddings" and batch[0].pair is not None
         sides = (
             [[TextRow(row.text) for row in batch], [TextRow(str(row.pair)) for row in batch]] if is_apart else [batch]
         )
@@ -74,19 +76,21 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
         yield reading.labelled(calls[0] | ({PAIR: calls[1]} if is_apart else {}), labels)
 
 
-def _choose_reader(path: Path, reading: Reading) -> Callable[[Path, Reading], list[TextRow]]:
-    suffix = path.suffix.lower()
-    if suffix == ".json" or (suffix == ".jsonl" and reading.task == "question-answering"):
-        return read_questions
+def _choose_reader(path: Path, task: str | None, reading: Reading) -> Callable[[Path, Reading], list[TextRow]]:
+    suffix, content = path.suffix.lower(), read_utf8(path)
     if suffix in tagged.SUFFIXES:
         return read_tagged
-    if suffix == ".jsonl":
-        _, first = next(json_objects(read_utf8(path), path), (0, {}))
+    if is_json_lines(content, path):
+        if task == "question-answering":
+            return read_questions
+        _, first = next(json_objects(content, path), (0, {}))
         named = [column_key(given)] if (given := reading.option("text_column")) else tagged.WORDS
         lists = [name for name, cell in first.items() if isinstance(cell, list) and column_key(name) in named]
         has_text = any(isinstance(cell, str) and column_key(name) in text_rows.KNOWN for name, cell in first.items())
-        return read_tagged if lists and (given or reading.task == "token-labels" or not has_text) else read_rows
-    return read_tagged if reading.task == "token-labels" and tagged.has_tags(read_utf8(path)) else read_rows
+        return read_tagged if lists and (given or task == "token-labels" or not has_text) else read_rows
+    if suffix == ".json":
+        return read_questions
+    return read_tagged if task == "token-labels" and tagged.has_tags(content) else read_rows
 
 
 def _windows(path: Path, reading: Reading) -> Iterator[Item]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ _TEXTS = ("text", "sentence")
 KNOWN = {*_TEXTS, *LABELS, *(name for pair in _PAIRS for name in pair)}
 
 _ABSENT = object()
+_TWO_OBJECTS = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 
 
 class TextRow(NamedTuple):
@@ -54,7 +56,7 @@ def read_rows(path: Path, reading: Reading) -> list[TextRow]:
     if not content.strip():
         return []
     named = [reading.option(name) for name in ("text_column", "pair_column", "labels")]
-    if path.suffix.lower() == ".jsonl":
+    if is_json_lines(content, path):
         header, records = _objects(content, path)
     else:
         given = set(map(column_key, filter(None, named)))
@@ -86,6 +88,11 @@ def read_rows(path: Path, reading: Reading) -> list[TextRow]:
         )
     labels = number_labels([row.label for row in rows], path, reading)
     return [row._replace(label=label) for row, label in zip(rows, labels, strict=True)]
+
+
+def is_json_lines(content: str, path: Path) -> bool:
+    """Hugging Face also saves them as .json."""
+    return path.suffix.lower() == ".jsonl" or (path.suffix.lower() == ".json" and bool(_TWO_OBJECTS.match(content)))
 
 
 def json_objects(content: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -70,7 +70,7 @@ def _score(tallies: np.ndarray) -> float:
     return float(precision @ (reached - before * (right > 1)) / (len(_RECALLS) * len(_OVERLAPS) * len(classes)))
 
 
-_WHY_NEAR_ZERO = (
+_WHY_USELESS = (
     "Check --letterbox, --pixel-scale and --channel-order, and that the labels number their classes as the model does."
 )
 MAP = Metric(
@@ -81,5 +81,5 @@ MAP = Metric(
     BY_TASK,
     fits_slices=False,
     adds_up=False,
-    why_near_zero=_WHY_NEAR_ZERO,
+    why_useless=_WHY_USELESS,
 )

@@ -28,11 +28,13 @@ def grid_head(place: int, output: np.ndarray, size: Size) -> Head | None:
         return None
     if rows.shape[2] == 6 and are_whole(rows[..., 5]) and not rows[..., 5].all():  # class numbers, and so a list
         return None
-    is_raw = each == 1 and bool((rows[..., 2:4] < 0).any() or MOST_SHARE < rows[..., :4].max() < min(size) / 4)
+    largest = rows[..., :4].max()
+    has_log_sizes = (rows[..., 2:4] < 0).any() and largest < min(size) / 2  # centres in pixels would reach further
+    is_raw = each == 1 and bool(has_log_sizes or MOST_SHARE < largest < min(size) / 4)
     # Beside an objectness, the classes' scores stay high on the background.
     stays_high = rows.shape[2] > 5 and np.median(rows[..., 5:].max(axis=2)) > 0.01
     has_objectness = rows.shape[2] > 5 and (each == 3 or is_raw or stays_high or (rows[..., 4] == 1).all())
-    are_shares = not is_raw and rows[..., :4].max() <= MOST_SHARE
+    are_shares = not is_raw and largest <= MOST_SHARE
 
     def read(outputs: Sequence[np.ndarray], size: Size) -> np.ndarray:
         rows = np.moveaxis(outputs[0], axis, 1)

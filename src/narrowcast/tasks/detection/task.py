@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, product
 from typing import ClassVar, Self
@@ -11,6 +11,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from narrowcast.data.drivers.decoder import Arrays
+from narrowcast.data.readers.boxes import COCO_IDS
 from narrowcast.data.signature import kind_of
 from narrowcast.errors import InputError
 from narrowcast.tasks.detection.average_precision import MAP
@@ -20,7 +21,7 @@ from narrowcast.tasks.detection.head import Head, image_size
 from narrowcast.tasks.detection.lists import list_heads
 from narrowcast.tasks.matching import pair_up
 from narrowcast.tasks.output_kind import Terms
-from narrowcast.tasks.task import Clues, Task
+from narrowcast.tasks.task import FIRST_EXAMPLES, Clues, Example, Task
 
 _BOXES = re.compile("box|det", re.IGNORECASE)
 _FORMS = "an image, and the outputs of YOLO, YOLOX, DETR or SSD, or a list of boxes with their scores"
@@ -32,8 +33,16 @@ _LEAST_FOUND = 0.05
 _USUAL_THRESHOLD = 0.3
 """A few examples may all be sure ones, so a higher threshold is believed only if the graph states it."""
 _MOST_COMPARED = 1000
-_NUMBERINGS = {(0, 0): "", (1, 0): "their ids", (0, 1): "1 added", (0, -1): "1 taken off"}
-"""Which of a label's two class numbers is the model's, and what is added to it."""
+_MOST_EXAMPLES = 64
+_NUMBERINGS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "": lambda places, ids: places,
+    "their ids": lambda places, ids: ids,
+    "1 added": lambda places, ids: places + 1,
+    "1 taken off": lambda places, ids: places - 1,
+    "1 taken off their ids": lambda places, ids: ids - 1,
+    "their places among COCO's 80": lambda places, ids: np.searchsorted(COCO_IDS, ids),
+}
+"""The model's class, from a class's place among those of the labels, and from its id."""
 
 
 def find_head(clues: Clues) -> Head | None:
@@ -68,7 +77,7 @@ class Detection(Task):
     threshold: float = 0.0
     """The score below which the graph itself drops a detection."""
     best_score: float = 1.0
-    numbering: tuple[int, int] = (0, 0)
+    numbering: str = ""
     is_y_first: bool = False
 
     @classmethod
@@ -89,25 +98,33 @@ class Detection(Task):
         names = " and ".join(clues.outputs[place].name for place in head.places)
         images = max(clues.examples[0].feeds.values(), key=np.size)
         task = cls(head.places, f"{names}, read as {head.name}", head, len(images) if images.ndim == 4 else 1)
-        decoded = [task.keep_decoded(example.feeds, example.outputs) for example in clues.examples]
-        scores = np.concatenate([[], *(task._detections(one)[..., 5].ravel() for one in decoded if one.ndim)])
-        if not (scores > _LEAST_FOUND).any():
-            raise InputError(f"The float model finds nothing in the first images. {MAP.why_near_zero}")
-        scores = scores[scores > 0]
+        examples = [*clues.examples, *clues.run_examples(_with_other_classes(clues.first_labels()))]
+        if not (task._scores(examples) > _LEAST_FOUND).any():  # most images may be empty
+            examples += clues.run_examples(range(FIRST_EXAMPLES, _MOST_EXAMPLES))
+        if not ((scores := task._scores(examples)) > _LEAST_FOUND).any():
+            raise InputError(f"The float model finds nothing in the first images. {MAP.why_useless}")
         if any(clues.outputs[place].computed_shape for place in head.places) and np.ptp(scores):
             below = 2 * np.ptp(scores) / len(scores)  # a few scores do not reach down to it
             most = max(_USUAL_THRESHOLD, clues.outputs[head.places[0]].least_score)
             task = replace(task, threshold=float(np.clip(scores.min() - below, 0, most)), best_score=scores.max())
-        if not all(one.ndim and _has_boxes(e.label) for one, e in zip(decoded, clues.examples, strict=True)):
-            return task
+        return task._fit_to_labels(examples) if all(_has_boxes(example.label) for example in examples) else task
+
+    def _scores(self, examples: Sequence[Example]) -> np.ndarray:
+        decoded = (self.keep_decoded(example.feeds, example.outputs) for example in examples)
+        scores = np.concatenate([[], *(self._detections(one)[..., 5].ravel() for one in decoded if one.ndim)])
+        return np.asarray(scores[scores > 0])
+
+    def _fit_to_labels(self, examples: Sequence[Example]) -> Self:
+        """With the numbering of the classes, and the order of the axes, under which the float model does best."""
 
         def precision(way: Detection) -> float:
-            pairs = [(way.keep_decoded(e.feeds, e.outputs), np.asarray(e.label)) for e in clues.examples]
-            return MAP.score(np.concatenate([MAP.tally(*way.for_metric(*pair)) for pair in pairs]))
+            pairs = ((way.keep_decoded(e.feeds, e.outputs), np.asarray(e.label)) for e in examples)
+            tallies = [MAP.tally(*way.for_metric(decoded, label)) for decoded, label in pairs if decoded.ndim]
+            return MAP.score(np.concatenate(tallies))
 
         ways = product(_NUMBERINGS, (False, True))
-        task = max((replace(task, numbering=number, is_y_first=flag) for number, flag in ways), key=precision)
-        numbered = f", for the labels' classes with {how}" if (how := _NUMBERINGS[task.numbering]) else ""
+        task = max((replace(self, numbering=how, is_y_first=flag) for how, flag in ways), key=precision)
+        numbered = f", for the labels' classes with {task.numbering}" if task.numbering else ""
         return replace(task, reading=f"{task.reading}{numbered}{', with y before x' if task.is_y_first else ''}")
 
     def decode(self, feeds: Arrays, outputs: Sequence[np.ndarray]) -> np.ndarray:
@@ -153,13 +170,25 @@ class Detection(Task):
         if not _has_boxes(label) or len(label) != self.images:
             raise InputError("map needs the images' boxes. Give a folder of images with YOLO label files or COCO JSON.")
         order = [1, 0, 3, 2] if self.is_y_first else [0, 1, 2, 3]
-        truth = label[..., [*order, 4 + self.numbering[0], 6]]
-        truth[..., 4] += self.numbering[1] * (truth[..., 4] >= 0)
+        truth = label[..., [*order, 4, 6]]
+        truth[..., 4] = np.where(label[..., 4] < 0, -1, _NUMBERINGS[self.numbering](label[..., 4], label[..., 5]))
         return self._detections(decoded, len(label)), truth
 
 
 def _has_boxes(label: np.ndarray | None) -> bool:
     return label is not None and label.ndim == 3 and label.shape[2] == 7 and label.dtype.kind == "f"
+
+
+def _with_other_classes(labels: Iterable[np.ndarray | None]) -> list[int]:
+    """The places of a few more samples, each with a class that is in none before it."""
+    places, seen = [], {-1.0}
+    for place, label in enumerate(labels):
+        classes = set(label[..., 4].flat) if label is not None and _has_boxes(label) else set()
+        places += [place] if place >= FIRST_EXAMPLES and classes - seen else []
+        seen |= classes
+        if len(places) == FIRST_EXAMPLES:
+            break
+    return places
 
 
 def _compare_anchors(own: np.ndarray, other: np.ndarray) -> tuple[float, float]:
