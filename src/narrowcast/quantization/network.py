@@ -13,6 +13,7 @@ from narrowcast.data.signature import TensorSpec
 from narrowcast.errors import TrialError
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
 from narrowcast.quantization.capabilities import Capabilities
+from narrowcast.quantization.hard_swish import HardSwish, Silu
 from narrowcast.quantization.layer import Layer
 from narrowcast.quantization.merging import MergePoint
 from narrowcast.quantization.passes import Pass, PassRecord
@@ -131,6 +132,18 @@ class Network(ABC):
 
     def build_switched_cuts(self, cuts: Sequence[Cut]) -> Path:
         """A file in float with one more input, SWITCH: the index of the one cut that is made."""
+        raise NotImplementedError
+
+    def silus(self) -> list[Silu]:
+        """Those that a hard-swish can replace."""
+        return []
+
+    def observe_silus(self, feeds: Iterable[Feeds], count: int, open_file: OpenFile) -> dict[str, Observation]:
+        """Each one's input, by channel."""
+        raise NotImplementedError
+
+    def build_switched_hard_swishes(self, fits: Sequence[HardSwish]) -> Path:
+        """A file in float with one more input, SWITCH: the index of the one SiLU that is replaced."""
         raise NotImplementedError
 
     def absmax(self, feeds: Iterable[Feeds], open_file: OpenFile) -> AbsMax:

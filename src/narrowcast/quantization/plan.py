@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from narrowcast.formats.format import BF16, F16, F32, WIDE_INPUTS, Format
+from narrowcast.quantization.hard_swish import HardSwish
 from narrowcast.quantization.layer import BOUNDARY, COMPUTE, INPUT, OUTPUT, STORAGE, WEIGHT, Layer, Site
 from narrowcast.quantization.methods.method import Methods
 from narrowcast.quantization.pruning.block import Cut
@@ -56,11 +57,12 @@ class Plan:
     merges: tuple[tuple[str, int], ...] = ()
     """How many tokens are merged at each point."""
     encoder: GraphPlan | None = None
+    hard_swishes: tuple[HardSwish, ...] = ()
 
     @property
     def is_fitted(self) -> bool:
         """It leaves out work that the samples did not need, and so suits them more than rounding does."""
-        return bool(self.cuts or self.merges)
+        return bool(self.cuts or self.merges or self.hard_swishes)
 
     @cached_property
     def _by_site(self) -> dict[Site, Choice]:

@@ -13,6 +13,7 @@ from narrowcast.progress import NO_LIMIT, Clock
 from narrowcast.quantization.calibrated_plan import CalibratedPlan
 from narrowcast.quantization.calibration import Calibration
 from narrowcast.quantization.capabilities import ALL_FEATURES, Capabilities
+from narrowcast.quantization.hard_swish import check_hard_swishes
 from narrowcast.quantization.network import AbsMax, Network
 from narrowcast.quantization.passes import Pass
 from narrowcast.quantization.plan import Plan
@@ -78,7 +79,9 @@ class Quantizer:
         self.statistics = statistics
         plan = replace(plan, options=tuple({**target.float_options, **dict(plan.options)}.items()))
         if plan.form == "original" and (plan.unpadding or plan.is_fitted):
-            raise InputError("The original model cannot be unpadded, pruned or merged. Set its form to float.")
+            raise InputError(
+                "The original model cannot be unpadded, pruned, merged or refitted. Set its form to float."
+            )
         if plan.form == "original" and not plan.choices:  # the model may be one that cannot be prepared
             return plan
         if plan.unpadding:
@@ -88,6 +91,10 @@ class Quantizer:
                 raise InputError(f"Its unpadding does not fit the model: {error} Undo your edit.") from error
         if plan.cuts:
             check_cuts(plan.cuts, self.network.blocks())
+        if plan.hard_swishes:
+            if plan.integer_layers or plan.narrow_floats:
+                raise InputError("A plan with 'hard_swishes' must keep every layer in f32. Undo your edit.")
+            check_hard_swishes(plan.hard_swishes, self.network.silus())
         layers = self.network.layers()
         in_file = {recipe.floats for recipe in target.recipes(ALL_FEATURES) if recipe.floats_by_layer} - {F32}
         plan, notes = complete_plan(plan, layers, in_file, self.network.op_names())

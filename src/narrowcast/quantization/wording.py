@@ -27,6 +27,7 @@ def describe_plan(plan: Plan) -> str:
     if 2 * sum(choice.scales_rows for _, choice in plan.choices) > len(plan.integer_layers):
         extras.append("a scale for each row of inputs")
     extras += [words for words, used in (("pruning", plan.cuts), ("token merging", plan.merges)) if used]
+    extras += [f"hard-swish for {len(plan.hard_swishes)} of its SiLUs"] if plan.hard_swishes else []
     return _precision(plan) + (f", with {_listed(extras)}" if extras else "")
 
 

@@ -26,6 +26,7 @@ def describe_less_work(outcome: Outcome, network: Network, objective: Objective)
         fills=dict(plan.unpadding.fills) if plan.unpadding else {},
         pruned=pruned,
         merges=dict(plan.merges),
+        hard_swishes=[fit.layer for fit in plan.hard_swishes],
         fitted_samples=len(winner.fit.samples) if winner.fit else 0,
         label_free_loss=Figure.of(label_free),
         unfitted=outcome.unfitted.record() if plan.is_fitted and outcome.unfitted else None,
@@ -49,6 +50,8 @@ def _fitted_text(outcome: Outcome, pruned: list[PrunedBlock], network: Network, 
             steps.append(f"{removed} of {total} {words} are pruned")
     if winner.plan.merges:
         steps.append(f"{sum(count for _, count in winner.plan.merges)} tokens are merged")
+    if winner.plan.hard_swishes:
+        steps.append(f"{len(winner.plan.hard_swishes)} of {len(network.silus())} SiLUs are computed as hard-swish")
     text = f"It was fitted to the samples: {', and '.join(steps) or 'its weights are refitted'}."
     if outcome.ending == "replayed":
         return text

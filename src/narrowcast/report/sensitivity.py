@@ -27,7 +27,7 @@ def rank_layers(
     plans = [trial.plan for trial in testbed.trials if trial.status != "failed"]
     plan = max(plans, key=lambda plan: len(plan.widenable_layers), default=outcome.winner.plan)
     plan = outcome.winner.plan if outcome.winner.plan.widenable_layers else plan
-    plan = replace(plan, cuts=(), merges=())  # layers are tried in the whole float model
+    plan = replace(plan, cuts=(), merges=(), hard_swishes=())  # layers are tried in the whole float model
     quantized, clock = plan.widenable_layers, testbed.context.clock
     if not (layers := [layer for layer in outcome.layers if layer.name in quantized]):
         return None

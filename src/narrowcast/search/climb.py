@@ -15,8 +15,6 @@ from narrowcast.search.ladder import Ladder
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial, milliseconds
 
-_LEAST_SHARE = 0.04
-"""A smaller saving, or a smaller step between two, is lost in the noise of a timing."""
 AIM = 0.9
 _BOLDEST_STEP = 4.0
 _MOST_STEPS = 4
@@ -49,8 +47,8 @@ class Climb:
             added = [min(excess, room * _BOLDEST_STEP**2) for excess in added]  # one that failed to run has no bound
             allowed = [ladder.loss_at(step) * room / excess for step, excess in zip(near, added, strict=True)]
             share = ladder.share_at(float(np.mean(allowed)))
-        share = round(min(share, failed - _LEAST_SHARE, ladder.shares[-1]), 2)
-        return share if share >= max(passed, least) + _LEAST_SHARE else None
+        share = round(min(share, failed - ladder.step, ladder.shares[-1]), 2)
+        return share if share >= max(passed, least) + ladder.step else None
 
 
 @dataclass(frozen=True)

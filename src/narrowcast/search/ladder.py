@@ -13,6 +13,8 @@ from narrowcast.quantization.plan import Plan
 class Ladder(ABC):
     what: ClassVar[str]
     """For a trial's name."""
+    step: ClassVar[float] = 0.04
+    """The least share between two steps that is worth a trial."""
     shares: np.ndarray
     """Of the cost that each step saves, by estimate. They rise."""
     losses: np.ndarray

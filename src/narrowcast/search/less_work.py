@@ -1,9 +1,10 @@
-"""When a search tries merging and pruning, and on which samples."""
+"""When a search tries merging, pruning and hard-swish, and on which samples."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,17 +16,20 @@ from narrowcast.errors import InputError
 from narrowcast.measure.evaluator import Evaluator
 from narrowcast.measure.fed_rows import row_digests
 from narrowcast.measure.quality import Fit
+from narrowcast.quantization.hard_swish import HardSwish, Silu
 from narrowcast.quantization.layer import INPUT
-from narrowcast.quantization.methods.settings import MERGE, PRUNE
+from narrowcast.quantization.methods.settings import HARD_SWISH, MERGE, PRUNE
 from narrowcast.quantization.plan import Plan
 from narrowcast.quantization.pruning.block import Block
 from narrowcast.search.checks import Checks
 from narrowcast.search.climb import AIM, Climb
+from narrowcast.search.hard_swish import HardSwishes
 from narrowcast.search.merging import FIRST_SHARE, Merging
+from narrowcast.search.objective import TIE
 from narrowcast.search.outcome import Goal, Outcome
 from narrowcast.search.pruning import Pruning
 from narrowcast.search.testbed import Testbed
-from narrowcast.search.trial import Trial
+from narrowcast.search.trial import Trial, milliseconds
 
 _FEWEST_SAMPLES = 96
 """With fewer, the samples that a fit has not seen could not show its damage."""
@@ -39,6 +43,9 @@ _SCRAMBLED_MARGIN = 2.0
 _FIT_SECONDS, _TRIAL_SECONDS, _DRIFT_SECONDS = 12.0, 35.0, 8.0
 """What the float model would spend on the samples for each."""
 _TRIED_SAMPLES, _DRIFT_SAMPLES = (8, 48), (32, 160)
+_SILU_SAMPLES, _TIMING_SECONDS = (8, 32), 2.0
+_LEAST_SAVING = 0.08
+"""By hard-swish for every SiLU. A budget affords only a part of that."""
 _BOLD_SHARE, _BOLDER_SHARE = 0.5, 0.7
 """First steps where a score alone judges. With no answers to forecast it by, its trend needs a loss far above noise."""
 
@@ -57,7 +64,8 @@ class LessWork:
     @property
     def ways(self) -> list[Callable[[Trial], Climb | None]]:
         """Each starts from the best trial so far. Merging comes first, as it needs no refit."""
-        return [way for name, way in ((MERGE, self._merging), (PRUNE, self._pruning)) if self._is_tried(name)]
+        ways = {MERGE: self._merging, PRUNE: self._pruning, HARD_SWISH: self._hard_swish}
+        return [way for name, way in ways.items() if self._is_tried(name)]
 
     def _is_tried(self, name: str) -> bool:
         if (asked := self._asked.get(name)) is False or self._goal.policy.at_face_value:
@@ -67,7 +75,8 @@ class LessWork:
         return asked or (len(self._samples) >= _FEWEST_SAMPLES and not self._is_decoder)
 
     def explain_unused(self, winner: Trial) -> None:
-        for name, is_used in ((MERGE, winner.plan.merges), (PRUNE, winner.plan.cuts)):
+        plan = winner.plan
+        for name, is_used in ((MERGE, plan.merges), (PRUNE, plan.cuts), (HARD_SWISH, plan.hard_swishes)):
             if not is_used and name not in self._declined:
                 self._decline(name, "no step was both in budget and measurably faster")
 
@@ -134,6 +143,35 @@ class LessWork:
         if trusted and label_free is not self._evaluator:
             first = max(first, _BOLD_SHARE if self._evaluator.comparison.criteria.is_answer.any() else _BOLDER_SHARE)
         return Climb(ladder, Fit(frozenset(own), trusted, is_fed=self._unfed(own) != own), excess, first)
+
+    def _hard_swish(self, base: Trial) -> Climb | None:
+        testbed, trusted, search = self._testbed, bool(self._asked.get(HARD_SWISH)), self._samples.search
+        pinned = testbed.network.claims(testbed.quantizer.rules).keys()
+        silus = [silu for silu in testbed.network.silus() if silu.name not in pinned]
+        plan = base.plan
+        if self._goal.objective.for_size or not silus or plan.integer_layers or plan.narrow_floats or plan.is_fitted:
+            self._decline(HARD_SWISH, "it speeds up only convolutions with SiLU, in a result that stays in f32")
+            return None
+        fit = Fit(frozenset(), trusted)
+        if (excess := self._base_excess(base, trusted)) is None:
+            return None
+        if (saving := self._hard_swish_saving(base, silus, fit)) < _LEAST_SAVING:
+            return None
+        opener = partial(testbed.open_file, self._goal.analysis_target)
+        fitted = search[::-1][: self._affordable(_FIT_SECONDS / 2, _SILU_SAMPLES)]
+        tried, stands_for = self._telling([search], self._affordable(_TRIAL_SECONDS / (2 * len(silus)), _TRIED_SAMPLES))
+        ladder = HardSwishes(testbed, self._evaluator.comparison, opener, silus, plan, fitted, tried, saving)
+        first = ladder.share_at((AIM - excess) * self._evaluator.label_free().budget.amount * stands_for)
+        return Climb(ladder, fit, excess, first) if trusted or first > TIE - 1 else None
+
+    def _hard_swish_saving(self, base: Trial, silus: Sequence[Silu], fit: Fit) -> float:
+        """The share of the time that replacing every SiLU saves on this runtime."""
+        testbed, plan = self._testbed, replace(base.plan, hard_swishes=tuple(map(HardSwish.plain, silus)))
+        if (trial := testbed.add(f"{base.name}, all hard-swish", testbed.launches[base].target, plan)) is None:
+            return 0.0
+        trial.fit, trial.note = fit, "it was only timed, to learn what hard-swish can save"
+        testbed.time_new([trial], testbed.context.clock.allowance(_TIMING_SECONDS, 0.02), beside=base)
+        return 1 - milliseconds(trial) / milliseconds(base) if trial.latency else 0.0
 
     def _why_score_cannot_judge(self, base: Trial) -> str | None:
         """A model must not be fitted to the rows that are its only judge."""

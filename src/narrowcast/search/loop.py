@@ -306,7 +306,7 @@ class QueueSearch(Search):
             self._enqueue([trial], self._seconds(2, 0.02), beside=parent)
 
     def _leave_work_out(self) -> None:
-        """Merging and pruning, on top of the best so far."""
+        """Merging, pruning and hard-swish, on top of the best so far."""
         outcome, testbed, cost = self._outcome, self._testbed, self._objective.cost
         climber = Climber(testbed, self._checks, self._seconds(2, 0.02), self._is_short_of_time, self._settle)
         less_work = LessWork(testbed, self._evaluator, self._checks, self._goal, outcome, self._sample_seconds)
@@ -318,7 +318,7 @@ class QueueSearch(Search):
                         climber.climb(climb, base, 1 - cost(outcome.winner) / cost(base))
             except (TrialError, np.linalg.LinAlgError, MemoryError) as error:  # the result so far still stands
                 stop_if_disk_full(error)
-                outcome.warnings.append(f"Pruning or merging stopped early: {brief(error)}")
+                outcome.warnings.append(f"Leaving work out stopped early: {brief(error)}")
         less_work.explain_unused(outcome.winner)
 
     def _base_to_fit(self) -> Trial | None:

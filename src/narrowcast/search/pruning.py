@@ -21,11 +21,10 @@ from narrowcast.quantization.pruning.fitting import Fitter, Ranking
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.workers.remote import profile
 from narrowcast.search.ladder import Ladder
-from narrowcast.search.sensitivity import read_switched
+from narrowcast.search.sensitivity import errors_and_rate, read_switched
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial
 from narrowcast.store.journal import Arrays
-from narrowcast.tasks.output_kind import EXPECTED, OUTPUT_ERROR, worst_ratio
 
 REFIT = "refit"
 _LONG_SAMPLE = 2
@@ -104,9 +103,8 @@ class Pruning(Ladder):
             with self._open_file(file := network.build_switched_cuts(examples)) as switched:
                 terms = read_switched(switched, len(examples), self._comparison, tried, advance)
             network.discard(file)
-        errors = np.array([min(worst_ratio(own[:, OUTPUT_ERROR]), 1e6) for own in terms])
-        losses = np.array([min(worst_ratio(own[:, EXPECTED]), 1e6) for own in terms])
-        arrays = {"loss per error": np.array(losses.sum() / errors.sum() if losses.any() and errors.any() else 1.0)}
+        errors, rate = errors_and_rate(terms)
+        arrays = {"loss per error": np.array(rate)}
         for number, block in enumerate(self._blocks):
             parts = (*vars(rankings[block.name]).values(), errors[[cut.block == block.name for cut in examples]])
             arrays |= {f"{number}.{name}": part for name, part in zip(_STUDIED, parts, strict=True)}

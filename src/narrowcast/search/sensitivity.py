@@ -21,7 +21,7 @@ from narrowcast.quantization.statistics import Observation
 from narrowcast.runtimes.runner import Runner
 from narrowcast.search.objective import Objective
 from narrowcast.search.testbed import Testbed
-from narrowcast.tasks.output_kind import OUTPUT_ERROR, worst_ratio
+from narrowcast.tasks.output_kind import EXPECTED, OUTPUT_ERROR, worst_ratio
 
 _MOST_GROUPS = 200
 
@@ -124,6 +124,14 @@ def read_switched(
         found.append(np.stack([comparison.read(run, index).terms for index in indices]))
         advance()
     return found
+
+
+def errors_and_rate(terms: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+    """Each position's output error, and the loss for a unit of it. On so few samples, its own loss is mostly chance."""
+    errors, losses = (
+        np.array([min(worst_ratio(own[:, measure]), 1e6) for own in terms]) for measure in (OUTPUT_ERROR, EXPECTED)
+    )
+    return errors, float(losses.sum() / errors.sum()) if losses.any() and errors.any() else 1.0
 
 
 def _with_switch(switched: Runner, group: int, feeds: Feeds) -> list[np.ndarray]:

@@ -24,6 +24,7 @@ from pydantic import (
 from narrowcast.errors import brief, require_one_of
 from narrowcast.formats.format import Format
 from narrowcast.quantization.generation import CACHES
+from narrowcast.quantization.hard_swish import HardSwish
 from narrowcast.quantization.layer import Site
 from narrowcast.quantization.methods.registry import parse_method
 from narrowcast.quantization.plan import Choice, Form, GraphPlan, Plan
@@ -74,6 +75,13 @@ def _unpack_refit(packed: Any) -> Refit | None:
         return Refit(**{name: _unpacked(text, "i" if name == "change" else "f") for name, text in dict(packed).items()})
     except (TypeError, ValueError, MemoryError) as error:
         raise ValueError(f"its refit is damaged ({brief(error, 120)}). Restore it, or search again.") from error
+
+
+def _unpack_fit(packed: Any) -> np.ndarray:
+    try:
+        return _unpacked(packed)
+    except (TypeError, ValueError, MemoryError) as error:
+        raise ValueError(f"it is damaged ({brief(error, 120)}). Restore it, or search again.") from error
 
 
 def _pack_refit(refit: Refit | None) -> dict[str, str] | None:
@@ -160,9 +168,12 @@ class PlanFile(Stored):
     layers: dict[str, dict[str, _Choice]] = Field(default_factory=dict)
     unpadding: _Unpadding | None = None
     guarded: bool = False
-    """Its merges and cuts had to keep the label-free loss in budget too."""
+    """Its merges, cuts and hard-swishes had to keep the label-free loss in budget too."""
     merges: dict[str, int] = Field(default_factory=dict)
     cuts: dict[str, _Cut] = Field(default_factory=dict)
+    hard_swishes: dict[str, Annotated[np.ndarray, PlainValidator(_unpack_fit), PlainSerializer(_packed)]] = Field(
+        default_factory=dict
+    )
     statistics: dict[
         str, Annotated[TensorStatistics, PlainValidator(_unpack_statistics), PlainSerializer(_pack_statistics)]
     ] = Field(default_factory=dict)
@@ -171,6 +182,7 @@ class PlanFile(Stored):
     def of(cls, target: str, plan: Plan, statistics: Statistics, model_sha256: str) -> PlanFile:
         stored = cls(model_sha256=model_sha256, target=target, **plan.to_json())
         stored.merges = dict(plan.merges)
+        stored.hard_swishes = {fit.layer: fit.coefficients for fit in plan.hard_swishes}
         stored.cuts = {cut.block: _Cut(removed=list(cut.removed), refit=cut.refit) for cut in plan.cuts}
         if own := plan.encoder:
             stored.encoder = _Graph(
@@ -200,7 +212,8 @@ class PlanFile(Stored):
             plan = replace(
                 plan, encoder=GraphPlan(own.target, own.form, tuple(own.rewrites), tuple(own.options.items()))
             )
-        return replace(plan, unpadding=self.unpadded, cuts=cuts, merges=tuple(self.merges.items()))
+        fits = tuple(HardSwish(*fit) for fit in self.hard_swishes.items())
+        return replace(plan, unpadding=self.unpadded, cuts=cuts, merges=tuple(self.merges.items()), hard_swishes=fits)
 
     @property
     def unpadded(self) -> Unpadding | None:
@@ -234,6 +247,8 @@ def _place(path: Sequence[object]) -> str:
     match path:
         case ["layers", layer, role, *keys]:
             return f"The {role} of {layer!r}" + "".join(f", at {key!r}," for key in keys[:1])
+        case ["hard_swishes", layer]:
+            return f"The hard-swish of {layer!r}"
         case ["rewrites", _]:
             return "A rewrite"
         case ["layers" | "options" | "cuts" | "merges" as group, name, *_]:

@@ -108,6 +108,7 @@ class LessWorkRecord(BaseModel):
     fills: dict[str, float]
     pruned: list[PrunedBlock]
     merges: dict[str, int]
+    hard_swishes: list[str] = []
     fitted_samples: int
     label_free_loss: Figure | None
     unfitted: TrialRecord | None

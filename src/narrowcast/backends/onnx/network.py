@@ -42,6 +42,7 @@ from narrowcast.backends.onnx.observers.absmax import AbsMaxObserver
 from narrowcast.backends.onnx.observers.statistics import add_observers
 from narrowcast.backends.onnx.passes.cleanup import clean_up, name_uniquely
 from narrowcast.backends.onnx.passes.half_precision import FLOATS_16
+from narrowcast.backends.onnx.passes.hard_swish import add_switched_hard_swishes, find_silus, harden_silus
 from narrowcast.backends.onnx.passes.merging import merge_tokens
 from narrowcast.backends.onnx.passes.noise import has_random_ops, name_random_ops, write_fixed_noise
 from narrowcast.backends.onnx.passes.preparation import PREPARATION
@@ -56,7 +57,8 @@ from narrowcast.errors import TrialError
 from narrowcast.formats.format import Format
 from narrowcast.quantization.calibrated_plan import CalibratedPlan, WeightCache
 from narrowcast.quantization.capabilities import Capabilities, Options
-from narrowcast.quantization.layer import COMPUTE, Layer
+from narrowcast.quantization.hard_swish import HardSwish, Silu
+from narrowcast.quantization.layer import COMPUTE, INPUT, Layer
 from narrowcast.quantization.merging import MergePoint
 from narrowcast.quantization.network import SWITCH, AbsMax, Network, Shapes
 from narrowcast.quantization.observers import ObservedChannels, observe_layers, read_observers
@@ -219,11 +221,13 @@ class OnnxNetwork(Network):
         return self._layers[layer].weight_tensor.by_input()
 
     def observe(self, feeds: Iterable[Feeds], count: int, open_file: OpenFile) -> dict[str, Observation]:
-        def read(tensors: Mapping[str, ObservedChannels | None]) -> dict[str, Observer]:
-            with self._open_observed(Pass("add_taps", partial(add_observers, tensors=tensors)), open_file) as run:
-                return read_observers(run, tensors, feeds, count)
+        return observe_layers(self._layers.values(), partial(self._read_observers, feeds, count, open_file))
 
-        return observe_layers(self._layers.values(), read)
+    def _read_observers(
+        self, feeds: Iterable[Feeds], count: int, open_file: OpenFile, tensors: Mapping[str, ObservedChannels | None]
+    ) -> dict[str, Observer]:
+        with self._open_observed(Pass("add_taps", partial(add_observers, tensors=tensors)), open_file) as run:
+            return read_observers(run, tensors, feeds, count)
 
     def build(self, calibrated: CalibratedPlan, passes: Sequence[Pass], file: Path | None = None) -> Path:
         return self.write(self._passes_for(calibrated, passes), file)
@@ -239,6 +243,8 @@ class OnnxNetwork(Network):
                     statistics[tensor] = statistics[tensor].of_channels(kept)
         if plan.merges:
             first.append(Pass("merge_tokens", partial(merge_tokens, merges=dict(plan.merges))))  # it infers shapes
+        if plan.hard_swishes:
+            first.append(Pass("harden_silus", partial(harden_silus, fits=plan.hard_swishes)))
         return [*first, *replace(calibrated, statistics=statistics).bind(passes)]
 
     def padding(self) -> Padding | None:
@@ -272,6 +278,21 @@ class OnnxNetwork(Network):
 
     def build_switched_cuts(self, cuts: Sequence[Cut]) -> Path:
         return self.write([Pass("add_switched_cuts", partial(add_switched_cuts, cuts=cuts, input_name=SWITCH))])
+
+    def silus(self) -> list[Silu]:
+        return [found.silu for name, found in find_silus(self._prepared.graph).items() if name in self._layers]
+
+    def observe_silus(self, feeds: Iterable[Feeds], count: int, open_file: OpenFile) -> dict[str, Observation]:
+        gates = {silu: self._layers[silu.name] for silu in self.silus()}
+        inputs = {silu.name: gate.layer.activations[INPUT] for silu, gate in gates.items()}
+        tensors = {
+            inputs[silu.name]: ObservedChannels(silu.channels, gate.spatial_axes) for silu, gate in gates.items()
+        }
+        observers = self._read_observers(feeds, count, open_file, tensors)
+        return {name: seen for name, tensor in inputs.items() if (seen := observers[tensor].finish(None))}
+
+    def build_switched_hard_swishes(self, fits: Sequence[HardSwish]) -> Path:
+        return self.write([Pass("add_switches", partial(add_switched_hard_swishes, fits=fits, input_name=SWITCH))])
 
     def new_cache(self) -> WeightCache:
         return WeightCache(lambda array: self._weight_store.keep(array).numpy)

@@ -11,8 +11,9 @@ from narrowcast.quantization.methods.method import Method
 from narrowcast.quantization.methods.range_estimators import ESTIMATORS
 from narrowcast.quantization.methods.registry import METHODS
 
-PRUNE, MERGE, UNPAD, CACHE, SHORTLIST, WINDOW = LESS_WORK = "prune", "merge", "unpad", "cache", "shortlist", "window"
+LESS_WORK = "prune", "merge", "hard_swish", "unpad", "cache", "shortlist", "window"
 """What `--method` also takes: the ways to leave work out, which concern the whole model and not a site."""
+PRUNE, MERGE, HARD_SWISH, UNPAD, CACHE, SHORTLIST, WINDOW = LESS_WORK
 _WORDS = {"on": True, "off": False}
 
 

@@ -1,0 +1,69 @@
+"""Hard-swish for SiLU as a ladder: the SiLUs that move the outputs least, for the time that they take, go first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.errors import TrialError
+from narrowcast.measure.comparison import Comparison
+from narrowcast.quantization.hard_swish import HardSwish, Silu
+from narrowcast.quantization.plan import Plan
+from narrowcast.runtimes.runner import Runner
+from narrowcast.search.ladder import Ladder
+from narrowcast.search.sensitivity import errors_and_rate, read_switched
+from narrowcast.search.testbed import Testbed
+from narrowcast.store.journal import Arrays
+
+
+class HardSwishes(Ladder):
+    what = "saved by hard-swish"
+    step = 0.01
+
+    def __init__(
+        self,
+        testbed: Testbed,
+        comparison: Comparison,
+        open_file: Callable[[Path], Runner],
+        silus: Sequence[Silu],
+        base: Plan,
+        fitted: Sequence[int],
+        tried: Sequence[int],
+        saving: float,
+    ) -> None:
+        """Each is fitted on the samples `fitted`, and tried on `tried`. All together save `saving` of the time."""
+        self._testbed, self._comparison, self._open_file, self._base = testbed, comparison, open_file, base
+        key = [[silu.name for silu in silus], list(fitted), list(tried), comparison.samples.conditions]
+        arrays = testbed.journal.recall_arrays("hard-swish", key, partial(self._study, silus, fitted, tried))
+        order = np.argsort(arrays["losses"] / arrays["sizes"], kind="stable")
+        self._fits = [HardSwish(str(arrays["layers"][place]), arrays[str(place)]) for place in order]
+        self.shares = saving * np.cumsum(arrays["sizes"][order]) / arrays["sizes"].sum()
+        self.losses = np.cumsum(arrays["losses"][order])
+
+    def plan(self, share: float) -> Plan:
+        return replace(self._base, hard_swishes=tuple(self._fits[: np.abs(self.shares - share).argmin() + 1]))
+
+    def _study(self, silus: Sequence[Silu], fitted: Sequence[int], tried: Sequence[int]) -> Arrays:
+        network, stage, samples = self._testbed.network, self._testbed.context.progress.stage, self._comparison.samples
+        with stage("Fitting hard-swish to each SiLU"):
+            feeds = (feeds for index in fitted for feeds in samples.calibration_feeds(index))
+            seen = network.observe_silus(feeds, samples.calibration_count(fitted), self._open_file)
+            fits = [HardSwish.fit(silu, seen[silu.name]) for silu in silus if silu.name in seen]
+        if not fits:
+            raise TrialError("no SiLU's input was finite on the samples.")
+        self._comparison.prepare(tried)
+        with stage("Trying each hard-swish", len(fits)) as advance:
+            with self._open_file(file := network.build_switched_hard_swishes(fits)) as switched:
+                terms = read_switched(switched, len(fits), self._comparison, tried, advance)
+            network.discard(file)
+        errors, rate = errors_and_rate(terms)
+        return {
+            "layers": np.array([fit.layer for fit in fits]),
+            "losses": rate * errors,
+            "sizes": np.array([seen[fit.layer].rows_per_call * fit.coefficients.shape[1] for fit in fits]),
+            **{str(place): fit.coefficients for place, fit in enumerate(fits)},
+        }
