@@ -62,9 +62,9 @@ def describe_step(outcome: Outcome, network: Network, timed: Feeds) -> DecoderSt
 
 
 def nearest_miss(trials: Sequence[Trial]) -> Trial | None:
-    """The quantized trial that came closest, if none was chosen."""
+    """The quantized trial that came closest, if none was chosen, and no fitted one either."""
     scored = [trial for trial in trials if trial.quantized and trial.loss]
-    if any(trial.status == "chosen" for trial in scored):
+    if any(trial.status == "chosen" and (trial in scored or trial.fit) for trial in trials):
         return None
     return min(scored, key=lambda trial: trial.loss.value if trial.loss else 0.0, default=None)
 
