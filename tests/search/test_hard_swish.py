@@ -32,7 +32,7 @@ def hard_swish(x, scale, shift, gain, offset):
 
 
 def branching():
-    """Its SiLUs are read by a padded depthwise convolution, through pools and Concats, and by a sum."""
+    """Its SiLUs are read by a padded depthwise convolution, through pools and Concats, by a sum, and excited."""
     return parse(
         f"""g (float[1, 4, 8, 8] x) => (float[1, 8, 8, 8] y) {{
             a_in = Conv(x, wa, bias)  {silu("a")}
@@ -42,7 +42,13 @@ def branching():
             grown = Resize <mode = "nearest"> (c, , scales)
             joined = Concat <axis = 1> (x, pooled, grown, b, x)
             d_in = Conv <group = 2> (joined, wd, bias)  {silu("d")}
-            y = Add(d, other)
+            summed = Add(d, other)
+            e_in = Conv(summed, wc)  {silu("e")}
+            squeezed = GlobalAveragePool(e)
+            mixed = Conv(squeezed, wc)
+            shares = Sigmoid(mixed)
+            excited = Mul(shares, e)
+            y = Conv(excited, wc, bias)
         }}""",
         wa=normal(8, 4, 1, 1, scale=0.5),
         wb=normal(8, 1, 3, 3, scale=0.3),
@@ -60,10 +66,10 @@ def silus_of(model):
 
 
 def test_only_what_the_readers_can_take_in_is_fitted():
-    assert {silu.name[0]: silu.foldable for silu in silus_of(branching())} == {"a": 3, "b": 4, "c": 4, "d": 2}
+    assert {silu.name[0]: silu.foldable for silu in silus_of(branching())} == {"a": 3, "b": 4, "c": 4, "d": 2, "e": 3}
 
 
-@pytest.mark.parametrize("index", range(4))
+@pytest.mark.parametrize("index", range(5))
 def test_the_folded_weights_compute_what_the_spelled_out_curve_does(index):
     model, fits = branching(), []
     for silu in silus_of(model):
@@ -150,3 +156,14 @@ def test_a_bad_edit_of_it_is_refused(tmp_path, name, text, cause):
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     with pytest.raises(narrowcast.InputError, match=cause):
         narrowcast.optimize(steep(), plan=tmp_path)
+
+
+def test_where_the_original_wins_the_fastest_float_model_is_the_start(stopwatch):
+    def milliseconds(trial):
+        return (10 if trial.plan.form == "original" else {"ort-cpu": 10.1}.get(trial.target, 14)) - len(
+            trial.plan.hard_swishes
+        )
+
+    stopwatch.milliseconds = milliseconds
+    report = narrowcast.optimize(steep(), FEEDS[:100], recipes="f32", threads=1).report
+    assert (report["target"], report["less_work"]["hard_swishes"]) == ("ort-cpu", ["mild_gate_node"])

@@ -19,6 +19,9 @@ from narrowcast.search.sensitivity import errors_and_rate, read_switched
 from narrowcast.search.testbed import Testbed
 from narrowcast.store.journal import Arrays
 
+_LEAST_SIZE = 0.02
+"""Of the largest SiLU's. A smaller one saves too little to repay trying it."""
+
 
 class HardSwishes(Ladder):
     what = "saved by hard-swish"
@@ -52,7 +55,10 @@ class HardSwishes(Ladder):
         with stage("Fitting hard-swish to each SiLU"):
             feeds = (feeds for index in fitted for feeds in samples.calibration_feeds(index))
             seen = network.observe_silus(feeds, samples.calibration_count(fitted), self._open_file)
-            fits = [HardSwish.fit(silu, seen[silu.name]) for silu in silus if silu.name in seen]
+            sizes = {silu: seen[silu.name].rows_per_call * silu.channels for silu in silus if silu.name in seen}
+            least = _LEAST_SIZE * max(sizes.values(), default=0)
+            sizes = {silu: size for silu, size in sizes.items() if size >= least}
+            fits = [HardSwish.fit(silu, seen[silu.name]) for silu in sizes]
         if not fits:
             raise TrialError("no SiLU's input was finite on the samples.")
         self._comparison.prepare(tried)
@@ -64,6 +70,6 @@ class HardSwishes(Ladder):
         return {
             "layers": np.array([fit.layer for fit in fits]),
             "losses": rate * errors,
-            "sizes": np.array([seen[fit.layer].rows_per_call * fit.coefficients.shape[1] for fit in fits]),
+            "sizes": np.array(list(sizes.values())),
             **{str(place): fit.coefficients for place, fit in enumerate(fits)},
         }

@@ -326,7 +326,8 @@ class QueueSearch(Search):
         winner = self._outcome.winner
         usable = [t for t in self._testbed.trials if t.status in ("not scored", "in budget", "no faster") and t.latency]
         if winner.plan.form == "original":
-            return next((trial for trial in usable if trial.plan.form == "float" and not trial.quantized), None)
+            floats = [trial for trial in usable if trial.plan.form == "float" and not (trial.quantized or trial.fit)]
+            return min(floats, key=milliseconds, default=None)
         close = [t for t in usable if not self._is_lean(t) and milliseconds(t) <= _CONTENDER * milliseconds(winner)]
         return min(close, key=milliseconds, default=winner) if self._is_lean(winner) else winner
 

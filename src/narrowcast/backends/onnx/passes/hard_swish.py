@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +20,7 @@ from narrowcast.backends.onnx.editing import (
     required,
     required_constant,
 )
+from narrowcast.backends.onnx.layers.conv import excitation
 from narrowcast.backends.onnx.layers.gate import GateLayer
 from narrowcast.backends.onnx.layers.graph_layer import float_weight
 from narrowcast.backends.onnx.layers.registry import find_layers
@@ -26,8 +28,12 @@ from narrowcast.backends.onnx.passes.joins import picks_values
 from narrowcast.quantization.hard_swish import HardSwish, Silu
 from narrowcast.quantization.weights import WeightTensor
 
-Reader = tuple[ir.Node, int]
-"""A convolution, and the first of its input channels that a tensor fills."""
+
+class Reader(NamedTuple):
+    conv: ir.Node
+    start: int
+    """The first of its input channels that the tensor fills."""
+    takes_offset: bool
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,7 @@ def find_silus(graph: ir.Graph) -> dict[str, GraphSilu]:
             continue
         if (conv := made_by(gate.node.inputs[0], "Conv")) and _has_own_weights(conv):
             readers = _readers(gate.result, 0) or []
-            # Padding is zeros, and not the offset.
-            foldable = 2 if not readers else 3 if any(_pads(reader) for reader, _ in readers) else 4
+            foldable = 2 if not readers else 4 if all(reader.takes_offset for reader in readers) else 3
             silu = Silu(gate.layer.name, len(required_constant(conv, 1)), foldable)
             found[silu.name] = GraphSilu(silu, gate, conv, readers)
     return found
@@ -62,27 +67,33 @@ def _pads(conv: ir.Node) -> bool:
 
 
 def _readers(value: ir.Value, start: int) -> list[Reader] | None:
-    """Through the ops that only move or pick its values. None if anything else sees them."""
+    """Through the ops that a scale on each channel passes. None if anything else sees them."""
     readers: list[Reader] = []
     for node, index in value.uses():
         further = None
         if node.graph is not value.graph:
             return None
         if is_op(node, "Conv") and _has_own_weights(node):
-            further = [(node, start)]
+            further = [Reader(node, start, not _pads(node))]  # padding is zeros, and not the offset
         elif is_op(node, "Concat") and attribute(node, "axis") == 1:
             widths = [width for part in node.inputs[:index] if (width := axis_size(part, 1))]
             further = _readers(node.outputs[0], start + sum(widths)) if len(widths) == index else None
-        elif picks_values(node) and index == 0 and _keeps_channels(node):
+        elif (picks_values(node) or is_op(node, "GlobalAveragePool")) and index == 0 and _keeps_channels(node, 0):
             further = _readers(node.outputs[0], start)
+        elif (
+            excitation(node)[:1] == [value]
+            and _keeps_channels(node, index)
+            and (after := _readers(node.outputs[0], start))
+        ):
+            further = [reader._replace(takes_offset=False) for reader in after]
         if further is None:
             return None
         readers += further
     return None if value.is_graph_output() else readers
 
 
-def _keeps_channels(node: ir.Node) -> bool:
-    channels = axis_size(node.inputs[0], 1)
+def _keeps_channels(node: ir.Node, index: int) -> bool:
+    channels = axis_size(node.inputs[index], 1)
     return channels is not None and channels == axis_size(node.outputs[0], 1)
 
 
@@ -92,7 +103,7 @@ def harden_silus(model: ir.Model, fits: Sequence[HardSwish]) -> None:
         found, (scale, shift, gain, offset) = silus[fit.layer], fit.coefficients
         weight, bias = _parameters(found.conv)
         _set_parameters(editor, found.conv, (weight.T * scale).T, bias * scale + shift)
-        for reader, start in found.readers:
+        for reader, start, _ in found.readers:
             _fold_into_inputs(editor, reader, start, gain, offset)
         editor.take_over(found.gate.result, editor.succeed(found.gate.node, "HardSwish", found.conv.outputs[0]))
 
