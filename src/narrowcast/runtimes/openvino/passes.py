@@ -5,7 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, only_reader, required
+from narrowcast.backends.onnx.editing import (
+    Editor,
+    attribute,
+    constant,
+    is_op,
+    made_by,
+    only_reader,
+    operand,
+    required,
+    trace_back,
+)
 from narrowcast.backends.onnx.passes.attention import transpose_keys_late
 from narrowcast.backends.onnx.passes.pools import shield_padded_pools
 from narrowcast.backends.onnx.writers.groups import first_columns
@@ -46,6 +56,26 @@ def fill_last_groups(model: ir.Model) -> None:
         result.shape = None
 
 
+def add_biases_apart(model: ir.Model) -> None:
+    """OpenVINO lays out a bias by the shape of the convolution's result, and then reads the graph's other sizes there.
+
+    That keeps the bias out of the kernel, and it goes wrongly into the rounding that follows.
+    """
+    editor = Editor(model)
+    if not any(is_op(node, "Shape") for node in model.graph.all_nodes()):
+        return
+    for conv in editor.walk():
+        if not is_op(conv, "Conv", "ConvTranspose") or (bias := operand(conv, 2)) is None:
+            continue
+        if (weight := constant(trace_back(conv.inputs[1], "DequantizeLinear"))) is None:
+            continue
+        name, shape = f"{conv.name}_bias", [1, -1, *[1] * (weight.ndim - 2)]
+        laid_out = editor.op("Reshape", name, bias, editor.integers(f"{name}_shape", shape))
+        add = editor.node("Add", f"{name}_add", [conv.outputs[0], laid_out])
+        editor.replace(conv.outputs[0], add.outputs[0], keep=[add])
+        conv.resize_inputs(2)
+
+
 PASSES = (
     *QDQ_PASSES,
     SHARE_JOIN_SCALES,
@@ -55,5 +85,6 @@ PASSES = (
     Pass("transpose_keys_late", transpose_keys_late, optional=True),
     MERGE_PROJECTIONS,
     Pass("fill_last_groups", fill_last_groups).when(has_groups),
+    Pass("add_biases_apart", add_biases_apart).when(lambda plan: plan.integer_layers),
     SHARE_WEIGHTS,
 )
