@@ -162,7 +162,7 @@ def test_a_cross_build_has_no_times():
     assert "CUDAExecutionProvider" in page.listings[1]
 
 
-@pytest.mark.parametrize("during", ["search.testbed.time_interleaved", "search.sensitivity.read_switched"])
+@pytest.mark.parametrize("during", ["search.testbed.time_interleaved", "search.sensitivity.measure_switched"])
 def test_an_interrupted_search_has_a_page(during, monkeypatch):
     def interrupt(*arguments, **keywords):
         raise KeyboardInterrupt
@@ -179,7 +179,7 @@ def test_sensitivity_gives_way_to_the_time_limit_and_its_failure_costs_nothing_e
     def refuse(*arguments):
         raise TrialError("no such op")
 
-    monkeypatch.setattr("narrowcast.search.sensitivity.read_switched", refuse)
+    monkeypatch.setattr("narrowcast.search.sensitivity.measure_switched", refuse)
     report = optimize().report
     assert report["not_measured"] == {"sensitivity": "the run for it failed: no such op"}
     assert report["verdict"].startswith("Chose int8 weights and inputs on ort-cpu.")

@@ -11,6 +11,7 @@ from scipy.optimize import curve_fit
 
 import narrowcast
 from narrowcast.backends.onnx.analysis.shapes import infer_shapes
+from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.passes.hard_swish import add_switched_hard_swishes, find_silus, harden_silus
 from narrowcast.quantization.hard_swish import HardSwish, Silu
 from narrowcast.quantization.statistics import Observation
@@ -62,7 +63,7 @@ def branching():
 
 def silus_of(model):
     infer_shapes(graph := ir.from_proto(model))
-    return [found.silu for found in find_silus(graph.graph).values()]
+    return [found.silu for found in find_silus(graph.graph, find_layers(graph.graph)).values()]
 
 
 def test_only_what_the_readers_can_take_in_is_fitted():

@@ -15,7 +15,7 @@ from narrowcast.quantization.hard_swish import HardSwish, Silu
 from narrowcast.quantization.plan import Plan
 from narrowcast.runtimes.runner import Runner
 from narrowcast.search.ladder import Ladder
-from narrowcast.search.sensitivity import errors_and_rate, read_switched
+from narrowcast.search.sensitivity import measure_switched
 from narrowcast.search.testbed import Testbed
 from narrowcast.store.journal import Arrays
 
@@ -61,12 +61,10 @@ class HardSwishes(Ladder):
             fits = [HardSwish.fit(silu, seen[silu.name]) for silu in sizes]
         if not fits:
             raise TrialError("no SiLU's input was finite on the samples.")
-        self._comparison.prepare(tried)
-        with stage("Trying each hard-swish", len(fits)) as advance:
-            with self._open_file(file := network.build_switched_hard_swishes(fits)) as switched:
-                terms = read_switched(switched, len(fits), self._comparison, tried, advance)
-            network.discard(file)
-        errors, rate = errors_and_rate(terms)
+        build = partial(network.build_switched_hard_swishes, fits)
+        errors, rate = measure_switched(
+            self._testbed, "Trying each hard-swish", build, len(fits), self._comparison, tried, self._open_file
+        )
         return {
             "layers": np.array([fit.layer for fit in fits]),
             "losses": rate * errors,

@@ -21,7 +21,7 @@ from narrowcast.quantization.pruning.fitting import Fitter, Ranking
 from narrowcast.runtimes.runner import Runner
 from narrowcast.runtimes.workers.remote import profile
 from narrowcast.search.ladder import Ladder
-from narrowcast.search.sensitivity import errors_and_rate, read_switched
+from narrowcast.search.sensitivity import measure_switched
 from narrowcast.search.testbed import Testbed
 from narrowcast.search.trial import Trial
 from narrowcast.store.journal import Arrays
@@ -98,12 +98,10 @@ class Pruning(Ladder):
         network, stage = self._testbed.network, self._testbed.context.progress.stage
         with stage("Ranking the heads and channels", len(self._blocks)) as advance:
             rankings, examples = self._fitter.rank(advance)
-        self._comparison.prepare(tried)
-        with stage("Trying the cuts", len(examples)) as advance:
-            with self._open_file(file := network.build_switched_cuts(examples)) as switched:
-                terms = read_switched(switched, len(examples), self._comparison, tried, advance)
-            network.discard(file)
-        errors, rate = errors_and_rate(terms)
+        build = partial(network.build_switched_cuts, examples)
+        errors, rate = measure_switched(
+            self._testbed, "Trying the cuts", build, len(examples), self._comparison, tried, self._open_file
+        )
         arrays = {"loss per error": np.array(rate)}
         for number, block in enumerate(self._blocks):
             parts = (*vars(rankings[block.name]).values(), errors[[cut.block == block.name for cut in examples]])

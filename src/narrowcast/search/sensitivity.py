@@ -100,34 +100,39 @@ def measure_sensitivities(
     indices: Sequence[int],
     open_runner: Callable[[Path], Runner],
 ) -> list[float]:
+    def build() -> Path:
+        return testbed.network.build_switched(testbed.quantizer.calibrated(plan), groups)
+
     def measure() -> list[float]:
-        comparison.prepare(indices)
-        with testbed.context.progress.stage("Ranking layers", len(groups)) as advance:
-            file = testbed.network.build_switched(testbed.quantizer.calibrated(plan), groups)
-            with open_runner(file) as switched:
-                terms = read_switched(switched, len(groups), comparison, indices, advance)
-        testbed.network.discard(file)
-        return [min(worst_ratio(own[:, OUTPUT_ERROR]), 1e6) for own in terms]
+        errors, _ = measure_switched(testbed, "Ranking layers", build, len(groups), comparison, indices, open_runner)
+        return list(map(float, errors))
 
     return testbed.journal.recall(
         "harms", [plan.to_json(), groups, list(indices), comparison.samples.conditions], measure
     )
 
 
-def read_switched(
-    switched: Runner, count: int, comparison: Comparison, indices: Sequence[int], advance: Callable[[], None]
-) -> list[np.ndarray]:
-    """The terms of a few samples, always the same ones, for each position of a model's switch."""
-    found = []
-    for group in range(count):
-        run = partial(_with_switch, switched, group)
-        found.append(np.stack([comparison.read(run, index).terms for index in indices]))
-        advance()
-    return found
+def measure_switched(
+    testbed: Testbed,
+    stage: str,
+    build: Callable[[], Path],
+    count: int,
+    comparison: Comparison,
+    indices: Sequence[int],
+    open_runner: Callable[[Path], Runner],
+) -> tuple[np.ndarray, float]:
+    """The output error at each position of a model's switch, and the loss for a unit of it.
 
-
-def errors_and_rate(terms: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
-    """Each position's output error, and the loss for a unit of it. On so few samples, its own loss is mostly chance."""
+    All are read on the same few samples, on which one position's own loss would be mostly chance.
+    """
+    comparison.prepare(indices)
+    terms = []
+    with testbed.context.progress.stage(stage, count) as advance, open_runner(file := build()) as switched:
+        for group in range(count):
+            run = partial(_with_switch, switched, group)
+            terms.append(np.stack([comparison.read(run, index).terms for index in indices]))
+            advance()
+    testbed.network.discard(file)
     errors, losses = (
         np.array([min(worst_ratio(own[:, measure]), 1e6) for own in terms]) for measure in (OUTPUT_ERROR, EXPECTED)
     )

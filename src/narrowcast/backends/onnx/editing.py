@@ -44,6 +44,11 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
     return {name: given.value for name, given in node.attributes.items()}
 
 
+def is_padded(node: ir.Node) -> bool:
+    """Of a convolution or a pool."""
+    return any(attribute(node, "pads", ())) or "SAME" in attribute(node, "auto_pad", "")
+
+
 def permutation(transpose: ir.Node) -> tuple[int, ...]:
     return tuple(attribute(transpose, "perm", ()))
 

@@ -280,7 +280,7 @@ class OnnxNetwork(Network):
         return self.write([Pass("add_switched_cuts", partial(add_switched_cuts, cuts=cuts, input_name=SWITCH))])
 
     def silus(self) -> list[Silu]:
-        return [found.silu for name, found in find_silus(self._prepared.graph).items() if name in self._layers]
+        return [found.silu for found in find_silus(self._prepared.graph, self._layers.values()).values()]
 
     def observe_silus(self, feeds: Iterable[Feeds], count: int, open_file: OpenFile) -> dict[str, Observation]:
         gates = {silu: self._layers[silu.name] for silu in self.silus()}

@@ -77,10 +77,10 @@ def read_text(path: Path, reading: Reading) -> Iterator[Item]:
 
 
 def _choose_reader(path: Path, task: str | None, reading: Reading) -> Callable[[Path, Reading], list[TextRow]]:
-    suffix, content = path.suffix.lower(), read_utf8(path)
+    suffix = path.suffix.lower()
     if suffix in tagged.SUFFIXES:
         return read_tagged
-    if is_json_lines(content, path):
+    if suffix in (".json", ".jsonl") and is_json_lines(content := read_utf8(path), path):
         if task == "question-answering":
             return read_questions
         _, first = next(json_objects(content, path), (0, {}))
@@ -90,7 +90,7 @@ def _choose_reader(path: Path, task: str | None, reading: Reading) -> Callable[[
         return read_tagged if lists and (given or task == "token-labels" or not has_text) else read_rows
     if suffix == ".json":
         return read_questions
-    return read_tagged if task == "token-labels" and tagged.has_tags(content) else read_rows
+    return read_tagged if task == "token-labels" and tagged.has_tags(read_utf8(path)) else read_rows
 
 
 def _windows(path: Path, reading: Reading) -> Iterator[Item]:

@@ -61,9 +61,9 @@ def add_biases_apart(model: ir.Model) -> None:
 
     That keeps the bias out of the kernel, and it goes wrongly into the rounding that follows.
     """
-    editor = Editor(model)
     if not any(is_op(node, "Shape") for node in model.graph.all_nodes()):
         return
+    editor = Editor(model)
     for conv in editor.walk():
         if not is_op(conv, "Conv", "ConvTranspose") or (bias := operand(conv, 2)) is None:
             continue

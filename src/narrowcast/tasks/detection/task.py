@@ -99,9 +99,11 @@ class Detection(Task):
         images = max(clues.examples[0].feeds.values(), key=np.size)
         task = cls(head.places, f"{names}, read as {head.name}", head, len(images) if images.ndim == 4 else 1)
         examples = [*clues.examples, *clues.run_examples(_with_other_classes(clues.first_labels()))]
-        if not (task._scores(examples) > _LEAST_FOUND).any():  # most images may be empty
+        scores = task._scores(examples)
+        if not (scores > _LEAST_FOUND).any():  # most images may be empty
             examples += clues.run_examples(range(FIRST_EXAMPLES, _MOST_EXAMPLES))
-        if not ((scores := task._scores(examples)) > _LEAST_FOUND).any():
+            scores = task._scores(examples)
+        if not (scores > _LEAST_FOUND).any():
             raise InputError(f"The float model finds nothing in the first images. {MAP.why_useless}")
         if any(clues.outputs[place].computed_shape for place in head.places) and np.ptp(scores):
             below = 2 * np.ptp(scores) / len(scores)  # a few scores do not reach down to it

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from narrowcast.backends.onnx.editing import (
     axis_size,
     constant,
     is_op,
+    is_padded,
     made_by,
     operand,
     required,
@@ -22,7 +23,7 @@ from narrowcast.backends.onnx.editing import (
 )
 from narrowcast.backends.onnx.layers.conv import excitation
 from narrowcast.backends.onnx.layers.gate import GateLayer
-from narrowcast.backends.onnx.layers.graph_layer import float_weight
+from narrowcast.backends.onnx.layers.graph_layer import GraphLayer, float_weight
 from narrowcast.backends.onnx.layers.registry import find_layers
 from narrowcast.backends.onnx.passes.joins import picks_values
 from narrowcast.quantization.hard_swish import HardSwish, Silu
@@ -45,9 +46,9 @@ class GraphSilu:
     """Empty unless only convolutions read its result."""
 
 
-def find_silus(graph: ir.Graph) -> dict[str, GraphSilu]:
+def find_silus(graph: ir.Graph, layers: Iterable[GraphLayer]) -> dict[str, GraphSilu]:
     found = {}
-    for gate in find_layers(graph):
+    for gate in layers:
         if not isinstance(gate, GateLayer) or gate.line is not None or gate.graph is not graph:
             continue
         if (conv := made_by(gate.node.inputs[0], "Conv")) and _has_own_weights(conv):
@@ -62,10 +63,6 @@ def _has_own_weights(conv: ir.Node) -> bool:
     return all(float_weight(value) is not None for value in conv.inputs[1:] if value)
 
 
-def _pads(conv: ir.Node) -> bool:
-    return any(attribute(conv, "pads", ())) or "SAME" in attribute(conv, "auto_pad", "")
-
-
 def _readers(value: ir.Value, start: int) -> list[Reader] | None:
     """Through the ops that a scale on each channel passes. None if anything else sees them."""
     readers: list[Reader] = []
@@ -74,7 +71,7 @@ def _readers(value: ir.Value, start: int) -> list[Reader] | None:
         if node.graph is not value.graph:
             return None
         if is_op(node, "Conv") and _has_own_weights(node):
-            further = [Reader(node, start, not _pads(node))]  # padding is zeros, and not the offset
+            further = [Reader(node, start, not is_padded(node))]  # padding is zeros, and not the offset
         elif is_op(node, "Concat") and attribute(node, "axis") == 1:
             widths = [width for part in node.inputs[:index] if (width := axis_size(part, 1))]
             further = _readers(node.outputs[0], start + sum(widths)) if len(widths) == index else None
@@ -98,7 +95,7 @@ def _keeps_channels(node: ir.Node, index: int) -> bool:
 
 
 def harden_silus(model: ir.Model, fits: Sequence[HardSwish]) -> None:
-    editor, silus = Editor(model), find_silus(model.graph)
+    editor, silus = Editor(model), find_silus(model.graph, find_layers(model.graph))
     for fit in fits:
         found, (scale, shift, gain, offset) = silus[fit.layer], fit.coefficients
         weight, bias = _parameters(found.conv)
@@ -133,7 +130,7 @@ def _set_parameters(editor: Editor, conv: ir.Node, weight: np.ndarray, bias: np.
 
 def add_switched_hard_swishes(model: ir.Model, fits: Sequence[HardSwish], input_name: str) -> None:
     """The new int64 input says which one of `fits` takes its SiLU's place."""
-    editor, silus = Editor(model), find_silus(model.graph)
+    editor, silus = Editor(model), find_silus(model.graph, find_layers(model.graph))
     model.graph.inputs.append(chosen := ir.val(input_name, ir.DataType.INT64, []))
     for index, fit in enumerate(fits):
         gate, name = silus[fit.layer].gate, fit.layer

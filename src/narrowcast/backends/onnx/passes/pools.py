@@ -7,7 +7,7 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from narrowcast.backends.onnx.analysis.operands import MOVERS
-from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, made_by, operand, rank
+from narrowcast.backends.onnx.editing import Editor, attribute, constant, is_op, is_padded, made_by, operand, rank
 
 _AFFINE = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 
@@ -54,7 +54,7 @@ def shield_pools(model: ir.Model) -> None:
     for pool in (node for node in editor.walk() if is_op(node, "AveragePool")):
         if set(attribute(pool, "dilations", ())) == {1}:
             del pool.attributes["dilations"]
-        if attribute(pool, "ceil_mode") and not _is_padded(pool):
+        if attribute(pool, "ceil_mode") and not is_padded(pool):
             pool.attributes.pop("count_include_pad", None)
         if attribute(pool, "dilations") or (attribute(pool, "ceil_mode") and attribute(pool, "count_include_pad")):
             _shield(editor, pool)
@@ -64,7 +64,7 @@ def shield_padded_pools(model: ir.Model) -> None:
     """OpenVINO's pads with the integer 0, and not with the zero point."""
     editor = Editor(model)
     for pool in editor.walk():
-        pads_count = is_op(pool, "AveragePool") and attribute(pool, "count_include_pad") and _is_padded(pool)
+        pads_count = is_op(pool, "AveragePool") and attribute(pool, "count_include_pad") and is_padded(pool)
         if pads_count and _has_offset(pool.inputs[0]):
             _shield(editor, pool)
 
@@ -77,10 +77,6 @@ def _has_offset(value: ir.Value | None) -> bool:
         value = node.inputs[0 if constant(node.inputs[0]) is None else -1]
     zero_point = constant(operand(made_by(value, "DequantizeLinear"), 2))
     return zero_point is not None and (shifted or bool(zero_point.any()))
-
-
-def _is_padded(pool: ir.Node) -> bool:
-    return any(attribute(pool, "pads", ())) or "SAME" in attribute(pool, "auto_pad", "")
 
 
 def _shield(editor: Editor, pool: ir.Node) -> None:
